@@ -1,0 +1,1 @@
+"""The FastAPI server: it keeps the queue and tells workers what to run."""

@@ -1,0 +1,11 @@
+import pytest
+
+from tests.support.cluster import Cluster
+
+
+@pytest.fixture(scope="session")
+def cluster(tmp_path_factory):
+    """A service and one worker with three CPU slots. Tests leave no job of theirs running."""
+    with Cluster(tmp_path_factory.mktemp("cluster")) as running:
+        running.add_worker()
+        yield running

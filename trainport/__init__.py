@@ -1,0 +1,1 @@
+"""Trainport: training as a service."""

@@ -1,0 +1,198 @@
+"""Pure functions that complete a job's spec: at submit, at its first placement and at a resume."""
+
+import math
+from typing import Any
+
+from trainport.catalogue import DEFAULT_MODELS, MODELS
+from trainport.data_defaults import Data, fit_image_size, given, refuse_other_options, resolve_data
+from trainport.refusal import Refusal, suggest
+from trainport.resources import ModelInfo
+from trainport.spec import (
+    Accelerator,
+    JobSpec,
+    LossSpec,
+    ModelSpec,
+    OptimizerSpec,
+    ParallelSpec,
+    Precision,
+    ResolvedParallel,
+    ResolvedSpec,
+    ResumeRequest,
+    ScheduleSpec,
+    Strategy,
+)
+
+DETERMINISTIC_PIECES = 8
+
+_TORCH_OPTIMIZERS: dict[str, dict[str, Any]] = {
+    "sgd": {"lr": 0.001, "momentum": 0.0, "weight_decay": 0.0},
+    "adam": {"lr": 0.001, "weight_decay": 0.0},
+    "adamw": {"lr": 0.001, "weight_decay": 0.01},
+}
+# The first of each is the default.
+_LOSSES = {
+    "classification": ["cross_entropy", "binary_cross_entropy"],
+    "regression": ["mse", "l1", "huber"],
+}
+
+
+def resolve(spec: JobSpec, *, drawn_seed: int) -> ResolvedSpec:
+    """Fill in every default that does not depend on the hardware, or raise `Refusal`."""
+    data = resolve_data(spec.dataset)
+    if spec.task not in (None, data.task):
+        raise Refusal("task", f"This dataset is for {data.task}. Remove `task`.")
+    model = spec.model or ModelSpec(name=DEFAULT_MODELS[data.kind])
+    info = _look_up(model, data)
+    epochs = spec.epochs or info.defaults["epochs"]
+    batch_size = spec.batch_size or info.defaults["batch_size"]
+    _check_early_stopping(spec, data)
+    filled = {
+        "dataset": fit_image_size(data.spec, info) if data.kind == "images" else data.spec,
+        "model": info.options | given(model),
+        "task": data.task,
+        "loss": _loss(spec.loss, data),
+        "optimizer": _optimizer(spec.optimizer, info),
+        "schedule": _schedule(spec.schedule, epochs),
+        "parallel": _parallel(spec.parallel, spec),
+        "epochs": epochs,
+        "batch_size": batch_size,
+        "micro_batch_size": _micro_batch_size(spec, batch_size),
+        "seed": drawn_seed if spec.seed is None else spec.seed,
+    }
+    return ResolvedSpec.model_validate(dict(spec) | filled)
+
+
+def strategy_on(parallel: ParallelSpec, devices: int) -> Strategy:
+    if parallel.strategy == "auto":
+        return "single" if devices == 1 else "ddp"
+    return parallel.strategy
+
+
+def place(
+    spec: ResolvedSpec, *, devices: int, accelerator: Accelerator, has_bf16: bool
+) -> ResolvedSpec:
+    """Fill in what depends on the hardware. What an earlier placement decided stays."""
+    ranks = devices if strategy_on(spec.parallel, devices) == "ddp" else 1
+    best: Precision = "bf16" if has_bf16 else "fp16" if accelerator == "cuda" else "fp32"
+    decided = {
+        "parallel": spec.parallel.model_copy(update={"devices": devices}),
+        "micro_batch_size": spec.micro_batch_size or math.ceil(spec.batch_size / ranks),
+        "precision": best if spec.precision == "auto" else spec.precision,
+    }
+    return spec.model_copy(update=decided)
+
+
+def revise(spec: ResolvedSpec, changes: ResumeRequest) -> ResolvedSpec:
+    """The spec with which a job resumes, or `Refusal`."""
+    if changes.epochs is not None and changes.epochs < spec.epochs:
+        raise Refusal("epochs", f"This is the new total, so give at least {spec.epochs}.")
+    parallel = _parallel(changes.parallel, spec) if changes.parallel else spec.parallel
+    return spec.model_copy(update={"parallel": parallel, "epochs": changes.epochs or spec.epochs})
+
+
+def _look_up(model: ModelSpec, data: Data) -> ModelInfo:
+    info = MODELS.get(model.name)
+    if info is None:
+        advice = suggest(model.name, MODELS)
+        raise Refusal("model.name", f"There is no model {model.name!r}. {advice}")
+    if data.kind not in info.inputs:
+        fitting = [other.name for other in MODELS.values() if data.kind in other.inputs]
+        raise Refusal(
+            "model.name",
+            f"{info.name} takes {' or '.join(info.inputs)}, and this dataset has {data.kind}. "
+            + suggest("", fitting),
+        )
+    refuse_other_options("model", model, ["name", *info.options], info.name)
+    return info
+
+
+def _loss(loss: LossSpec, data: Data) -> dict[str, Any]:
+    fitting = _LOSSES[data.task]
+    name = loss.name or fitting[0]
+    if name not in fitting:
+        raise Refusal("loss.name", f"{name} is not for {data.task}. {suggest('', fitting)}")
+    if name == "binary_cross_entropy" and data.classes != 2:
+        raise Refusal(
+            "loss.name",
+            f"{name} is for 2 classes, and there are {data.classes}. Use cross_entropy.",
+        )
+    if name != "cross_entropy":
+        refuse_other_options("loss", loss, ["name"], name)
+        return {"name": name}
+    _check_class_weights(loss, data)
+    return {"name": name, "label_smoothing": 0.0} | given(loss)
+
+
+def _check_class_weights(loss: LossSpec, data: Data) -> None:
+    weights = loss.class_weights
+    if isinstance(weights, list) and len(weights) != data.classes:
+        raise Refusal(
+            "loss.class_weights",
+            f"There are {data.classes} classes and {len(weights)} weights. Give one for each.",
+        )
+    if isinstance(weights, dict):
+        labels = [str(label) for label in range(data.classes or 0)]
+        for label in weights.keys() - labels:
+            advice = suggest(label, labels)
+            raise Refusal("loss.class_weights", f"There is no class {label!r}. {advice}")
+
+
+def _optimizer(optimizer: OptimizerSpec, model: ModelInfo) -> dict[str, Any]:
+    base: dict[str, Any] = model.defaults["optimizer"]
+    if optimizer.name:
+        base = {"name": optimizer.name} | _TORCH_OPTIMIZERS[optimizer.name]
+    refuse_other_options("optimizer", optimizer, base, base["name"])
+    return base | given(optimizer)
+
+
+def _schedule(schedule: ScheduleSpec, epochs: int) -> dict[str, Any]:
+    options = {"step_epochs": math.ceil(epochs / 3), "gamma": 0.1}
+    if schedule.name != "step":
+        options = {}
+    refuse_other_options("schedule", schedule, ["name", "warmup_steps", *options], schedule.name)
+    return options | given(schedule)
+
+
+def _parallel(parallel: ParallelSpec, job: JobSpec) -> ResolvedParallel:
+    devices = parallel.devices
+    if ids := parallel.device_ids:
+        if len(set(ids)) < len(ids):
+            raise Refusal("parallel.device_ids", "A device is named twice. Name each once.")
+        if devices not in (None, len(ids)):
+            raise Refusal(
+                "parallel.devices", f"device_ids names {len(ids)} devices. Remove `devices`."
+            )
+        devices = len(ids)
+    devices = devices or ("all" if parallel.strategy in ("dp", "ddp") else 1)
+    if parallel.strategy == "single" and devices != 1:
+        raise Refusal("parallel.strategy", "single runs on one device. Use ddp or dp for more.")
+    if parallel.strategy == "dp" and (job.compile or job.deterministic):
+        wish = "compile" if job.compile else "deterministic"
+        raise Refusal("parallel.strategy", f"dp cannot run with `{wish}`. Use ddp.")
+    return ResolvedParallel.model_validate(dict(parallel) | {"devices": devices})
+
+
+def _micro_batch_size(spec: JobSpec, batch_size: int) -> int | None:
+    if spec.micro_batch_size is None and spec.deterministic:
+        return min(batch_size, max(2, math.ceil(batch_size / DETERMINISTIC_PIECES)))
+    if spec.micro_batch_size and spec.micro_batch_size > batch_size:
+        raise Refusal("micro_batch_size", f"A piece is part of a batch. Give at most {batch_size}.")
+    return spec.micro_batch_size
+
+
+def _check_early_stopping(spec: JobSpec, data: Data) -> None:
+    if spec.early_stopping is None or spec.early_stopping.metric == "loss":
+        return
+    metric = spec.early_stopping.metric
+    if not data.spec.validation:
+        raise Refusal(
+            "early_stopping.metric",
+            f"{metric} needs validation rows. Set dataset.validation to a fraction such as 0.1, "
+            "or watch `loss`.",
+        )
+    measured = ["val_rmse", "val_mae"] if data.classes is None else ["val_accuracy", "val_f1"]
+    measured += ["val_loss", "val_auc"] if data.classes == 2 else ["val_loss"]
+    if metric not in measured:
+        raise Refusal(
+            "early_stopping.metric", f"This job does not measure {metric}. {suggest('', measured)}"
+        )

@@ -1,0 +1,215 @@
+"""What a worker and the service say to each other.
+
+    POST /v1/workers/sync                                  SyncRequest -> SyncReply
+    POST /v1/workers/assignments/{id}/reports              ReportBatch -> 204
+    PUT  /v1/workers/assignments/{id}/checkpoint           the file, ?epoch&step&sha256 -> 204
+    PUT  /v1/workers/assignments/{id}/artifacts/{name}     the file, ?sha256 -> 204
+    GET  the `url` of a StoredFile                         the file
+
+Every call is safe to repeat. A write to an assignment that has ended gets 409, save a repeat of
+reports that were already taken. A file that does not match its `sha256` gets 400, and one that
+the service has no room for gets 507.
+"""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from trainport.resources import Epoch, JobError, JobWarning, Progress, Resource
+from trainport.spec import MAX_DEVICES, Accelerator, Name, ResolvedSpec, Strategy
+
+PROTOCOL_VERSION = 1
+MAX_REPORTS_PER_BATCH = 500
+MAX_REPORT_BATCH_BYTES = 4 * 2**20
+MAX_LOG_BYTES_PER_RANK = 10 * 2**20
+
+Count = Annotated[int, Field(ge=0, lt=2**63)]
+Ids = Annotated[list[Name], Field(max_length=4 * MAX_DEVICES)]
+
+
+class DeviceOffer(Resource):
+    """A device that a worker offers."""
+
+    name: Name
+    """The model of the GPU or CPU."""
+    memory_bytes: Count | None = None
+    """A GPU's memory."""
+
+
+class WorkerOffer(Resource):
+    """Who a worker is and what it has. It stays the same for as long as the worker runs."""
+
+    name: Name
+    """Unique among the workers that are online."""
+    instance: Name
+    """Kept in the worker's data folder, under a lock. So a later `boot` of the same instance
+    proves that the earlier one is dead, and its attempts need not wait for the lease. Any other
+    claim on the name of a worker that is online gets 409."""
+    boot: Count
+    """When this run of the worker began, in nanoseconds since 1970."""
+    accelerator: Accelerator
+    """The kind of all its devices."""
+    devices: Annotated[list[DeviceOffer], Field(min_length=1, max_length=MAX_DEVICES)]
+    """Its devices, in the order that `Assignment.devices` refers to."""
+    has_bf16: bool
+    """Whether all of them compute in bfloat16 without emulation."""
+    version: Name
+    """The version of Trainport."""
+    torch_version: Name
+    """The version of torch."""
+
+
+class SyncRequest(Resource):
+    """What a worker is running. The call also registers the worker and renews its lease.
+
+    The service holds the call until its reply would not be empty, for at most `wait_seconds` and
+    at most a third of the lease.
+    """
+
+    protocol: Count = PROTOCOL_VERSION
+    """A version that the service does not speak gets 409."""
+    worker: WorkerOffer
+    """Who is calling."""
+    running: Ids = []
+    """The assignments that the worker has begun and whose exit the service has yet to take."""
+    stopping: Ids = []
+    """Those among them that are already stopping or being killed, and need no second order."""
+    leaving: bool = False
+    """The worker is shutting down. It gets nothing new, what it has not begun goes back to the
+    queue, and once nothing is `running` it is offline."""
+    wait_seconds: Annotated[float, Field(ge=0, le=60)] = 0
+    """The longest that the call may be held."""
+
+
+class StoredFile(Resource):
+    """A file that the service holds."""
+
+    url: str
+    """The path to GET it from."""
+    sha256: str
+    """What it must hash to."""
+    size_bytes: int
+    """Its size."""
+
+
+class StoredCheckpoint(StoredFile):
+    """A checkpoint that the service holds."""
+
+    step: int
+    """The optimizer steps that had been taken."""
+
+
+class Assignment(Resource):
+    """One worker's part in one attempt."""
+
+    id: str
+    """Names the assignment in every write, and so the attempt."""
+    job_id: str
+    """The job."""
+    attempt: int
+    """The attempt's number."""
+    spec: ResolvedSpec
+    """The job's spec, with `micro_batch_size` and `precision` decided."""
+    strategy: Strategy
+    """The strategy, with `auto` decided."""
+    devices: list[int]
+    """Indices into the worker's devices."""
+    checkpoints: list[StoredCheckpoint] = []
+    """Newest first. The worker resumes from the first that is whole."""
+    seconds_left: float | None = None
+    """What remains of the job's `timeout_seconds`."""
+
+
+class SyncReply(Resource):
+    """What a worker should start and stop."""
+
+    run: list[Assignment] = []
+    """The worker's assignments that are not among `running`."""
+    stop: list[str] = []
+    """To be stopped with a checkpoint. Never one of `stopping`."""
+    kill: list[str] = []
+    """No longer this worker's: to be ended at once, with nothing reported. Never one of
+    `stopping`, whose next write is refused instead."""
+
+
+class Started(Resource):
+    """The ranks are about to train. Epochs and checkpoints beyond this point are void."""
+
+    type: Literal["started"] = "started"
+    """The kind of report."""
+    epochs_done: Count
+    """The epochs that are complete."""
+    progress: Progress
+    """The step that training goes on from."""
+
+
+class EpochEnded(Resource):
+    """Becomes an `epoch` event."""
+
+    type: Literal["epoch"] = "epoch"
+    """The kind of report."""
+    epoch: Epoch
+    """The epoch's record."""
+    progress: Progress
+    """Becomes the job's progress, with no event of its own."""
+
+
+class Progressed(Resource):
+    """Becomes a `progress` event."""
+
+    type: Literal["progress"] = "progress"
+    """The kind of report."""
+    progress: Progress
+    """How far training has come."""
+
+
+class Warned(Resource):
+    """Becomes a `warning` event."""
+
+    type: Literal["warning"] = "warning"
+    """The kind of report."""
+    warning: JobWarning
+    """The warning."""
+
+
+class Logged(Resource):
+    """Output of a rank."""
+
+    type: Literal["log"] = "log"
+    """The kind of report."""
+    rank: Annotated[int, Field(ge=0, lt=MAX_DEVICES)]
+    """The rank that wrote it."""
+    text: str
+    """Whole lines, each with its newline."""
+
+
+Outcome = Literal["succeeded", "stopped", "failed", "crashed", "out_of_memory"]
+
+
+class Exited(Resource):
+    """The last report: every process is gone, and every file has been sent."""
+
+    type: Literal["exit"] = "exit"
+    """The kind of report."""
+    outcome: Outcome
+    """`stopped`: on an order, or because the worker is leaving. `failed`: the job's own error,
+    which is not retried. `crashed`: a fault of the machinery, which counts towards
+    `max_attempts`. `out_of_memory`: smaller pieces may fit."""
+    error: JobError | None = None
+    """Given with the last three outcomes."""
+    reason: str | None = None
+    """Why a job that succeeded ended before its last epoch."""
+
+
+Report = Annotated[
+    Started | EpochEnded | Progressed | Warned | Logged | Exited, Field(discriminator="type")
+]
+
+
+class ReportBatch(Resource):
+    """Reports in order. The service skips those that it has already taken."""
+
+    first: Count
+    """The number of the first one. An assignment's reports are numbered from 0, with no gaps."""
+    reports: Annotated[list[Report], Field(min_length=1, max_length=MAX_REPORTS_PER_BATCH)]
+    """The reports."""

@@ -1,0 +1,380 @@
+"""What the service answers with. Unknown fields are ignored, so old clients read new replies."""
+
+import math
+from datetime import datetime
+from typing import Annotated, Any, Generic, Literal, TypeVar
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field
+
+from trainport.spec import Accelerator, Strategy
+
+JobStatus = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
+ENDED: frozenset[JobStatus] = frozenset({"succeeded", "failed", "cancelled"})
+AT_REST: frozenset[JobStatus] = ENDED | {"paused"}
+
+
+def _none_unless_finite(value: float | None) -> float | None:
+    return value if value is not None and math.isfinite(value) else None
+
+
+Measure = Annotated[float | None, AfterValidator(_none_unless_finite)]
+Item = TypeVar("Item")
+
+
+class Resource(BaseModel):
+    model_config = ConfigDict(
+        frozen=True, use_attribute_docstrings=True, json_schema_serialization_defaults_required=True
+    )
+
+
+class Page(Resource, Generic[Item]):
+    """One page of a list."""
+
+    data: list[Item]
+    """The items."""
+    has_more: bool = False
+    """Whether more follow. Pass the last item's id as `after` to get them."""
+
+
+class FieldError(Resource):
+    """One thing that is wrong with a request."""
+
+    field: str
+    """Where, such as `optimizer.lr`."""
+    message: str
+    """What is wrong and how to mend it."""
+
+
+class Problem(Resource):
+    """An error, as RFC 9457 defines it."""
+
+    type: str = "about:blank"
+    """Always `about:blank`; `code` tells errors apart."""
+    title: str
+    """The name of the HTTP status."""
+    status: int
+    """The HTTP status."""
+    code: str
+    """A stable name for programs, such as `invalid_request` or `not_found`."""
+    detail: str
+    """What went wrong and what to do about it."""
+    errors: list[FieldError] = []
+    """The fields at fault."""
+
+
+class EpochLoss(Resource):
+    """An epoch's losses. A loss that is not finite is null."""
+
+    epoch: int
+    """Counted from 1."""
+    loss: Measure
+    """The mean training loss over all of the epoch's rows, on all ranks."""
+    val_loss: Measure = None
+    """The mean loss over the validation rows; null without any."""
+
+
+class Epoch(EpochLoss):
+    """Everything that was measured in one epoch."""
+
+    metrics: dict[str, Measure] = {}
+    """`val_accuracy`, `val_f1` (macro) and for two classes `val_auc`; or `val_rmse` and `val_mae`
+    in the target's own units."""
+    samples: int
+    """The rows trained on."""
+    val_samples: int
+    """The rows validated on."""
+    lr: float
+    """The learning rate of the epoch's last step."""
+    seconds: float
+    """The time that training and validation took."""
+    samples_per_second: float
+    """Training rows a second, validation time left out."""
+
+
+class Progress(Resource):
+    """How far a job has come."""
+
+    epoch: int
+    """The epoch of the latest step; 0 before the first."""
+    epochs: int
+    """The epochs asked for."""
+    step: int
+    """The optimizer steps taken since the job began."""
+    steps: int | None = None
+    """The steps in the whole job; null until the data has been read."""
+    eta_seconds: float | None = None
+    """The time left, going by the pace so far."""
+
+
+class JobWarning(Resource):
+    """Something that did not stop the job, but that its owner should know."""
+
+    code: str
+    """A stable name for programs, such as `out_of_memory` or `checkpoint_damaged`."""
+    message: str
+    """What happened and what to do about it."""
+
+
+class JobError(Resource):
+    """Why a job or an attempt failed."""
+
+    code: str
+    """`diverged`, `out_of_memory`, `invalid_model`, `dataset_unavailable`, `worker_lost`,
+    `crashed`, `stalled`, `timeout`, `disk_full` or `training_error`. More may be added."""
+    message: str
+    """What happened and what to do about it."""
+    rank: int | None = None
+    """The rank that failed first."""
+    traceback: str | None = None
+    """That rank's Python traceback."""
+
+
+class PlacedWorker(Resource):
+    """One worker's part in an attempt."""
+
+    id: str
+    """The worker's id."""
+    name: str
+    """The worker's name."""
+    devices: list[str]
+    """The devices used, such as `cuda:0` or `cpu:1`."""
+
+
+class Placement(Resource):
+    """Where and how an attempt runs."""
+
+    strategy: Strategy
+    """The strategy, with `auto` decided."""
+    backend: Literal["nccl", "gloo"] | None
+    """What the ranks of `ddp` talk through; null for the other strategies."""
+    world_size: int
+    """The number of devices."""
+    workers: list[PlacedWorker]
+    """The workers and their devices."""
+
+
+class Attempt(Resource):
+    """One stretch of a job on its devices."""
+
+    number: int
+    """Counted from 1."""
+    placement: Placement
+    """Where it ran."""
+    started_at: datetime
+    """When it was given its devices."""
+    finished_at: datetime | None
+    """When it gave them back."""
+    end_reason: str | None
+    """`succeeded`, `failed`, `cancelled`, `paused`, `worker_stopped`, `worker_lost`, `crashed` or
+    `out_of_memory`; null while it runs. More may be added."""
+    error: JobError | None
+    """The error that ended it."""
+
+
+class Checkpoint(Resource):
+    """A stored state from which the job can go on."""
+
+    epoch: int
+    """The epochs that were complete."""
+    step: int
+    """The optimizer steps that had been taken."""
+    size_bytes: int
+    """The size of its file."""
+
+
+class Job(Resource):
+    """A training job and how it stands."""
+
+    id: str
+    """The job's id."""
+    name: str | None
+    """The name from its spec."""
+    owner: str
+    """Who submitted it; `local` on an open service."""
+    status: JobStatus
+    """Where the job is in its life."""
+    status_reason: str | None
+    """What a queued job waits for, that a running job is stopping, or why a job ended early."""
+    attempt: int
+    """The number of the latest attempt; 0 before the first."""
+    attempts: list[Attempt]
+    """The latest 20 attempts, oldest first."""
+    spec: dict[str, Any]
+    """The `JobSpec` with every default filled in. Posting it again repeats the run."""
+    placement: Placement | None
+    """Where the latest attempt ran. It stays after the end."""
+    progress: Progress
+    """How far the job has come."""
+    losses: list[EpochLoss]
+    """The latest 100 epochs, in order."""
+    best: Epoch | None
+    """The first epoch with the lowest validation loss; null without validation."""
+    checkpoint: Checkpoint | None
+    """The newest checkpoint."""
+    warnings: list[JobWarning]
+    """The latest 100 distinct warnings."""
+    error: JobError | None
+    """Why the job failed."""
+    created_at: datetime
+    """When it was submitted."""
+    started_at: datetime | None
+    """When its first attempt began."""
+    finished_at: datetime | None
+    """When it ended."""
+
+
+class DryRun(Resource):
+    """What a job would be, had it been submitted."""
+
+    spec: dict[str, Any]
+    """The `JobSpec` with every default filled in."""
+    warnings: list[JobWarning]
+    """What the job would warn of from the start."""
+
+
+class StatusChange(Resource):
+    """A job's new status."""
+
+    status: JobStatus
+    """The status from now on."""
+    status_reason: str | None = None
+    """Why, where there is something to say."""
+    error: JobError | None = None
+    """The error behind the change."""
+
+
+class EventBase(Resource):
+    id: int
+    """Counts the job's events from 1, with no gaps."""
+    attempt: int
+    """The attempt that it belongs to; 0 before the first."""
+    created_at: datetime
+    """When the service stored it."""
+
+
+class StatusEvent(EventBase):
+    """The job's status changed."""
+
+    type: Literal["status"] = "status"
+    """The kind of event."""
+    data: StatusChange
+    """The new status."""
+
+
+class EpochEvent(EventBase):
+    """An epoch ended. One that a later attempt trains again comes again, and the latest counts."""
+
+    type: Literal["epoch"] = "epoch"
+    """The kind of event."""
+    data: Epoch
+    """The epoch's record."""
+
+
+class ProgressEvent(EventBase):
+    """Training moved on within an epoch."""
+
+    type: Literal["progress"] = "progress"
+    """The kind of event."""
+    data: Progress
+    """How far it has come."""
+
+
+class WarningEvent(EventBase):
+    """The job has a warning."""
+
+    type: Literal["warning"] = "warning"
+    """The kind of event."""
+    data: JobWarning
+    """The warning."""
+
+
+class CheckpointEvent(EventBase):
+    """A checkpoint is safely stored."""
+
+    type: Literal["checkpoint"] = "checkpoint"
+    """The kind of event."""
+    data: Checkpoint
+    """The checkpoint."""
+
+
+Event = Annotated[
+    StatusEvent | EpochEvent | ProgressEvent | WarningEvent | CheckpointEvent,
+    Field(discriminator="type"),
+]
+
+
+class Artifact(Resource):
+    """A file that a job produced."""
+
+    name: str
+    """Its name, such as `model.safetensors`."""
+    size_bytes: int
+    """Its size."""
+    sha256: str
+    """The SHA-256 of its content, in hexadecimal."""
+    created_at: datetime
+    """When it was stored."""
+
+
+class Device(Resource):
+    """A GPU, or a share of a worker's CPU cores."""
+
+    id: str
+    """Such as `cuda:0` or `cpu:1`. The number is its index for `parallel.device_ids`."""
+    name: str
+    """The model of the GPU or CPU."""
+    memory_bytes: int | None
+    """A GPU's memory."""
+    job_id: str | None
+    """The job that holds it."""
+
+
+class Worker(Resource):
+    """A machine that trains."""
+
+    id: str
+    """The worker's id."""
+    name: str
+    """Its name, unique in the cluster."""
+    status: Literal["online", "draining", "offline"]
+    """A draining worker takes no new jobs. An offline one has left, or its lease has run out."""
+    accelerator: Accelerator
+    """The kind of its devices."""
+    devices: list[Device]
+    """Its devices and who holds them."""
+    free_devices: int
+    """How many devices a job could have now."""
+    version: str
+    """The version of Trainport that it runs."""
+    torch_version: str
+    """The version of torch that it runs."""
+    last_seen_at: datetime
+    """When it last called."""
+
+
+class ModelInfo(Resource):
+    """A model that can be trained."""
+
+    name: str
+    """The value for `model.name`."""
+    description: str
+    """What it is."""
+    inputs: list[str]
+    """The kinds of data that it takes."""
+    options: dict[str, Any]
+    """The other fields that it takes under `model`, with their defaults."""
+    defaults: dict[str, Any]
+    """The `epochs`, `batch_size` and `optimizer` of a job that gives none."""
+    min_image_size: int | None = None
+    """The smallest `dataset.image_size` that it takes."""
+    max_image_size: int | None = None
+    """The largest, for a model with a fixed size."""
+
+
+class Health(Resource):
+    """The service is up and its database answers."""
+
+    status: Literal["ok"] = "ok"
+    """Always `ok`."""
+    version: str
+    """The version of Trainport."""

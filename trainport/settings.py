@@ -1,0 +1,41 @@
+"""The settings of the service and the worker. Each is a flag and a `TRAINPORT_*` variable."""
+
+import socket
+from pathlib import Path
+from typing import Annotated
+
+from platformdirs import user_data_path
+from pydantic import AfterValidator, ByteSize, Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+from trainport.spec import DeviceCount, Name
+
+DEFAULT_URL = "http://127.0.0.1:8000"
+
+Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+class _Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix="TRAINPORT_", env_ignore_empty=True, frozen=True)
+
+    data_dir: Folder = Field(default_factory=lambda: user_data_path("trainport"))
+
+
+class ServiceSettings(_Settings):
+    host: str = "127.0.0.1"
+    port: Annotated[int, Field(ge=0, le=65_535)] = 8000
+    database_url: str | None = None
+    """By default a SQLite file in `data_dir`."""
+    lease_seconds: Annotated[float, Field(ge=1, le=3600)] = 30
+
+
+class WorkerSettings(_Settings):
+    url: Annotated[str, Field(pattern=r"^https?://\S+$")] = DEFAULT_URL
+    name: Name = Field(default_factory=socket.gethostname)
+    gpus: Annotated[str, Field(pattern=r"^\d+(,\d+)*$")] | None = None
+    """Indices among the GPUs that CUDA_VISIBLE_DEVICES leaves visible."""
+    cpu_devices: DeviceCount | None = None
+    datasets_dir: Folder | None = None
+    """torchvision's root; by default a folder in `data_dir`."""
+    cache_limit: ByteSize = ByteSize(50 * 10**9)
+    exit_when_idle: Annotated[float, Field(ge=0, le=1e9)] | None = None

@@ -1,0 +1,295 @@
+"""What a user may ask for: the fields of a job and their limits.
+
+A field left as None is filled in by `trainport.defaults`, which also checks the rules that span
+several fields. Docstrings under fields become their descriptions in the OpenAPI document.
+"""
+
+from typing import Annotated, Any, ClassVar, Literal, get_args
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    GetJsonSchemaHandler,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
+from pydantic.json_schema import JsonSchemaValue
+from pydantic_core import CoreSchema, PydanticCustomError
+
+MAX_DEVICES = 1024
+MAX_CLASSES = 10_000
+MAX_SEED = 2**32 - 1  # torch's CPU generator reads only 32 bits of a seed.
+
+TaskName = Literal["classification", "regression"]
+LossName = Literal["cross_entropy", "binary_cross_entropy", "mse", "l1", "huber"]
+OptimizerName = Literal["sgd", "adam", "adamw"]
+Strategy = Literal["single", "dp", "ddp"]
+Precision = Literal["fp32", "bf16", "fp16"]
+Accelerator = Literal["cuda", "cpu"]
+Metric = Literal["val_loss", "loss", "val_accuracy", "val_f1", "val_auc", "val_rmse", "val_mae"]
+
+Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
+Epochs = Annotated[int, Field(ge=1, le=1_000_000)]
+BatchSize = Annotated[int, Field(ge=1, le=2**20)]
+Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
+DeviceCount = Annotated[int, Field(ge=1, le=MAX_DEVICES)]
+DeviceIndex = Annotated[int, Field(ge=0, lt=MAX_DEVICES)]
+Fraction = Annotated[float, Field(ge=0, lt=1)]
+Positive = Annotated[float, Field(gt=0, le=1e9)]
+NonNegative = Annotated[float, Field(ge=0, le=1e9)]
+Width = Annotated[int, Field(ge=1, le=65_536)]
+
+# An option that only some names take. It is left out of a spec to which it does not apply.
+OPTION: Any = Field(default=None, exclude_if=lambda value: value is None)
+
+
+class Strict(BaseModel):
+    """A request body, or a part of one: no unknown field, no NaN, no `true` for a number."""
+
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _refuse_stray_boolean(cls, value: Any, info: ValidationInfo) -> Any:
+        if isinstance(value, bool) and info.field_name:
+            annotation = cls.model_fields[info.field_name].annotation
+            if bool not in (annotation, *get_args(annotation)):
+                raise PydanticCustomError("stray_boolean", "Input should not be true or false")
+        return value
+
+
+class Part(Strict):
+    """A part of a job that may also be written as a bare string."""
+
+    shorthand: ClassVar[str] = "name"
+
+    @classmethod
+    def expand(cls, text: str) -> dict[str, str]:
+        return {cls.shorthand: text}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand_shorthand(cls, value: Any) -> Any:
+        return cls.expand(value) if isinstance(value, str) else value
+
+    @classmethod
+    def __get_pydantic_json_schema__(
+        cls, core_schema: CoreSchema, handler: GetJsonSchemaHandler
+    ) -> JsonSchemaValue:
+        schema = handler.resolve_ref_schema(handler(core_schema))
+        schema["type"] = ["object", "string"]
+        return schema
+
+
+class ModelSpec(Part):
+    """The network to train. A bare string is its `name`."""
+
+    name: Name
+    """`linear`, `mlp`, `convnet`, `small_cnn`, or a torchvision classifier such as `resnet18`.
+    `GET /v1/models` lists them all, with their defaults."""
+    hidden: Annotated[list[Width], Field(min_length=1, max_length=64)] | None = OPTION
+    """`mlp`: the width of each hidden layer."""
+    dropout: Fraction | None = OPTION
+    """`mlp`: the share of each hidden layer's outputs that is dropped in training."""
+    batch_norm: bool | None = OPTION
+    """`mlp`: whether each hidden layer has BatchNorm."""
+
+
+class DatasetSpec(Part):
+    """The data to train on. A bare string is its `name`."""
+
+    name: Name | None = OPTION
+    """`synthetic`, `mnist`, `fashion_mnist`, `cifar10` or `cifar100`."""
+    limit: Annotated[int, Field(ge=1, le=10**12)] | None = OPTION
+    """Keep only a seeded sample of this many training rows."""
+    validation: Fraction | Literal["held_out"] | None = None
+    """The fraction of the rows to validate on (0 for none), or `held_out` for the set's own test
+    part. By default `held_out` where there is one, else 0.1; for `synthetic`, 0."""
+    samples: Annotated[int, Field(ge=1, le=10**8)] | None = OPTION
+    """`synthetic`: the number of rows (default 1,000)."""
+    features: Width | None = OPTION
+    """`synthetic`: the number of inputs in a row (default 10)."""
+    classes: Annotated[int, Field(ge=2, le=MAX_CLASSES)] | None = OPTION
+    """`synthetic`: the number of classes. Without it the target is a number."""
+    noise: NonNegative | None = OPTION
+    """`synthetic`: the standard deviation of the noise added to the linear rule (default 0.1)."""
+    image_size: Annotated[int, Field(ge=8, le=2048)] | None = OPTION
+    """Images: the side, in pixels, of the square that the model sees. By default the images' own
+    size, or the nearest that the model takes."""
+    augment: bool | None = OPTION
+    """Images: shift and mirror the training images at random (default false)."""
+
+
+class LossSpec(Part):
+    """What training minimises. A bare string is its `name`."""
+
+    name: LossName | None = None
+    """By default `cross_entropy` for classification and `mse` for regression."""
+    class_weights: (
+        Annotated[list[Positive], Field(max_length=MAX_CLASSES)]
+        | Annotated[dict[Name, Positive], Field(max_length=MAX_CLASSES)]
+        | Literal["balanced"]
+        | None
+    ) = OPTION
+    """`cross_entropy`: one weight for each class in order, weights by label (1 for the rest), or
+    `balanced` to weigh each class by the inverse of its share of the training rows."""
+    label_smoothing: Fraction | None = OPTION
+    """`cross_entropy`: the share of each target that is spread over all classes (default 0)."""
+
+
+class OptimizerSpec(Part):
+    """How the weights are updated. A bare string is its `name`."""
+
+    name: OptimizerName | None = None
+    """A named optimizer has torch's defaults. With no name, the model's own optimizer is used."""
+    lr: NonNegative | None = None
+    """The learning rate; under a schedule, its peak."""
+    momentum: Fraction | None = OPTION
+    """`sgd`: the momentum."""
+    weight_decay: NonNegative | None = None
+    """The L2 penalty; for `adamw`, the decoupled decay."""
+
+
+class ScheduleSpec(Part):
+    """How the learning rate changes from step to step. A bare string is its `name`."""
+
+    name: Literal["constant", "cosine", "one_cycle", "step"] = "constant"
+    """`cosine` falls to zero. `one_cycle` rises from a 25th of `lr` and falls to nearly zero.
+    `step` multiplies the rate by `gamma` every `step_epochs`."""
+    warmup_steps: Annotated[int, Field(ge=0, le=10**9)] = 0
+    """The steps over which the rate first rises. For `one_cycle`, 0 means 30% of the run."""
+    step_epochs: Epochs | None = OPTION
+    """`step`: the epochs between two cuts (default: a third of the run)."""
+    gamma: Annotated[float, Field(gt=0, le=1)] | None = OPTION
+    """`step`: the factor of each cut (default 0.1)."""
+
+
+class ParallelSpec(Part):
+    """Where the job runs and how it is spread. A bare string is its `strategy`."""
+
+    shorthand: ClassVar[str] = "strategy"
+
+    strategy: Literal["auto", "single", "dp", "ddp"] = "auto"
+    """`dp` is DataParallel: one process, a thread for each device. `ddp` is
+    DistributedDataParallel: a process for each device. `auto` is `single` on one device and `ddp`
+    on more."""
+    devices: DeviceCount | Literal["all"] | None = None
+    """How many devices, or `all` of one worker. By default 1, and `all` for `dp` and `ddp`."""
+    accelerator: Literal["auto", "cuda", "cpu"] = "auto"
+    """The kind of device. `auto` waits for a GPU if a worker that is online has one."""
+    workers: Annotated[list[Name], Field(min_length=1, max_length=100)] | None = None
+    """The names of the workers that may run the job (default: any)."""
+    device_ids: Annotated[list[DeviceIndex], Field(min_length=1, max_length=64)] | None = None
+    """Exactly which devices, as indices into a worker's list of devices."""
+    dp_api: Literal["module", "functional"] = "module"
+    """`dp` on GPUs: `torch.nn.DataParallel`, or the `torch.nn.parallel.data_parallel` function."""
+
+
+class EarlyStoppingSpec(Strict):
+    """Ends the job, as succeeded, once a metric has stopped improving."""
+
+    metric: Metric = "val_loss"
+    """The metric to watch. Accuracy, F1 and AUC should rise; the others should fall."""
+    patience: Epochs = 3
+    """Stop after this many epochs in a row without a new best."""
+
+
+class JobSpec(Strict):
+    """A training job. Only `dataset` is required."""
+
+    dataset: DatasetSpec
+    """The data to train on."""
+    model: ModelSpec | None = None
+    """The network. By default one that suits the kind of data."""
+    task: TaskName | None = None
+    """What is predicted. By default inferred from the data."""
+    loss: LossSpec = LossSpec()
+    """What training minimises."""
+    optimizer: OptimizerSpec = OptimizerSpec()
+    """How the weights are updated. By default the model's own optimizer."""
+    schedule: ScheduleSpec = ScheduleSpec()
+    """How the learning rate changes."""
+    parallel: ParallelSpec = ParallelSpec()
+    """Where the job runs and how it is spread."""
+
+    epochs: Epochs | None = None
+    """Passes over the training rows. By default the model's own number."""
+    batch_size: BatchSize | None = None
+    """Rows in one optimizer step, over all devices together. By default the model's own size."""
+    micro_batch_size: BatchSize | None = None
+    """The most rows in one forward pass. A batch is cut evenly into pieces of at most this size.
+    By default one piece for each rank, fixed when the job first starts."""
+    seed: Seed | None = None
+    """Decides the first weights, the split, the order of rows, dropout and augmentation. By
+    default drawn at random and recorded here."""
+    shuffle: bool = True
+    """Whether each epoch takes the rows in a new order."""
+    precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
+    """The type that the forward pass computes in. `auto` is `bf16` where the device has it, else
+    `fp16` on a GPU and `fp32` on a CPU."""
+    compile: bool = False
+    """Whether to run the model through `torch.compile`. Not with `dp`."""
+    deterministic: bool = False
+    """Makes the weights identical to the bit on any number of devices of one type, interrupted or
+    not, at some cost in speed. Not with `dp`."""
+    max_grad_norm: Positive | None = None
+    """Clip the whole batch's gradient to this L2 norm."""
+    early_stopping: EarlyStoppingSpec | None = None
+    """Stop once a metric no longer improves."""
+
+    name: Name | None = None
+    """A name for people to read. It need not be unique."""
+    tags: Annotated[list[Name], Field(max_length=32)] = []
+    """Labels to filter the list of jobs by."""
+    priority: Annotated[int, Field(ge=-1000, le=1000)] = 0
+    """Jobs with a higher priority start first."""
+    max_attempts: Annotated[int, Field(ge=1, le=1000)] = 3
+    """The job fails once this many attempts have been lost with their worker or process. An error
+    in the job itself is never retried."""
+    timeout_seconds: Positive | None = None
+    """Fail as `timeout`, with a checkpoint, after running for this long over all attempts."""
+    stall_seconds: Annotated[float, Field(ge=1, le=1e9)] | None = 600
+    """Fail as `stalled` when no step ends for this long; null for never. Time spent fetching data
+    or compiling does not count."""
+    checkpoint_every_seconds: Annotated[float, Field(ge=0.1, le=1e9)] = 60
+    """The time between checkpoints."""
+
+
+class ResolvedOptimizer(OptimizerSpec):
+    name: OptimizerName
+    lr: NonNegative
+    weight_decay: NonNegative
+
+
+class ResolvedLoss(LossSpec):
+    name: LossName
+
+
+class ResolvedParallel(ParallelSpec):
+    devices: DeviceCount | Literal["all"]
+
+
+class ResolvedSpec(JobSpec):
+    """A job with every default filled in, save those that wait for its first placement."""
+
+    model: ModelSpec
+    task: TaskName
+    loss: ResolvedLoss
+    optimizer: ResolvedOptimizer
+    parallel: ResolvedParallel
+    epochs: Epochs
+    batch_size: BatchSize
+    seed: Seed
+
+
+class ResumeRequest(Strict):
+    """What to change about a job as it resumes. Everything is optional."""
+
+    parallel: ParallelSpec | None = None
+    """Replaces the job's `parallel`."""
+    epochs: Epochs | None = None
+    """A higher total of epochs."""
