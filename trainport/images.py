@@ -1,0 +1,159 @@
+"""Decoding images and listing folders, in one way for upload, training and prediction."""
+
+import hashlib
+import io
+import os
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
+
+# Pillow reads dozens more, some through outside programs.
+FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
+MAX_PIXELS = 120_000_000
+_JUNK_NAMES = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "icon\r"})
+_ORIENTATIONS_ON_THE_SIDE = (5, 6, 7, 8)
+
+
+class BadImage(ValueError):
+    """The bytes are not a whole image in a known format. The message says which, in a clause."""
+
+
+class ImageHeader(NamedTuple):
+    width: int
+    height: int
+    grey: bool
+
+
+class ListedFile(NamedTuple):
+    path: str
+    """Relative to the folder, with forward slashes."""
+    size: int
+    modified_seconds: int
+
+
+def decode_image(data: bytes, size_hint: int | None = None) -> Image.Image:
+    """The upright 8-bit RGB image in `data`, or else `BadImage`.
+
+    With `size_hint`, a large JPEG may come out smaller, and much sooner, but never with a side
+    shorter than the hint.
+    """
+    with _opened(data) as image:
+        if size_hint:
+            image.draft(None, (size_hint, size_hint))
+        image.load()
+        return _to_rgb(_upright(image))
+
+
+def read_header(data: bytes) -> ImageHeader:
+    """The upright size of an image and whether it is stored in grey. It may still be cut short."""
+    with _opened(data) as image:
+        on_the_side = _orientation(image) in _ORIENTATIONS_ON_THE_SIDE
+        # Pillow itself reports a TIFF's size as it is when upright.
+        swap = on_the_side and image.format != "TIFF"
+        width, height = image.size[::-1] if swap else image.size
+        return ImageHeader(width, height, Image.getmodebase(image.mode) == "L")
+
+
+@contextmanager
+def _opened(data: bytes) -> Iterator[Image.Image]:
+    too_large = f"it has more than {MAX_PIXELS:,} pixels"
+    try:
+        # Pillow warns of damaged metadata and of sizes that our own limit allows.
+        with warnings.catch_warnings(action="ignore"):
+            image = Image.open(io.BytesIO(data), formats=FORMATS)
+            if image.width * image.height > MAX_PIXELS:
+                raise BadImage(too_large)
+            yield image
+    except (BadImage, MemoryError):
+        raise
+    except Image.DecompressionBombError:
+        raise BadImage(too_large) from None
+    except UnidentifiedImageError:
+        raise BadImage(f"it is not {', '.join(FORMATS[:-1])} or {FORMATS[-1]}") from None
+    except Exception as error:  # Each of Pillow's decoders fails in its own way.
+        raise BadImage(f"it is damaged or cut short ({error})") from error
+
+
+def _orientation(image: Image.Image) -> object:
+    try:
+        return image.getexif().get(ExifTags.Base.Orientation, 1)
+    except (SyntaxError, ValueError):  # Broken metadata does not spoil the picture.
+        return 1
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    orientation = _orientation(image)
+    if orientation not in range(2, 9):
+        return image
+    # Pillow writes the other tags back after turning, and fails on odd ones. So it gets only this.
+    turned = image.copy()
+    turned.info = {key: value for key, value in image.info.items() if key == "transparency"}
+    turned.getexif()[ExifTags.Base.Orientation] = orientation
+    ImageOps.exif_transpose(turned, in_place=True)
+    return turned
+
+
+def _to_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith(("I", "F")):
+        image = _to_eight_bits(image)
+    if image.has_transparency_data:
+        white = Image.new("RGBA", image.size, "white")
+        image = Image.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def _to_eight_bits(image: Image.Image) -> Image.Image:
+    """Scale deep grey down. Pillow's `convert` would clip it to white."""
+    levels = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    if image.mode == "F":
+        white = next((top for top in (1, 255) if levels.max() <= top), 65_535)
+    else:
+        white = 65_535
+    return Image.fromarray((levels.clip(0, white) * (255 / white)).round().astype(np.uint8))
+
+
+def is_junk(name: str) -> bool:
+    """Whether a file or folder of this name was left by an operating system or a tool."""
+    return name.startswith((".", "~$")) or name.casefold() in _JUNK_NAMES
+
+
+def list_folder(folder: Path) -> Iterator[ListedFile]:
+    """Every file below `folder`, in a fixed order, without junk.
+
+    A link counts only if it leads to a file inside the folder.
+    """
+    root = folder.resolve()
+    pending = [""]
+    while pending:
+        prefix = pending.pop()
+        with os.scandir(root / prefix) as found:
+            entries = sorted(found, key=lambda entry: entry.name)
+        for entry in entries:
+            if is_junk(entry.name) or (entry.is_symlink() and not _stays_inside(entry.path, root)):
+                continue
+            if entry.is_dir(follow_symlinks=False):
+                pending.append(f"{prefix}{entry.name}/")
+            elif entry.is_file():
+                stat = entry.stat()
+                # Whole seconds: two machines may see a shared disk's times in different detail.
+                yield ListedFile(prefix + entry.name, stat.st_size, int(stat.st_mtime))
+
+
+def _stays_inside(link: str, root: Path) -> bool:
+    try:
+        return Path(os.path.realpath(link, strict=True)).is_relative_to(root)
+    except OSError:
+        return False
+
+
+def fingerprint(listing: Iterable[ListedFile]) -> str:
+    """A digest of `list_folder` that changes when a file is added, removed, renamed or edited."""
+    digest = hashlib.sha256()
+    for file in listing:
+        digest.update(os.fsencode(f"{file.path}\0{file.size}\0{file.modified_seconds}\0"))
+    return digest.hexdigest()

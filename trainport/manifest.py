@@ -1,0 +1,206 @@
+"""What an upload turned out to hold, and the options that say how to read it.
+
+Each kind of data is stored in one form, which is all that a worker has to understand:
+
+- `table`: `data.parquet`, in the file's row order, with nulls for gaps. A number is int64 if the
+  whole column is whole, else float64. Categories and text are strings; times are timestamp[us].
+- `images`: `index.parquet` (`path`, `label`, `split`, `offset`, `size`) and `images.bin`, the
+  encoded files end to end. A folder read in place has only the index, with a null `offset` and
+  each `path` relative to the folder. `split` is `train` or `validation`.
+- `arrays`: `x.npy` and `y.npy`, in C order and native byte order.
+"""
+
+import codecs
+import csv
+import json
+from typing import Any, Literal
+
+from pydantic import ConfigDict, Field, field_validator
+
+from trainport.resources import JobWarning, Resource
+
+TABLE_FILE = "data.parquet"
+INDEX_FILE = "index.parquet"
+IMAGES_FILE = "images.bin"
+X_FILE = "x.npy"
+Y_FILE = "y.npy"
+
+MAX_CLASSES = 10_000
+MAX_COUNTED_VALUES = 100_000
+
+DataKind = Literal["table", "images", "arrays"]
+ColumnType = Literal["number", "category", "text", "datetime"]
+DateOrder = Literal["dmy", "mdy", "ymd"]
+
+_DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
+
+
+class ReadOptions(Resource):
+    """How to read a table. Whatever is left out is found from the file."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    header: bool | None = None
+    """Whether the first row holds the columns' names."""
+    columns: list[str] | None = None
+    """Names for all columns, in order, as a list or comma-separated. They replace a header's."""
+    delimiter: str | None = None
+    """The character between cells, or `tab`, `comma`, `semicolon` or `space`."""
+    encoding: str | None = None
+    """The text encoding, such as `utf-8`, `cp1252` or `gbk`."""
+    types: dict[str, ColumnType] = {}
+    """The types of some columns, as an object or as `name:type,name:type`."""
+    decimal: Literal[".", ","] | None = None
+    """The decimal mark, for numbers such as `1,234` that can be read in two ways."""
+    date_order: DateOrder | None = None
+    """The order of day, month and year, for dates such as `01/02/2024`."""
+    missing: list[str] = []
+    """More spellings of a gap, such as `-999`, as a list or comma-separated."""
+    skip_rows: int | None = Field(default=None, ge=0, le=10_000)
+    """The number of lines above the table."""
+    sheet: str | None = None
+    """The name of a workbook's sheet."""
+
+    @field_validator("columns", "missing", mode="before")
+    @classmethod
+    def _split_list(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        return json.loads(value) if value.startswith('["') else _split_commas(value)
+
+    @field_validator("types", mode="before")
+    @classmethod
+    def _split_types(cls, value: Any) -> Any:
+        if not isinstance(value, str):
+            return value
+        if value.lstrip().startswith("{"):
+            return json.loads(value)
+        pairs = [item.rpartition(":") for item in _split_commas(value)]
+        if not all(name for name, _, _ in pairs):
+            raise ValueError("Write it as name:type,name:type, such as zip:category,note:text")
+        return {name.strip(): kind.strip() for name, _, kind in pairs}
+
+    @field_validator("delimiter")
+    @classmethod
+    def _one_character(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        value = _DELIMITER_NAMES.get(value.lower(), value)
+        if len(value) != 1 or not value.isascii() or value in '"\r\n\0':
+            raise ValueError("Give one ASCII character, or tab, comma, semicolon or space")
+        return value
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, value: str | None) -> str | None:
+        if value is None:
+            return None
+        try:
+            "a".encode(value)
+        except (LookupError, ValueError):
+            raise ValueError("Name a text encoding, such as utf-8, cp1252 or gbk") from None
+        return codecs.lookup(value).name
+
+
+def _split_commas(text: str) -> list[str]:
+    try:
+        return [item.strip() for item in next(csv.reader([text], skipinitialspace=True))]
+    except csv.Error:
+        raise ValueError("Write it on one line, with commas between the items") from None
+
+
+class Column(Resource):
+    """A table's column, or the `y` of arrays."""
+
+    name: str
+    """Its name."""
+    type: ColumnType
+    """How it was understood. True and false are categories."""
+    missing: int
+    """The number of gaps."""
+    distinct: int
+    """The number of different values. From 100,000 on it is a lower bound."""
+    whole: bool = False
+    """Whether it is a number column with whole numbers only."""
+    identifier: bool = False
+    """Whether it seems to number or name the rows, and so says nothing about them."""
+    values: list[int] | list[str] | None = None
+    """The different values, sorted. Null past 10,000, for fractions and times, and when they are
+    too long to list."""
+    counts: list[int] | None = None
+    """How often each of `values` occurs."""
+
+
+class ImageFacts(Resource):
+    """What is known of a set of images."""
+
+    train_counts: dict[str, int]
+    """The training images of each class."""
+    validation_counts: dict[str, int]
+    """The held-out images of each class that has any."""
+    width: int
+    """The median width, in pixels, when upright."""
+    height: int
+    """The median height."""
+    grey: bool
+    """Whether no image is stored in colour."""
+
+    @property
+    def held_out_rows(self) -> int:
+        return sum(self.validation_counts.values())
+
+
+class ArrayFacts(Resource):
+    """What is known of the arrays `x` and `y`."""
+
+    x_shape: list[int]
+    """The shape of `x`, rows first."""
+    x_dtype: str
+    """numpy's name for its type."""
+    y_shape: list[int] | None
+    """The shape of `y`; null in a file for prediction. A shape of (N, 1) is stored as (N,)."""
+    y_dtype: str | None
+    """numpy's name for its type. Labels that are text have a type such as `<U5`."""
+    y: Column | None
+    """The values of a `y` that has one for each row."""
+
+
+class StoredFile(Resource):
+    """One file of the stored form."""
+
+    sha256: str
+    """The SHA-256 of its content, in hexadecimal."""
+    size_bytes: int
+    """Its size."""
+
+
+class Manifest(Resource):
+    """All that is needed to check a job against a dataset without reading the data."""
+
+    format_version: Literal[1] = 1
+    """The version of the stored form."""
+    kind: DataKind
+    """The kind of data."""
+    rows: int
+    """The number of rows or images, held-out ones included."""
+    columns: list[Column] = []
+    """A table's columns, in order."""
+    classes: list[str] | None = None
+    """The class folders of images, in natural order: 1, 2, 10."""
+    images: ImageFacts | None = None
+    """More about images."""
+    arrays: ArrayFacts | None = None
+    """More about arrays."""
+    warnings: list[JobWarning] = []
+    """What was skipped or assumed, and why."""
+    files: dict[str, StoredFile] = {}
+    """The stored files, by name."""
+    fingerprint: str | None = None
+    """For a folder read in place, the `trainport.images.fingerprint` of its listing."""
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(file.size_bytes for file in self.files.values())
+
+    def column(self, name: str) -> Column | None:
+        return next((column for column in self.columns if column.name == name), None)
