@@ -1,0 +1,164 @@
+"""The commands that submit, list and steer jobs."""
+
+from collections.abc import Callable
+from itertools import islice
+from typing import Annotated, Any, Literal
+
+import typer
+
+from trainport.cli import views, watching
+from trainport.cli.options import JobId, Json, Url, Watch, flag
+from trainport.cli.output import ExitCode, Failure, err, out, print_json, say
+from trainport.cli.spec_file import read_spec
+from trainport.client import Client
+from trainport.resources import AT_REST, Job, JobStatus
+from trainport.settings import DEFAULT_URL
+
+NoWait = Annotated[bool, flag("--no-wait", help="Return at once, while the job is still stopping.")]
+
+
+def submit(
+    spec: Annotated[
+        str, typer.Argument(metavar="SPEC", help="A JSON or YAML file, or - for standard input.")
+    ],
+    watch: Watch = False,
+    dry_run: Annotated[
+        bool, flag("--dry-run", help="Check the spec and show its defaults; queue nothing.")
+    ] = False,
+    as_json: Json = False,
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Submit a job, and print its id."""
+    document = read_spec(spec)
+    with Client(url) as client, document.locating_refusals():
+        if dry_run:
+            checked = client.dry_run(document.values)
+            print_json(checked if as_json else checked.spec)
+            for warning in [] if as_json else checked.warnings:
+                say(err, f"warning: {warning.message}", "yellow")
+        else:
+            _report_queued(client, client.submit(document.values), watch, as_json)
+
+
+def jobs(
+    status: Annotated[JobStatus | None, flag("--status", help="Only jobs in this state.")] = None,
+    tag: Annotated[str | None, flag("--tag", help="Only jobs with this tag.")] = None,
+    owner: Annotated[str | None, flag("--owner", help="Only this owner's jobs.")] = None,
+    limit: Annotated[
+        int, flag("--limit", "-n", min=0, max=10**9, metavar="N", help="The most; 0 for all.")
+    ] = 50,
+    as_json: Json = False,
+    url: Url = DEFAULT_URL,
+) -> None:
+    """List jobs, newest first."""
+    with Client(url) as client:
+        remaining = client.jobs(status=status, tag=tag, owner=owner)
+        found = list(islice(remaining, limit or None))
+        has_more = next(remaining, None) is not None
+    if as_json:
+        print_json(found)
+    elif found:
+        views.print_jobs(found)
+    else:
+        say(err, "No jobs.")
+    if has_more:
+        say(err, f"These are the newest {limit}. --limit 0 shows all.", "dim")
+
+
+def status(job_id: JobId, as_json: Json = False, url: Url = DEFAULT_URL) -> None:
+    """Show how a job stands. Exits with 1 if it has failed."""
+    with Client(url) as client:
+        job = client.job(job_id)
+    (print_json if as_json else views.print_job)(job)
+    raise typer.Exit(ExitCode.FAILED if job.status == "failed" else ExitCode.OK)
+
+
+def watch(job_id: JobId, as_json: Json = False, url: Url = DEFAULT_URL) -> None:
+    """Show a job's losses until it ends. Ctrl-C leaves it running."""
+    with Client(url) as client:
+        if as_json:
+            with watching.detachable(client, job_id):
+                for event in client.stream(job_id):
+                    print_json(event, indent=None)
+                job = client.job(job_id)
+        else:
+            job = watching.follow(client, client.job(job_id), out)
+    raise typer.Exit(watching.exit_code(job))
+
+
+def cancel(
+    job_id: JobId, no_wait: NoWait = False, as_json: Json = False, url: Url = DEFAULT_URL
+) -> None:
+    """End a job. It keeps its checkpoint, and can be resumed."""
+    _stop(Client.cancel, job_id, no_wait, as_json, url)
+
+
+def pause(
+    job_id: JobId, no_wait: NoWait = False, as_json: Json = False, url: Url = DEFAULT_URL
+) -> None:
+    """Checkpoint a job and free its devices."""
+    _stop(Client.pause, job_id, no_wait, as_json, url)
+
+
+def resume(
+    job_id: JobId,
+    epochs: Annotated[
+        int | None, flag("--epochs", metavar="N", help="A higher total of epochs.")
+    ] = None,
+    strategy: Annotated[
+        Literal["auto", "single", "dp", "ddp"] | None, flag("--strategy", help="Another strategy.")
+    ] = None,
+    devices: Annotated[
+        str | None, flag("--devices", metavar="N|all", help="Another number of devices.")
+    ] = None,
+    watch: Watch = False,
+    as_json: Json = False,
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Go on with a paused or ended job, from its checkpoint."""
+    if devices not in (None, "all") and not str(devices).isdecimal():
+        raise Failure(f"--devices takes a number or `all`, not {devices!r}.")
+    with Client(url) as client:
+        parallel = None
+        if strategy or devices:
+            parallel = _changed_parallel(client.job(job_id).spec["parallel"], strategy, devices)
+        job = client.resume(job_id, epochs=epochs, parallel=parallel)
+        _report_queued(client, job, watch, as_json)
+
+
+def _changed_parallel(
+    current: dict[str, Any], strategy: str | None, devices: str | None
+) -> dict[str, Any]:
+    """The job's `parallel` with what the flags change, and without what would contradict them."""
+    if strategy is None:
+        strategy = "auto" if current["strategy"] == "single" else current["strategy"]
+    changed = current | {"strategy": strategy}
+    if devices or strategy == "single" or current["devices"] == 1:
+        changed |= {"devices": devices, "device_ids": None}
+    return changed
+
+
+def _report_queued(client: Client, job: Job, watch: bool, as_json: bool) -> None:
+    if not watch:
+        print_json(job) if as_json else say(out, job.id)
+        return
+    console = err if as_json else out
+    say(console, job.id, "bold")
+    job = watching.follow(client, job, console)
+    if as_json:
+        print_json(job)
+    raise typer.Exit(watching.exit_code(job))
+
+
+def _stop(
+    ask: Callable[[Client, str], Job], job_id: str, no_wait: bool, as_json: bool, url: str
+) -> None:
+    with Client(url) as client:
+        job = ask(client, job_id)
+        if job.status not in AT_REST and not no_wait:
+            with err.status("Waiting for the job to checkpoint and stop"):
+                job = client.wait(job_id)
+    if as_json:
+        print_json(job)
+    else:
+        say(out, views.with_reason(f"{job.id} {job.status}", job.status_reason))

@@ -1,0 +1,22 @@
+"""Flags and arguments that several commands share."""
+
+from typing import Annotated, Any
+
+import typer
+
+
+def variable_for(name: str) -> str:
+    return "TRAINPORT_" + name.lstrip("-").replace("-", "_").upper()
+
+
+def flag(name: str, *aliases: str, help: str, **options: Any) -> Any:
+    """A Typer option that is also read from its `TRAINPORT_*` variable."""
+    return typer.Option(
+        name, *aliases, help=help, envvar=variable_for(name), show_envvar=False, **options
+    )
+
+
+JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
+Url = Annotated[str, flag("--url", metavar="URL", help="The service's address.")]
+Json = Annotated[bool, flag("--json", help="Print JSON, for scripts.")]
+Watch = Annotated[bool, flag("--watch", "-w", help="Show the losses until the job ends.")]

@@ -1,0 +1,81 @@
+"""Writing to the terminal. Text that came from a user or a job is never markup or an escape."""
+
+import json
+import logging
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from enum import IntEnum
+
+from pydantic_core import to_jsonable_python
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+PIPED_WIDTH = 10_000
+
+# Control characters but newline and tab, and those that break lines or reorder text.
+_UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+class ExitCode(IntEnum):
+    OK = 0
+    FAILED = 1
+    REFUSED = 2
+    UNREACHABLE = 3
+    STOPPED = 4
+    INTERRUPTED = 130
+
+
+class Failure(Exception):
+    """The command cannot do what was asked. The message names the mend."""
+
+
+def _console(*, stderr: bool) -> Console:
+    console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not console.is_terminal:
+        console.width = PIPED_WIDTH
+    return console
+
+
+out = _console(stderr=False)
+err = _console(stderr=True)
+
+
+def harmless(text: str) -> str:
+    """`text` with whatever a terminal would obey spelt out, as `\\x1b` is."""
+    return _UNSAFE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def say(console: Console, text: str, style: str = "") -> None:
+    console.print(Text(harmless(text), style), soft_wrap=True)
+
+
+def complain(message: str) -> None:
+    err.print(Text.assemble(("Error: ", "bold red"), harmless(message)), soft_wrap=True)
+
+
+def print_json(value: object, *, indent: int | None = 2) -> None:
+    print(json.dumps(to_jsonable_python(value), indent=indent))
+
+
+def print_table(
+    headers: Sequence[str], rows: Iterable[Sequence[str | Text]], *, wrap: Sequence[str] = ()
+) -> None:
+    """Only the columns in `wrap` give way in a narrow terminal, so that ids stay whole."""
+    columns = (Column(header, no_wrap=header not in wrap, overflow="fold") for header in headers)
+    table = Table(*columns, box=None, pad_edge=False, show_header=bool(headers[0]))
+    for row in rows:
+        table.add_row(*(Text(harmless(cell)) if isinstance(cell, str) else cell for cell in row))
+    for line in out.render_lines(table, pad=False):
+        text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
+        text.rstrip()
+        out.print(text, soft_wrap=True)
+
+
+class NoteHandler(logging.Handler):
+    """Shows the client's notes on outages."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        # Not through `err`: while a progress bar shows, only `sys.stderr` prints above it.
+        print(harmless(record.getMessage()), file=sys.stderr)

@@ -1,0 +1,137 @@
+"""The commands that run the service and the worker, each as a program of its own."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any, NoReturn
+
+import typer
+from pydantic import ValidationError
+from pydantic_settings import BaseSettings
+
+from trainport.cli.options import Url, flag, variable_for
+from trainport.cli.output import Failure
+from trainport.cli.supervisor import command_line, run_together
+from trainport.settings import DEFAULT_URL, ServiceSettings, WorkerSettings
+
+# In place of pydantic's messages, which would quote a regular expression.
+_FORMATS = {
+    "gpus": "Give indices with commas between, such as 0,1",
+    "url": "Write it as http://HOST:PORT",
+    "name": "Give 1 to 200 printable characters",
+    "cache_limit": "Give a size such as 20GB",
+}
+
+
+def _setting(name: str, metavar: str, help: str, default: str | bool = False) -> Any:
+    """A flag whose text the settings check. Unless `default` says otherwise, it shows theirs."""
+    fields = ServiceSettings.model_fields | WorkerSettings.model_fields
+    value = fields[name.removeprefix("--").replace("-", "_")].default
+    shown = default or (value is not None and str(value))
+    return flag(name, metavar=metavar, help=help, show_default=shown)
+
+
+Text = str | None
+DataDir = Annotated[
+    Text, _setting("--data-dir", "DIR", "Where jobs and files are kept.", "your data folder")
+]
+Host = Annotated[Text, _setting("--host", "HOST", "The loopback address to listen on.")]
+Port = Annotated[Text, _setting("--port", "N", "The port; 0 for any free one.")]
+DatabaseUrl = Annotated[
+    Text, _setting("--database-url", "URL", "The database.", "SQLite in the data folder")
+]
+LeaseSeconds = Annotated[
+    Text, _setting("--lease-seconds", "SECONDS", "A worker silent for this long is lost.")
+]
+Name = Annotated[Text, _setting("--name", "NAME", "The worker's name.", "the host's name")]
+Gpus = Annotated[Text, _setting("--gpus", "0,1", "The GPUs to train on.", "all")]
+CpuDevices = Annotated[Text, _setting("--cpu-devices", "N", "Train on N CPU slots, not on GPUs.")]
+DatasetsDir = Annotated[
+    Text, _setting("--datasets-dir", "DIR", "torchvision's root.", "in the data folder")
+]
+CacheLimit = Annotated[
+    Text, _setting("--cache-limit", "SIZE", "The most disk for decoded datasets.", "50GB")
+]
+ExitWhenIdle = Annotated[
+    Text, _setting("--exit-when-idle", "SECONDS", "Exit after this long without a job.")
+]
+
+
+def up(
+    context: typer.Context,
+    host: Host = None,
+    port: Port = None,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+    lease_seconds: LeaseSeconds = None,
+    name: Name = None,
+    gpus: Gpus = None,
+    cpu_devices: CpuDevices = None,
+    datasets_dir: DatasetsDir = None,
+    cache_limit: CacheLimit = None,
+    exit_when_idle: ExitWhenIdle = None,
+) -> None:
+    """Run the service and one worker. Ctrl-C checkpoints the jobs and ends both."""
+    # The worker's address is known only once the service listens; until then any will do.
+    flags = context.params | {"url": DEFAULT_URL}
+    service, worker = _environment(ServiceSettings, flags), _environment(WorkerSettings, flags)
+    raise typer.Exit(run_together(service, worker, worker_may_leave=exit_when_idle is not None))
+
+
+def serve(
+    context: typer.Context,
+    host: Host = None,
+    port: Port = None,
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+    lease_seconds: LeaseSeconds = None,
+) -> None:
+    """Run the service alone: the API and the queue."""
+    _become("service", _environment(ServiceSettings, context.params))
+
+
+def worker(
+    context: typer.Context,
+    url: Url = DEFAULT_URL,
+    data_dir: DataDir = None,
+    name: Name = None,
+    gpus: Gpus = None,
+    cpu_devices: CpuDevices = None,
+    datasets_dir: DatasetsDir = None,
+    cache_limit: CacheLimit = None,
+    exit_when_idle: ExitWhenIdle = None,
+) -> None:
+    """Run a worker alone: it trains a service's jobs on this machine's devices."""
+    _become("worker", _environment(WorkerSettings, context.params))
+
+
+def _become(program: str, environment: dict[str, str]) -> NoReturn:
+    command = command_line(program)
+    os.execve(command[0], command, environment)
+
+
+def _environment(settings: type[BaseSettings], flags: dict[str, Any]) -> dict[str, str]:
+    """This process's environment, with the flags that belong to `settings` as its variables."""
+    given = {name: flags[name] for name in settings.model_fields if flags[name] is not None}
+    try:
+        settings(**given)
+    except ValidationError as error:
+        faults = (_describe(str(e["loc"][0]), e["input"], e["msg"]) for e in error.errors())
+        raise Failure("\n".join(faults)) from error
+    environment = os.environ | {variable_for(name): value for name, value in given.items()}
+    if "PYTHONPATH" in environment:
+        environment["PYTHONPATH"] = _without_current_folder(environment["PYTHONPATH"])
+    return environment
+
+
+def _describe(name: str, value: object, message: str) -> str:
+    where = f"--{name.replace('_', '-')} (or {variable_for(name)})"
+    return f"{where} cannot be {value!r}. {_FORMATS.get(name, message)}."
+
+
+def _without_current_folder(python_path: str) -> str:
+    """`PYTHONPATH=.`, or a stray colon in it, would undo `python -P`."""
+    here = Path.cwd()
+    if here == Path(__file__).resolve().parents[2]:
+        return python_path
+    folders = python_path.split(os.pathsep)
+    return os.pathsep.join(folder for folder in folders if Path(folder).resolve() != here)

@@ -1,0 +1,88 @@
+"""The commands that fetch or remove what a job has produced."""
+
+import re
+from pathlib import Path, PurePosixPath
+from typing import Annotated
+
+import typer
+
+from trainport.cli.options import JobId, Json, Url, flag
+from trainport.cli.output import Failure, harmless, out, print_json, say
+from trainport.client import Client
+from trainport.settings import DEFAULT_URL
+
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+
+
+def logs(
+    job_id: JobId,
+    follow: Annotated[bool, flag("--follow", "-f", help="Go on until the job ends.")] = False,
+    tail: Annotated[
+        int | None, flag("--tail", "-n", min=0, metavar="N", help="Only the last lines.")
+    ] = None,
+    rank: Annotated[int | None, flag("--rank", min=0, metavar="N", help="Only this rank.")] = None,
+    as_json: Json = False,
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Print what a job's ranks have printed."""
+    with Client(url) as client:
+        pieces = (
+            client.follow_logs(job_id, rank=rank, tail=tail)
+            if follow
+            else [client.logs(job_id, rank=rank, tail=tail)]
+        )
+        for text in pieces:
+            if as_json:
+                print_json({"text": text}, indent=None)
+            else:
+                lines = re.sub(r"\r\n?", "\n", _COLOUR.sub("", text))
+                print(harmless(lines), end="", flush=True)
+
+
+def download(
+    job_id: JobId,
+    names: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[NAME]...", help="Artifacts, such as model.json; by default all."),
+    ] = None,
+    output: Annotated[
+        Path | None,
+        flag("--output", "-o", metavar="DIR", help="The folder; by default one named as the job."),
+    ] = None,
+    as_json: Json = False,
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Save a job's weights and other artifacts, checked against their hashes."""
+    saved = []
+    with Client(url) as client:
+        job = client.job(job_id)
+        names = names or [artifact.name for artifact in client.artifacts(job_id)]
+        if not names:
+            raise Failure(f"{job.id} has no artifacts. Its status is {job.status}.")
+        folder = output or _inside(Path(), job.id)
+        if folder.exists() and not folder.is_dir():
+            raise Failure(f"{folder} is a file. Give a folder as --output.")
+        for name in names:
+            path = client.download(job_id, name, to=_inside(folder, name))
+            saved.append({"name": name, "path": str(path), "size_bytes": path.stat().st_size})
+            if not as_json:
+                say(out, str(path))
+    if as_json:
+        print_json(saved)
+
+
+def delete(job_id: JobId, as_json: Json = False, url: Url = DEFAULT_URL) -> None:
+    """Remove an ended job, with its logs, checkpoints and artifacts."""
+    with Client(url) as client:
+        client.delete(job_id)
+    if as_json:
+        print_json({"id": job_id, "deleted": True})
+    else:
+        say(out, f"{job_id} deleted")
+
+
+def _inside(folder: Path, name: str) -> Path:
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts:
+        raise Failure(f"{name!r} would lie outside {folder}, so it is not saved.")
+    return folder / relative

@@ -1,0 +1,178 @@
+"""JSON and YAML, read so that nothing is silently lost and each field's line is known."""
+
+import json
+import re
+from typing import Any
+
+import yaml
+
+MAX_DEPTH = 32
+MAX_VALUES = 50_000
+MAX_CHARACTERS = 2**21
+
+FieldPath = tuple[str, ...]
+Lines = dict[FieldPath, int]
+
+_TOO_DEEP = f"This is nested more than {MAX_DEPTH} deep, which no spec is."
+_JSON_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?|[][{},\n]')
+_DIGITS = r"[0-9]+(?:_[0-9]+)*"
+# As in YAML 1.2. PyYAML follows 1.1, where 1e-3 is text, `no` is false, 010 is 8 and 1:30 is 90.
+# A number with a leading zero stays text, which the service reads as a number where it wants one.
+_INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,99}(?:_[0-9]+){0,30})")
+_FLOAT = re.compile(rf"[-+]?(?![0-9_]+$)(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
+_WORDS = {"": None, "~": None, "null": None, "true": True, "false": False}
+_CORE_TAGS = {f"tag:yaml.org,2002:{n}" for n in ("str", "seq", "map", "int", "float", "bool")}
+_UNTAGGED = "?"
+
+
+class SyntaxProblem(Exception):
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+        self.message = message
+
+
+def parse_json(text: str) -> tuple[Any, Lines]:
+    try:
+        values = json.loads(text)
+    except json.JSONDecodeError as error:
+        advice = "JSON takes straight double quotes, no comments and no comma before a bracket."
+        message = f"{error.msg.removesuffix(' at')} at column {error.colno}. {advice}"
+        raise SyntaxProblem(error.lineno, message) from error
+    except RecursionError as error:
+        raise SyntaxProblem(1, _TOO_DEEP) from error
+    except ValueError as error:
+        raise SyntaxProblem(1, "A number here has thousands of digits. Shorten it.") from error
+    return values, _json_lines(text)
+
+
+def parse_yaml(text: str) -> tuple[Any, Lines]:
+    try:
+        documents = list(yaml.compose_all(text, _BoundedLoader))
+    except yaml.MarkedYAMLError as error:
+        raise _restated(error) from error
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise SyntaxProblem(line, "There is a control character here. Remove it.") from error
+    documents = [node for node in documents if node.value != ""]
+    if len(documents) > 1:
+        raise SyntaxProblem(_line(documents[1]), "A second document begins. Give one job a file.")
+    lines: Lines = {}
+    return (_value(documents[0], (), lines) if documents else None), lines
+
+
+def _note(lines: Lines, path: FieldPath, line: int) -> None:
+    if path in lines:
+        raise SyntaxProblem(line, f"{'.'.join(path)} is also on line {lines[path]}. Keep one.")
+    lines[path] = line
+
+
+def _json_lines(text: str) -> Lines:
+    """Walk a text that is known to be JSON. `path` has a key or an index for each open bracket."""
+    lines: Lines = {}
+    path: list[str | int] = []
+    line = 1
+    for token in _JSON_TOKEN.finditer(text):
+        if token[2]:
+            path[-1] = json.loads(token[1])
+            _note(lines, tuple(map(str, path)), line)
+        elif token[0] in ("{", "["):
+            path.append("" if token[0] == "{" else 0)
+        elif token[0] in ("}", "]"):
+            path.pop()
+        elif token[0] == "," and isinstance(path[-1], int):
+            path[-1] += 1
+        if len(path) > MAX_DEPTH:
+            raise SyntaxProblem(line, _TOO_DEEP)
+        line += token[0].count("\n")
+    return lines
+
+
+class _BoundedLoader(yaml.BaseLoader):
+    """Counts what a document would expand to, each alias as the whole of what it stands for."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__(text)
+        self._depth = self._values = self._characters = 0
+        self._sizes: dict[str, tuple[int, int]] = {}
+
+    def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> Any:
+        plain = kind is yaml.ScalarNode and implicit[0]
+        return _UNTAGGED if plain else super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        line = event.start_mark.line + 1
+        if self._depth > MAX_DEPTH:
+            raise SyntaxProblem(line, _TOO_DEEP)
+        values, characters = self._values, self._characters
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if not isinstance(event, yaml.AliasEvent):
+            self._count(1, len(getattr(event, "value", "")), line)
+            if event.anchor:
+                self._sizes[event.anchor] = (self._values - values, self._characters - characters)
+        elif event.anchor in self._sizes:
+            self._count(*self._sizes[event.anchor], line)
+        else:
+            raise SyntaxProblem(line, f"*{event.anchor} refers to itself. Write the value out.")
+        return node
+
+    def _count(self, values: int, characters: int, line: int) -> None:
+        self._values += values
+        self._characters += characters
+        if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
+            message = f"This expands past {MAX_VALUES:,} values or 2 MiB. Make the spec smaller."
+            raise SyntaxProblem(line, message)
+
+
+def _value(node: yaml.Node, path: FieldPath, lines: Lines) -> Any:
+    if node.tag != _UNTAGGED and node.tag not in _CORE_TAGS:
+        raise SyntaxProblem(_line(node), f"A spec cannot use the tag {node.tag}. Remove it.")
+    if len(path) > MAX_DEPTH:  # Aliases can stack up deeper than the text is.
+        raise SyntaxProblem(_line(node), _TOO_DEEP)
+    if isinstance(node, yaml.MappingNode):
+        return _mapping(node, path, lines)
+    if isinstance(node, yaml.SequenceNode):
+        return [_value(item, (*path, str(i)), lines) for i, item in enumerate(node.value)]
+    return node.value if node.tag.endswith(":str") else _scalar(node.value)
+
+
+def _mapping(node: yaml.MappingNode, path: FieldPath, lines: Lines) -> dict[str, Any]:
+    inherited: dict[str, Any] = {}
+    own = {}
+    for key, value in node.value:
+        if not isinstance(key, yaml.ScalarNode):
+            raise SyntaxProblem(_line(key), "A field's name must be plain text.")
+        _note(lines, (*path, key.value), _line(key))
+        own[key.value] = _value(value, (*path, key.value), lines)
+        if key.value == "<<" and key.tag == _UNTAGGED:
+            merged = own.pop("<<")
+            for base in merged if isinstance(merged, list) else [merged]:
+                if not isinstance(base, dict):
+                    raise SyntaxProblem(_line(key), "<< takes a set of fields, or a list of them.")
+                inherited = base | inherited
+    return inherited | own
+
+
+def _scalar(text: str) -> Any:
+    if text.lower() in _WORDS:
+        return _WORDS[text.lower()]
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    return float(text) if _FLOAT.fullmatch(text) else text
+
+
+def _restated(error: yaml.MarkedYAMLError) -> SyntaxProblem:
+    mark = error.problem_mark or error.context_mark
+    message = f"Not valid YAML: {error.problem}"
+    if error.context and error.context_mark:
+        message += f" ({error.context}, from line {error.context_mark.line + 1})"
+    tabs = "'\\t'" in message
+    advice = "Use spaces, not tabs." if tabs else "Check the indentation, colons and quotes."
+    return SyntaxProblem(mark.line + 1 if mark else 1, f"{message}. {advice}")
+
+
+def _line(node: yaml.Node) -> int:
+    return int(node.start_mark.line) + 1

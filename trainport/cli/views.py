@@ -1,0 +1,127 @@
+"""How jobs and their parts are put into words."""
+
+from datetime import UTC, datetime
+
+from rich.text import Text
+
+from trainport.cli.output import err, out, print_table, say
+from trainport.resources import Epoch, Job, JobError, Placement
+
+STATUS_STYLES = {
+    "queued": "yellow",
+    "running": "cyan",
+    "paused": "magenta",
+    "succeeded": "green",
+    "failed": "red",
+    "cancelled": "dim",
+}
+LOSSES_SHOWN = 10
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3e}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 10:
+        return f"{seconds:.1f}s"
+    minutes, whole_seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    days, hours = divmod(hours, 24)
+    if days:
+        return f"{days}d {hours}h"
+    if hours:
+        return f"{hours}h {minutes}m"
+    return f"{minutes}m {whole_seconds}s" if minutes else f"{whole_seconds}s"
+
+
+def ago(moment: datetime) -> str:
+    elapsed = max(0, (datetime.now(UTC) - moment).total_seconds())
+    return f"{duration(elapsed).split()[0]} ago"
+
+
+def status_text(job: Job) -> Text:
+    return Text(job.status, STATUS_STYLES[job.status])
+
+
+def with_reason(status: str, reason: str | None) -> str:
+    return f"{status}: {reason}" if reason else status
+
+
+def describe_placement(placement: Placement) -> str:
+    backend = f" ({placement.backend})" if placement.backend else ""
+    workers = (f"{worker.name} [{', '.join(worker.devices)}]" for worker in placement.workers)
+    return f"{placement.strategy}{backend} on {' and '.join(workers)}"
+
+
+def describe_best(best: Epoch) -> str:
+    measures = {"val_loss": best.val_loss} | best.metrics
+    return f"epoch {best.epoch}, " + ", ".join(f"{k} {number(v)}" for k, v in measures.items())
+
+
+def describe_error(error: JobError) -> str:
+    rank = "" if error.rank is None else f" on rank {error.rank}"
+    return f"{error.code}{rank}: {error.message}"
+
+
+def print_jobs(jobs: list[Job]) -> None:
+    rows = [
+        (
+            job.id,
+            status_text(job),
+            f"{job.progress.epoch}/{job.progress.epochs}",
+            number(job.losses[-1].loss if job.losses else None),
+            ago(job.created_at),
+            job.name or _workload(job),
+        )
+        for job in jobs
+    ]
+    print_table(["ID", "STATUS", "EPOCH", "LOSS", "CREATED", "NAME"], rows, wrap=["NAME"])
+
+
+def print_job(job: Job) -> None:
+    say(out, with_reason(f"{job.id} {job.status}", job.status_reason), STATUS_STYLES[job.status])
+    print_table(["", " "], _facts(job), wrap=[" "])
+    if job.losses:
+        out.print()
+        rows = [(str(e.epoch), number(e.loss), number(e.val_loss)) for e in job.losses]
+        print_table(["epoch", "loss", "val_loss"], rows[-LOSSES_SHOWN:])
+    print_traceback(job)
+
+
+def print_traceback(job: Job) -> None:
+    if job.error and job.error.traceback:
+        say(err, job.error.traceback.rstrip(), "dim")
+
+
+def _workload(job: Job) -> str:
+    model, dataset = (job.spec.get(part) or {} for part in ("model", "dataset"))
+    return f"{model.get('name', '?')} on {dataset.get('name', '?')}"
+
+
+def _facts(job: Job) -> list[tuple[str, str]]:
+    progress, checkpoint = job.progress, job.checkpoint
+    position = f"epoch {progress.epoch} of {progress.epochs}, step {progress.step}"
+    if job.status == "running" and progress.eta_seconds is not None:
+        position += f", {duration(progress.eta_seconds)} left"
+    facts = [
+        ("name", job.name),
+        ("tags", ", ".join(job.spec.get("tags", []))),
+        ("trains", _workload(job)),
+        ("created", f"{job.created_at:%Y-%m-%d %H:%M:%S %Z}, by {job.owner}"),
+        ("progress", position),
+        *(
+            (
+                f"attempt {attempt.number}",
+                with_reason(describe_placement(attempt.placement), attempt.end_reason),
+            )
+            for attempt in job.attempts
+        ),
+        ("checkpoint", f"epoch {checkpoint.epoch}, step {checkpoint.step}" if checkpoint else None),
+        ("best", describe_best(job.best) if job.best else None),
+        *(("warning", warning.message) for warning in job.warnings),
+        ("error", describe_error(job.error) if job.error else None),
+    ]
+    return [(label, fact) for label, fact in facts if fact]

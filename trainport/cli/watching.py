@@ -1,0 +1,150 @@
+"""Following a job: a table of losses that grows, and in a terminal a progress bar below it."""
+
+import shlex
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, SpinnerColumn, TaskProgressColumn, TextColumn
+from rich.progress import Progress as Bar
+
+from trainport.cli import views
+from trainport.cli.output import ExitCode, err, say
+from trainport.client import Client
+from trainport.errors import ServiceUnreachable
+from trainport.resources import Epoch, Event, Job, Progress, StatusEvent
+from trainport.settings import DEFAULT_URL
+
+COLUMN_WIDTH = 9
+
+
+def follow(client: Client, job: Job, console: Console) -> Job:
+    """Show the job from its first event until it is at rest, and return it as it is then."""
+    with detachable(client, job.id):
+        with _bar(console) as bar:
+            display = _Display(client, job, bar)
+            for event in client.stream(job.id):
+                display.show(event)
+        job = client.job(job.id)
+    _print_outcome(client, job, console)
+    return job
+
+
+def exit_code(job: Job) -> ExitCode:
+    """Only success is 0, so that `trainport watch JOB && ...` goes on only with a result."""
+    return {"succeeded": ExitCode.OK, "failed": ExitCode.FAILED}.get(job.status, ExitCode.STOPPED)
+
+
+def command_for(client: Client, verb: str, job_id: str) -> str:
+    where = [] if client.url == DEFAULT_URL else ["--url", client.url]
+    return shlex.join(["trainport", verb, job_id, *where])
+
+
+@contextmanager
+def detachable(client: Client, job_id: str) -> Iterator[None]:
+    """Ctrl-C leaves the job running, and says how to get back to it."""
+    reattach = f"  Watch it:   {command_for(client, 'watch', job_id)}"
+    try:
+        yield
+    except KeyboardInterrupt:
+        cancel = f"  Cancel it:  {command_for(client, 'cancel', job_id)}"
+        say(err, f"\nDetached. The job goes on.\n{reattach}\n{cancel}")
+        raise typer.Exit(ExitCode.INTERRUPTED) from None
+    except ServiceUnreachable:
+        say(err, f"Lost sight of the job. Once the service is back:\n{reattach}")
+        raise
+
+
+def _bar(console: Console) -> Bar:
+    return Bar(
+        SpinnerColumn(),
+        TextColumn("{task.description}", markup=False),
+        BarColumn(bar_width=30),
+        TaskProgressColumn(),
+        TextColumn("{task.fields[eta]}", markup=False),
+        console=console,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=err.is_terminal,
+        disable=not console.is_interactive,
+    )
+
+
+class _Display:
+    def __init__(self, client: Client, job: Job, bar: Bar) -> None:
+        self._client, self._job, self._bar = client, job, bar
+        self._task = bar.add_task(job.status, total=None, eta="")
+        self._headers: list[str] = []
+
+    def show(self, event: Event) -> None:
+        match event.type:
+            case "status":
+                self._show_status(event)
+            case "epoch":
+                self._show_epoch(event.data)
+            case "progress":
+                self._show_progress(event.data)
+            case "warning":
+                self._say(f"warning: {event.data.message}", "yellow")
+
+    def _show_status(self, event: StatusEvent) -> None:
+        status, reason = event.data.status, event.data.status_reason
+        if status == "running" and not reason:
+            self._job = self._client.job(self._job.id)
+            placements = {attempt.number: attempt.placement for attempt in self._job.attempts}
+            if event.attempt in placements:
+                reason = views.describe_placement(placements[event.attempt])
+        if reason and status in ("queued", "running"):
+            self._say(views.with_reason(status, reason), views.STATUS_STYLES[status])
+        self._bar.update(self._task, description=status, eta="")
+
+    def _show_epoch(self, epoch: Epoch) -> None:
+        losses = {"loss": epoch.loss} | ({"val_loss": epoch.val_loss} if epoch.val_samples else {})
+        cells = {
+            "epoch": str(epoch.epoch),
+            **{name: views.number(value) for name, value in (losses | epoch.metrics).items()},
+            "samples/s": f"{epoch.samples_per_second:,.0f}",
+            "time": views.duration(epoch.seconds),
+        }
+        if list(cells) != self._headers:
+            self._headers = list(cells)
+            self._say(self._row(self._headers), "bold")
+        self._say(self._row(list(cells.values())))
+        epochs = max(self._job.progress.epochs, epoch.epoch)
+        left = (epochs - epoch.epoch) * epoch.seconds
+        self._move_bar(epoch.epoch, epochs, epoch.epoch / epochs, left)
+
+    def _show_progress(self, progress: Progress) -> None:
+        done = progress.step / progress.steps if progress.steps else 0
+        self._move_bar(progress.epoch, progress.epochs, done, progress.eta_seconds)
+
+    def _move_bar(self, epoch: int, epochs: int, done: float, seconds_left: float | None) -> None:
+        eta = "" if seconds_left is None else f"{views.duration(seconds_left)} left"
+        description = f"epoch {epoch}/{epochs}"
+        self._bar.update(self._task, description=description, total=1, completed=done, eta=eta)
+
+    def _row(self, cells: list[str]) -> str:
+        widths = [6, *(max(COLUMN_WIDTH, len(header)) for header in self._headers[1:])]
+        return "  ".join(cell.rjust(width) for cell, width in zip(cells, widths, strict=True))
+
+    def _say(self, text: str, style: str = "") -> None:
+        say(self._bar.console, text, style)
+
+
+def _print_outcome(client: Client, job: Job, console: Console) -> None:
+    style = views.STATUS_STYLES[job.status]
+    if job.error:
+        views.print_traceback(job)
+        say(err, f"{job.id} {job.status}: {views.describe_error(job.error)}", style)
+        return
+    took = ""
+    if job.started_at and job.finished_at:
+        took = f" after {views.duration((job.finished_at - job.started_at).total_seconds())}"
+    say(console, views.with_reason(f"{job.id} {job.status}{took}", job.status_reason), style)
+    if job.best:
+        say(console, f"Best: {views.describe_best(job.best)}")
+    if job.status == "succeeded":
+        say(console, f"Get the weights: {command_for(client, 'download', job.id)}", "dim")
+    elif job.status == "paused":
+        say(console, f"Go on with it: {command_for(client, 'resume', job.id)}", "dim")
