@@ -1,0 +1,32 @@
+"""Puts the application together."""
+
+from fastapi import FastAPI
+from fastapi_offline import FastAPIOffline
+
+from service import openapi, problems
+from service.access import LocalOnly
+from service.routes import artifacts, cluster, jobs, progress, protocol
+from service.routes.common import refusals
+from service.runtime import Runtime
+from trainport.version import __version__
+
+
+def create_app(runtime: Runtime) -> FastAPI:
+    app = FastAPIOffline(
+        title="Trainport",
+        version=__version__,
+        description=openapi.INTRODUCTION,
+        openapi_tags=openapi.TAGS,
+        redoc_url=None,
+        swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
+        generate_unique_id_function=lambda route: route.name,
+        responses=refusals({"4XX": "The request was refused. `detail` says what to do."}),
+        lifespan=lambda _: runtime.running(),
+    )
+    app.state.runtime = runtime
+    app.add_middleware(LocalOnly)
+    problems.install(app)
+    openapi.add_problem_schema(app)
+    for routes in (jobs, progress, artifacts, cluster, protocol):
+        app.include_router(routes.router)
+    return app

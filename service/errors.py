@@ -1,0 +1,47 @@
+"""The ways in which the service says no."""
+
+import errno
+import sqlite3
+from collections.abc import Sequence
+
+from sqlalchemy.exc import DBAPIError
+
+from trainport.resources import FieldError
+
+_NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
+# SQLite says FULL only for ENOSPC. A quota or a limit on file size is a failed write.
+_NO_ROOM_IN_SQLITE = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE}
+
+
+class CannotStart(Exception):
+    """The service cannot run as it is set up. The message is one line that names the mend."""
+
+
+class Rejection(Exception):
+    """A request that cannot be met. It reaches the caller as a `Problem`."""
+
+    def __init__(
+        self, status: int, code: str, detail: str, errors: Sequence[FieldError] = ()
+    ) -> None:
+        super().__init__(detail)
+        self.status = status
+        self.code = code
+        self.detail = detail
+        self.errors = list(errors)
+
+
+def quoted(text: str) -> str:
+    """A caller's text, made short and printable enough for a message."""
+    return repr(text if len(text) <= 80 else text[:80] + "...")
+
+
+def no_such_job(job_id: str) -> Rejection:
+    return Rejection(
+        404, "not_found", f"There is no job {quoted(job_id)}. GET /v1/jobs lists the jobs."
+    )
+
+
+def is_disk_full(error: BaseException) -> bool:
+    if isinstance(error, DBAPIError):
+        return getattr(error.orig, "sqlite_errorcode", None) in _NO_ROOM_IN_SQLITE
+    return isinstance(error, OSError) and error.errno in _NO_ROOM

@@ -1,0 +1,1 @@
+"""Alembic's scripts. The service runs them as it starts."""

@@ -1,0 +1,98 @@
+"""The text and the examples of /docs."""
+
+from typing import Any
+
+from fastapi import FastAPI
+from fastapi.openapi.models import Example
+
+from trainport.resources import Problem
+
+INTRODUCTION = """
+Post a job, a worker trains it with PyTorch on its own devices, and the losses come back epoch by
+epoch.
+
+1. `POST /v1/jobs` with one of its examples. Only `dataset` is required, and the reply shows the
+   job with every default filled in.
+2. `GET /v1/jobs/{job_id}?wait=60` holds until the job has ended. For each epoch as it ends, read
+   `/stream`, or call `/events` with `after` and `wait`.
+3. `GET /v1/jobs/{job_id}/artifacts/model.safetensors` has the weights.
+
+A job is `queued`, then `running`, and ends as `succeeded`, `failed` or `cancelled`; it can be
+`paused` on the way. While it is queued, `status_reason` says what it waits for.
+
+**Lists** are `{"data": [...], "has_more": false}`. For the next page, pass the last item's id
+(or epoch, or name) as `after`. **Times** are RFC 3339, in UTC. A loss that is not finite is `null`.
+
+**Errors** are RFC 9457 problems (`application/problem+json`). `code` is for programs, `detail`
+says what to do, and `errors` names each field at fault. Unknown fields and query parameters are
+refused. A body is read as JSON whatever its `Content-Type`, and may have up to 1 MiB.
+"""
+
+TAGS = [
+    {"name": "Jobs", "description": "Submit, find and steer jobs."},
+    {"name": "Results", "description": "A job's epochs, events, output and files."},
+    {"name": "Cluster", "description": "What can be trained, and on what."},
+    {"name": "Worker protocol", "description": "Only workers call these."},
+]
+
+_LINEAR = {
+    "model": "linear",
+    "dataset": {"name": "synthetic", "samples": 100, "features": 10},
+    "epochs": 10,
+    "batch_size": 100,
+    "optimizer": {"name": "sgd", "lr": 0.01},
+}
+JOB_EXAMPLES = {
+    "ddp": Example(
+        summary="Linear regression with DistributedDataParallel on two devices",
+        value=_LINEAR | {"parallel": {"strategy": "ddp", "devices": 2}},
+    ),
+    "dp": Example(
+        summary="The same with DataParallel on devices 0 and 1",
+        value=_LINEAR | {"parallel": {"strategy": "dp", "device_ids": [0, 1]}},
+    ),
+    "smallest": Example(summary="The smallest job: all defaults", value={"dataset": "synthetic"}),
+    "classifier": Example(
+        summary="A classifier with validation and early stopping",
+        value={
+            "name": "three classes",
+            "model": {"name": "mlp", "hidden": [64]},
+            "dataset": {"name": "synthetic", "samples": 5000, "classes": 3, "validation": 0.2},
+            "early_stopping": {"metric": "val_accuracy", "patience": 3},
+            "tags": ["example"],
+        },
+    ),
+    "images": Example(
+        summary="A CNN on Fashion-MNIST, which the worker downloads",
+        value={
+            "model": "small_cnn",
+            "dataset": "fashion_mnist",
+            "epochs": 4,
+            "optimizer": {"name": "adamw", "lr": 0.003},
+            "schedule": "one_cycle",
+            "parallel": "ddp",
+        },
+    ),
+}
+RESUME_EXAMPLES = {
+    "unchanged": Example(summary="Go on as before", value={}),
+    "longer": Example(summary="Train to 30 epochs in all", value={"epochs": 30}),
+    "narrower": Example(summary="Go on with one device", value={"parallel": {"devices": 1}}),
+}
+
+
+def add_problem_schema(app: FastAPI) -> None:
+    """Routes refer to `Problem` by name, as FastAPI would list it under the wrong media type."""
+    generate = app.openapi
+
+    def openapi() -> dict[str, Any]:
+        document = generate()
+        schemas = document["components"]["schemas"]
+        if "Problem" not in schemas:
+            problem = Problem.model_json_schema(
+                mode="serialization", ref_template="#/components/schemas/{model}"
+            )
+            schemas |= problem.pop("$defs") | {"Problem": problem}
+        return document
+
+    app.openapi = openapi  # type: ignore[method-assign]

@@ -1,0 +1,318 @@
+"""The life of a job. No other module changes a job's status.
+
+    submit --> queued --start--> running --finish--> succeeded, failed or cancelled
+                ^  ^               | |                             |
+                |  +--- retry -----+ +--finish--> paused           |
+                +------------------- resume --------+--------------+
+
+`cancel` and `pause` move a queued job at once. Of a running job they only record the wish, which
+`finish` honours once the worker has stopped it.
+"""
+
+import math
+import secrets
+from datetime import timedelta
+from typing import Literal
+
+from sqlmodel import col, func, select, update
+
+from service import events, results
+from service.change import Change
+from service.errors import Rejection, no_such_job
+from service.lanes import lane_of
+from service.tables import AssignmentRow, AttemptRow, JobRow, TagRow, WorkerRow
+from trainport.defaults import place, revise, strategy_on
+from trainport.protocol import Exited
+from trainport.resources import (
+    AT_REST,
+    ENDED,
+    FieldError,
+    JobError,
+    JobStatus,
+    JobWarning,
+    PlacedWorker,
+    Placement,
+    Progress,
+    StatusChange,
+)
+from trainport.spec import JobSpec, ResolvedSpec, ResumeRequest
+
+MAX_QUEUED_JOBS = 100_000
+MAX_BACK_OFF_SECONDS = 30
+
+_NEWEST_ID = select(func.max(JobRow.id))
+
+
+def submit(
+    change: Change, owner: str, submitted: JobSpec, spec: ResolvedSpec, key: str | None = None
+) -> str:
+    """Queue a job and return its id. A repeated idempotency `key` returns the first job's id."""
+    if key is not None and (earlier := _submitted_before(change, owner, submitted, key)):
+        return earlier
+    if change.queued_jobs >= MAX_QUEUED_JOBS:
+        detail = f"{MAX_QUEUED_JOBS:,} jobs are queued, which is the limit. Wait, or cancel some."
+        raise Rejection(429, "queue_full", detail)
+    job = JobRow(
+        id=_next_id(change),
+        owner=owner,
+        idempotency_key=key,
+        submitted_spec=submitted.model_dump(mode="json", exclude_unset=True),
+        niceness=-spec.priority,
+        progress=Progress(epoch=0, epochs=spec.epochs, step=0),
+        created_at=change.now,
+    )
+    _set_spec(job, spec)
+    _move(change, job, "queued")
+    change.session.add_all([job, *(TagRow(tag=tag, job_id=job.id) for tag in set(spec.tags))])
+    return job.id
+
+
+def start(change: Change, job: JobRow, worker: WorkerRow, devices: list[int]) -> None:
+    """Begin a queued job's next attempt on devices that are free."""
+    offer, count = worker.offer, len(devices)
+    spec = place(
+        spec_of(job), devices=count, accelerator=offer.accelerator, has_bf16=offer.has_bf16
+    )
+    strategy = strategy_on(spec.parallel, count)
+    backend: Literal["nccl", "gloo"] = "nccl" if offer.accelerator == "cuda" else "gloo"
+    names = [f"{offer.accelerator}:{index}" for index in devices]
+    placement = Placement(
+        strategy=strategy,
+        backend=backend if strategy == "ddp" else None,
+        world_size=count,
+        workers=[PlacedWorker(id=worker.id, name=worker.name, devices=names)],
+    )
+    _set_spec(job, spec)
+    job.attempt += 1
+    job.most_ranks = max(job.most_ranks, count if strategy == "ddp" else 1)
+    job.started_at = job.started_at or change.now
+    attempt = AttemptRow(
+        job_id=job.id, number=job.attempt, placement=placement, started_at=change.now
+    )
+    assignment = AssignmentRow(
+        id=f"asg_{secrets.token_hex(10)}",
+        job_id=job.id,
+        attempt=job.attempt,
+        worker_id=worker.id,
+        devices=devices,
+    )
+    change.session.add_all([attempt, assignment])
+    change.woken.add(("worker", worker.id))
+    _move(change, job, "running")
+
+
+def finish(change: Change, assignment: AssignmentRow, exited: Exited) -> None:
+    """End an attempt as its worker says that it ended."""
+    error = exited.error or JobError(
+        code="training_error" if exited.outcome == "failed" else exited.outcome,
+        message="The worker gave no cause. See the job's logs.",
+    )
+    match exited.outcome:
+        case "succeeded":
+            job = _end_attempt(change, assignment, "succeeded")
+            _move(change, job, "succeeded", exited.reason)
+        case "failed":
+            job = _end_attempt(change, assignment, "failed", error)
+            _move(change, job, "failed", error=error)
+        case "stopped":
+            job = find(change, assignment.job_id)
+            _end_attempt(change, assignment, _wish(job) or "worker_stopped")
+            _retry(change, job, f"Attempt {job.attempt} was stopped by its worker.")
+        case "crashed":
+            _count_fault(change, _end_attempt(change, assignment, "crashed", error), error)
+        case "out_of_memory":
+            _halve_pieces(change, _end_attempt(change, assignment, "out_of_memory", error), error)
+
+
+def lose(change: Change, assignment: AssignmentRow, cause: str) -> None:
+    """End an attempt whose worker is gone."""
+    error = JobError(code="worker_lost", message=cause)
+    _count_fault(change, _end_attempt(change, assignment, "worker_lost", error), error)
+
+
+def end_back_offs(change: Change) -> None:
+    due = update(JobRow).where(col(JobRow.retry_at) <= change.now)
+    change.session.exec(due.values(retry_at=None, status_reason=None))
+    change.replan = True
+
+
+def cancel(change: Change, job_id: str) -> None:
+    job = find(change, job_id)
+    if job.status == "running":
+        _ask_to_stop(change, job, "cancelled", "Cancelling: waiting for the worker to stop it.")
+    elif job.status not in ENDED:
+        _move(change, job, "cancelled")
+
+
+def pause(change: Change, job_id: str) -> None:
+    job = find(change, job_id)
+    if job.status == "running" and job.desired != "cancelled":
+        _ask_to_stop(change, job, "paused", "Pausing: waiting for the worker's checkpoint.")
+    elif job.status == "queued":
+        _move(change, job, "paused")
+
+
+def resume(change: Change, job_id: str, request: ResumeRequest) -> None:
+    job = find(change, job_id)
+    spec = spec_of(job)
+    revised = revise(spec, request)
+    asked = request.model_dump(mode="json")
+    if job.status not in AT_REST:
+        # A repeat can differ from the spec that it made, once `all` has become a number.
+        if revised != spec and asked != job.last_resume:
+            detail = f"The job is {job.status}. Pause it, and then resume it with these changes."
+            raise Rejection(409, "job_active", detail)
+        if job.desired == "paused":
+            job.desired, job.status_reason = "running", None
+        return
+    if revised.epochs > spec.epochs:
+        job.progress = job.progress.model_copy(update={"epochs": revised.epochs, "steps": None})
+    elif job.status == "succeeded":
+        return
+    _set_spec(job, revised)
+    job.last_resume = asked
+    job.faults = job.faults_since_checkpoint = 0
+    job.seconds_used = 0
+    _move(change, job, "queued")
+
+
+def delete(change: Change, job_id: str) -> None:
+    job = find(change, job_id)
+    if job.status not in ENDED:
+        detail = f"The job is {job.status}. End it first with POST /v1/jobs/{job.id}/cancel."
+        raise Rejection(409, "job_active", detail)
+    change.obsolete_files += results.file_ids(change.session, job.id)
+    change.session.delete(job)
+    _wake_readers(change, job)
+    change.log_lines.append(f"{job.id} is deleted")
+
+
+def find(change: Change, job_id: str) -> JobRow:
+    job = change.session.get(JobRow, job_id)
+    if job is None:
+        raise no_such_job(job_id)
+    return job
+
+
+def spec_of(job: JobRow) -> ResolvedSpec:
+    return ResolvedSpec.model_validate(job.spec)
+
+
+def _move(
+    change: Change,
+    job: JobRow,
+    status: JobStatus,
+    reason: str | None = None,
+    error: JobError | None = None,
+) -> None:
+    """The one place that sets a status. Its UPDATE is conditional on the old one: see `JobRow`."""
+    change.queued_jobs += (status == "queued") - (job.status == "queued")
+    change.replan = True
+    job.status, job.desired, job.status_reason = status, "running", reason
+    job.error = error if status == "failed" else None
+    job.finished_at = change.now if status in ENDED else None
+    job.retry_at = None
+    if job.progress.eta_seconds is not None:
+        job.progress = job.progress.model_copy(update={"eta_seconds": None})
+    events.emit(
+        change, job, "status", StatusChange(status=status, status_reason=reason, error=error)
+    )
+    _wake_readers(change, job)
+    change.log_lines.append(f"{job.id} is {status}" + (f" ({error.code!r})" if error else ""))
+
+
+def _wake_readers(change: Change, job: JobRow) -> None:
+    change.woken |= {("status", job.id), ("events", job.id), ("logs", job.id)}
+
+
+def _ask_to_stop(change: Change, job: JobRow, wish: JobStatus, reason: str) -> None:
+    job.desired, job.status_reason = wish, reason
+    worker_ids = select(AssignmentRow.worker_id).where(
+        AssignmentRow.job_id == job.id, AssignmentRow.attempt == job.attempt
+    )
+    change.woken |= {("worker", worker_id) for worker_id in change.session.exec(worker_ids)}
+
+
+def _wish(job: JobRow) -> JobStatus | None:
+    return (
+        "cancelled" if job.desired == "cancelled" else "paused" if job.desired == "paused" else None
+    )
+
+
+def _end_attempt(
+    change: Change, assignment: AssignmentRow, reason: str, error: JobError | None = None
+) -> JobRow:
+    job = find(change, assignment.job_id)
+    attempt = change.session.get_one(AttemptRow, (job.id, assignment.attempt))
+    attempt.finished_at = assignment.finished_at = change.now
+    attempt.end_reason, attempt.error = reason, error
+    job.seconds_used += max(0, (change.now - attempt.started_at).total_seconds())
+    return job
+
+
+def _retry(
+    change: Change, job: JobRow, reason: str, error: JobError | None = None, delay: int = 0
+) -> None:
+    """Queue a job again, unless it was meant to stop anyway."""
+    if wish := _wish(job):
+        _move(change, job, wish)
+        return
+    _move(change, job, "queued", reason, error)
+    if delay:
+        job.retry_at = change.now + timedelta(seconds=delay)
+
+
+def _count_fault(change: Change, job: JobRow, error: JobError) -> None:
+    job.faults += 1
+    job.faults_since_checkpoint += 1
+    if job.faults >= job.spec["max_attempts"] and not _wish(job):
+        reason = f"max_attempts ({job.faults}) is used up. Resume the job to try again."
+        _move(change, job, "failed", reason, error)
+        return
+    repeats = job.faults_since_checkpoint - 1
+    delay = min(2 ** (repeats - 1), MAX_BACK_OFF_SECONDS) if repeats else 0
+    reason = f"Attempt {job.attempt} ended as {error.code}."
+    _retry(change, job, f"{reason} Backing off for {delay} s." if delay else reason, error, delay)
+
+
+def _halve_pieces(change: Change, job: JobRow, error: JobError) -> None:
+    spec = spec_of(job)
+    size = spec.micro_batch_size or spec.batch_size
+    if size > 1:
+        half = math.ceil(size / 2)
+        _set_spec(job, spec.model_copy(update={"micro_batch_size": half}))
+        message = f"Memory ran out, so micro_batch_size goes from {size} to {half}."
+        if spec.deterministic:
+            message += " The result now differs from that of an undisturbed run."
+        events.warn(change, job, JobWarning(code="out_of_memory", message=message))
+    elif not _wish(job):
+        message = (
+            "Memory ran out even with micro_batch_size 1. Use a smaller model or "
+            f"dataset.image_size, a 16-bit precision, or a device with more memory. {error.message}"
+        )
+        advice = error.model_copy(update={"code": "out_of_memory", "message": message})
+        _move(change, job, "failed", error=advice)
+        return
+    _retry(change, job, f"Attempt {job.attempt} ran out of memory.", error)
+
+
+def _set_spec(job: JobRow, spec: ResolvedSpec) -> None:
+    job.spec = spec.model_dump(mode="json")
+    job.lane = lane_of(job.owner, spec.parallel)
+
+
+def _submitted_before(change: Change, owner: str, submitted: JobSpec, key: str) -> str | None:
+    same_key = select(JobRow).where(JobRow.owner == owner, JobRow.idempotency_key == key)
+    earlier = change.session.exec(same_key).first()
+    if earlier and JobSpec.model_validate(earlier.submitted_spec) != submitted:
+        detail = f"This Idempotency-Key made {earlier.id} from another body. Use a new key."
+        errors = [FieldError(field="Idempotency-Key", message=detail)]
+        raise Rejection(422, "idempotency_key_reused", detail, errors)
+    return earlier.id if earlier else None
+
+
+def _next_id(change: Change) -> str:
+    """The time in microseconds, but always past the newest id, even if the clock was set back."""
+    newest = change.session.connection().scalar(_NEWEST_ID)
+    floor = int(newest[4:18], 16) + 1 if newest else 0
+    return f"job_{max(floor, int(change.now.timestamp() * 1e6)):014x}{secrets.token_hex(3)}"

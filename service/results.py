@@ -1,0 +1,137 @@
+"""Keeps what an attempt produces: epochs, checkpoints and artifacts."""
+
+from collections.abc import Collection, Sequence
+
+from sqlalchemy import bindparam, delete, insert
+from sqlmodel import Session, col, select
+
+from service import events
+from service.change import Change
+from service.storage import Upload
+from service.tables import ArtifactRow, CheckpointRow, EpochRow, FileRow, JobRow
+from trainport.resources import Checkpoint, Epoch, EpochLoss
+
+LOSSES_SHOWN = 100
+CHECKPOINTS_KEPT = 2
+
+_OF_JOB = col(EpochRow.job_id) == bindparam("job")
+_INSERT = insert(EpochRow)
+_FORGET = delete(EpochRow).where(_OF_JOB, col(EpochRow.epoch) == bindparam("number"))
+_FORGET_AFTER = delete(EpochRow).where(_OF_JOB, col(EpochRow.epoch) > bindparam("number"))
+_LATEST = (
+    select(EpochRow.epoch, EpochRow.loss, EpochRow.val_loss)
+    .where(_OF_JOB)
+    .order_by(col(EpochRow.epoch).desc())
+    .limit(LOSSES_SHOWN)
+)
+_BEST = (
+    select(EpochRow.record)
+    .where(_OF_JOB, col(EpochRow.val_loss).is_not(None))
+    .order_by(col(EpochRow.val_loss), col(EpochRow.epoch))
+    .limit(1)
+)
+_CHECKPOINTS = (
+    select(CheckpointRow)
+    .where(CheckpointRow.job_id == bindparam("job"))
+    .order_by(col(CheckpointRow.step).desc())
+)
+
+
+def add_epochs(change: Change, job: JobRow, epochs: Collection[Epoch]) -> None:
+    """Store epochs, each in place of an earlier one with its number."""
+    connection = change.session.connection()
+    newest = job.losses[-1].epoch if job.losses else None
+    replayed = [e.epoch for e in epochs if newest is not None and e.epoch <= newest]
+    if replayed:
+        connection.execute(_FORGET, [{"job": job.id, "number": number} for number in replayed])
+    rows = {
+        e.epoch: {
+            "job_id": job.id,
+            "epoch": e.epoch,
+            "loss": e.loss,
+            "val_loss": e.val_loss,
+            "record": e,
+        }
+        for e in epochs
+    }
+    connection.execute(_INSERT, list(rows.values()))
+    _summarise_epochs(change, job)
+
+
+def rewind(change: Change, job: JobRow, epochs_done: int, step: int) -> None:
+    """Void what lies beyond the point that an attempt starts from."""
+    if job.losses:
+        change.session.connection().execute(_FORGET_AFTER, {"job": job.id, "number": epochs_done})
+        _summarise_epochs(change, job)
+    if job.checkpoint:
+        stored = checkpoints(change.session, job.id)
+        _keep_checkpoints(change, job, stored, [row for row in stored if row.step <= step])
+
+
+def add_checkpoint(change: Change, job: JobRow, upload: Upload, epoch: int, step: int) -> None:
+    stored = list(checkpoints(change.session, job.id))
+    if not stored or step > stored[0].step:
+        job.faults_since_checkpoint = 0
+    row = next((row for row in stored if row.step == step), None)
+    is_repeat = row is not None and row.sha256 == upload.sha256
+    if row is None:
+        stored.append(row := CheckpointRow(job_id=job.id, step=step))
+    row.epoch = epoch
+    _attach(change, row, upload)
+    kept = sorted(stored, key=lambda row: -row.step)[:CHECKPOINTS_KEPT]
+    if row in kept and not is_repeat:
+        events.emit(change, job, "checkpoint", _describe(row))
+    change.session.flush()
+    _keep_checkpoints(change, job, stored, kept)
+
+
+def add_artifact(change: Change, job: JobRow, upload: Upload, name: str) -> None:
+    row = change.session.get(ArtifactRow, {"job_id": job.id, "name": name})
+    _attach(change, row or ArtifactRow(job_id=job.id, name=name), upload)
+
+
+def checkpoints(session: Session, job_id: str) -> Sequence[CheckpointRow]:
+    """Newest first."""
+    return session.exec(_CHECKPOINTS, params={"job": job_id}).all()
+
+
+def file_ids(session: Session, job_id: str | None = None) -> list[str]:
+    """The stored files of one job, or of all."""
+    found: list[str] = []
+    for table in (CheckpointRow, ArtifactRow):
+        query = select(table.file_id)
+        found += session.exec(query if job_id is None else query.where(table.job_id == job_id))
+    return found
+
+
+def _summarise_epochs(change: Change, job: JobRow) -> None:
+    connection = change.session.connection()
+    latest = connection.execute(_LATEST, {"job": job.id}).all()
+    job.losses = [
+        EpochLoss(epoch=epoch, loss=loss, val_loss=val_loss)
+        for epoch, loss, val_loss in reversed(latest)
+    ]
+    job.best = connection.scalar(_BEST, {"job": job.id})
+
+
+def _attach(change: Change, row: FileRow, upload: Upload) -> None:
+    # Even a repeat replaces the file, in case the stored one has been damaged.
+    if row.file_id:
+        change.obsolete_files.append(row.file_id)
+    row.file_id, row.sha256, row.size_bytes = upload.file_id, upload.sha256, upload.size_bytes
+    row.created_at = change.now
+    change.session.add(row)
+
+
+def _keep_checkpoints(
+    change: Change, job: JobRow, stored: Sequence[CheckpointRow], kept: list[CheckpointRow]
+) -> None:
+    for row in stored:
+        if row not in kept:
+            change.obsolete_files.append(row.file_id)
+            change.session.delete(row)
+    job.checkpoint = _describe(kept[0]) if kept else None
+
+
+def _describe(row: CheckpointRow) -> Checkpoint:
+    return Checkpoint(epoch=row.epoch, step=row.step, size_bytes=row.size_bytes)

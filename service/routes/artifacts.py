@@ -1,0 +1,62 @@
+"""The files that a job produced."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Header, Path, Query, Response
+
+from service import views
+from service.routes.common import (
+    BINARY,
+    MAX_PAGE,
+    NO_SUCH_JOB,
+    JobId,
+    Limit,
+    Service,
+    download,
+    refusals,
+)
+from service.routes.strict import StrictRoute
+from trainport.resources import Artifact, Page
+from trainport.spec import Name
+
+router = APIRouter(prefix="/v1/jobs/{job_id}/artifacts", tags=["Results"], route_class=StrictRoute)
+
+
+@router.get("", responses=NO_SUCH_JOB)
+async def list_artifacts(
+    service: Service,
+    job_id: JobId,
+    after: Annotated[Name | None, Query(description="Only names that sort after this.")] = None,
+    limit: Limit = MAX_PAGE,
+) -> Page[Artifact]:
+    """The job's files, by name."""
+    return await service.read(views.artifacts, job_id, after or "", limit)
+
+
+@router.get(
+    "/{name}",
+    response_class=Response,
+    responses={
+        200: {"description": "The file. Its `ETag` is its SHA-256.", "content": BINARY},
+        304: {"description": "The file still has the ETag that was given."},
+    }
+    | refusals({404: "`not_found`: there is no such job, or it has no such file."}),
+)
+async def download_artifact(
+    service: Service,
+    job_id: JobId,
+    name: Annotated[str, Path(description="Such as `model.safetensors`.")],
+    known: Annotated[
+        str | None, Header(alias="If-None-Match", description="The ETag of a copy that you have.")
+    ] = None,
+) -> Response:
+    """`model.safetensors` has the weights of the best epoch by validation loss, else of the last.
+
+    `last.safetensors` has the last epoch's, and `model.json` describes the model.
+    """
+    row = await service.read(views.artifact, job_id, name)
+    etag = {"ETag": f'"{row.sha256}"'}
+    if known and etag["ETag"] in known:
+        return Response(status_code=304, headers=etag)
+    disposition = {"Content-Disposition": f'attachment; filename="{row.name}"'}
+    return download(service.store.storage.open(row.file_id), etag | disposition)

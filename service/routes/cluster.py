@@ -1,0 +1,59 @@
+"""What the service has to offer: workers, models and its own health."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Query
+from fastapi.responses import RedirectResponse
+from sqlmodel import select
+
+from service import views
+from service.errors import quoted
+from service.routes.common import MAX_PAGE, Limit, Service
+from service.routes.strict import StrictRoute
+from service.tables import InstallationRow
+from trainport.catalogue import MODELS
+from trainport.refusal import Refusal
+from trainport.resources import Health, ModelInfo, Page, Worker
+from trainport.version import __version__
+
+router = APIRouter(tags=["Cluster"], route_class=StrictRoute)
+
+
+@router.get("/v1/workers")
+async def list_workers(
+    service: Service,
+    after: Annotated[str | None, Query(description="Begin after the worker with this id.")] = None,
+    limit: Limit = MAX_PAGE,
+) -> Page[Worker]:
+    """Every worker that has ever called, by name, with its devices and the jobs that hold them."""
+    workers = await service.read(views.all_workers, service.store.leases)
+    return views.page(workers[_index_after([worker.id for worker in workers], after) :], limit)
+
+
+@router.get("/v1/models")
+async def list_models(
+    after: Annotated[str | None, Query(description="Begin after the model with this name.")] = None,
+    limit: Limit = MAX_PAGE,
+) -> Page[ModelInfo]:
+    """The models that can be trained, with their options and defaults."""
+    return views.page(list(MODELS.values())[_index_after(list(MODELS), after) :], limit)
+
+
+@router.get("/healthz")
+async def check_health(service: Service) -> Health:
+    """Answers when the service and its database do."""
+    await service.read(lambda session: session.exec(select(InstallationRow.id)).one())
+    return Health(version=__version__)
+
+
+@router.get("/", include_in_schema=False)
+async def go_to_docs() -> RedirectResponse:
+    return RedirectResponse("/docs")
+
+
+def _index_after(keys: list[str], after: str | None) -> int:
+    if after is None:
+        return 0
+    if after not in keys:
+        raise Refusal("after", f"{quoted(after)} is not in this list. Give a page's last item.")
+    return keys.index(after) + 1

@@ -1,0 +1,68 @@
+"""What several routes share."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, BinaryIO
+
+from fastapi import Depends, Path, Query, Request
+from fastapi.responses import StreamingResponse
+
+from service import views
+from service.problems import MEDIA_TYPE
+from service.runtime import Runtime
+from service.storage import BLOCK_BYTES
+
+MAX_PAGE = 1000
+MAX_INTEGER = 2**63 - 1
+NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
+
+Responses = dict[int | str, dict[str, Any]]
+
+
+async def _runtime(request: Request) -> Runtime:
+    runtime: Runtime = request.app.state.runtime
+    return runtime
+
+
+Service = Annotated[Runtime, Depends(_runtime)]
+JobId = Annotated[str, Path(description="The job's id.")]
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE, description="The most items in the page.")]
+
+
+async def _existing_job(service: Service, job_id: JobId) -> str:
+    await service.read(views.require_job, job_id)
+    return job_id
+
+
+ExistingJobId = Annotated[str, Depends(_existing_job)]
+"""For routes that stream, and so cannot refuse once they run."""
+
+
+def wait_query(until: str) -> Any:
+    description = f"Hold the reply for up to this many seconds, until {until}."
+    return Query(ge=0, le=60, allow_inf_nan=False, description=description)
+
+
+def refusals(descriptions: dict[int | str, str]) -> Responses:
+    """Documents the problems that a route answers with."""
+    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+    return {
+        status: {"description": text, "content": content} for status, text in descriptions.items()
+    }
+
+
+NO_SUCH_JOB = refusals({404: "`not_found`: there is no such job."})
+BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+
+
+def download(file: BinaryIO, headers: dict[str, str]) -> StreamingResponse:
+    """Send a file that is already open, so that replacing it meanwhile does no harm."""
+    size = file.seek(0, 2)
+    file.seek(0)
+
+    def blocks() -> Iterator[bytes]:
+        with file:
+            while block := file.read(BLOCK_BYTES):
+                yield block
+
+    headers = headers | NO_SNIFFING | {"Content-Length": str(size)}
+    return StreamingResponse(blocks(), headers=headers, media_type="application/octet-stream")

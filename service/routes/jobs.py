@@ -1,0 +1,151 @@
+"""Submitting, finding and steering jobs."""
+
+import secrets
+from typing import Annotated
+
+from fastapi import APIRouter, Body, Header, Query, Response
+
+from service import queue, views
+from service.access import Owner
+from service.openapi import JOB_EXAMPLES, RESUME_EXAMPLES
+from service.routes.common import NO_SUCH_JOB, JobId, Limit, Service, refusals, wait_query
+from service.routes.strict import StrictRoute
+from service.runtime import Runtime
+from trainport.defaults import resolve
+from trainport.resources import AT_REST, DryRun, Job, JobStatus, Page
+from trainport.spec import MAX_SEED, JobSpec, Name, ResumeRequest
+
+router = APIRouter(prefix="/v1/jobs", tags=["Jobs"], route_class=StrictRoute)
+
+
+@router.post(
+    "",
+    status_code=201,
+    response_model=Job,
+    response_description="The job. `Location` has its path.",
+    responses={200: {"model": DryRun, "description": "A dry run found nothing wrong."}}
+    | refusals(
+        {
+            422: "`invalid_request`, with the fields at fault; or `idempotency_key_reused`.",
+            429: f"`queue_full`: {queue.MAX_QUEUED_JOBS:,} jobs are queued.",
+        }
+    ),
+)
+async def submit_job(
+    service: Service,
+    owner: Owner,
+    submitted: Annotated[JobSpec, Body(openapi_examples=JOB_EXAMPLES)],
+    dry_run: Annotated[
+        bool, Query(description="Check the job and fill in its defaults, but queue nothing.")
+    ] = False,
+    idempotency_key: Annotated[
+        Name | None,
+        Header(
+            alias="Idempotency-Key",
+            description="Any text of your own. The same key with the same body returns the job "
+            "that the first call made, so the call is safe to repeat.",
+        ),
+    ] = None,
+) -> Response:
+    """Queue a job. It starts at once if devices are free; if not, `status_reason` says why."""
+    spec = resolve(submitted, drawn_seed=secrets.randbelow(MAX_SEED + 1))
+    if dry_run:
+        checked = DryRun(spec=spec.model_dump(mode="json"), warnings=[])
+        return Response(checked.model_dump_json(), media_type="application/json")
+    job_id = await service.write(queue.submit, owner, submitted, spec, idempotency_key)
+    job = await _show(service, job_id)
+    location = {"Location": f"{router.prefix}/{job_id}"}
+    return Response(job.model_dump_json(), 201, location, "application/json")
+
+
+@router.get("")
+async def list_jobs(
+    service: Service,
+    status: Annotated[JobStatus | None, Query(description="Only jobs with this status.")] = None,
+    owner: Annotated[Name | None, Query(description="Only this owner's jobs.")] = None,
+    tag: Annotated[Name | None, Query(description="Only jobs with this tag.")] = None,
+    after: Annotated[
+        str | None,
+        Query(
+            pattern="^job_[0-9a-f]{20}$", description="Only jobs older than the one with this id."
+        ),
+    ] = None,
+    limit: Limit = 100,
+) -> Page[Job]:
+    """The jobs, newest first."""
+    outlook = service.store.outlook
+    return await service.read(
+        views.jobs, outlook, status=status, owner=owner, tag=tag, after=after, limit=limit
+    )
+
+
+@router.get("/{job_id}", responses=NO_SUCH_JOB)
+async def get_job(
+    service: Service,
+    job_id: JobId,
+    wait: Annotated[float, wait_query("the job has ended or paused")] = 0,
+) -> Job:
+    """How a job stands, with its latest losses."""
+    if wait:
+        deadline = service.deadline(wait)
+        with service.signals.watch(("status", job_id)) as watch:
+            while True:
+                job = await _show(service, job_id)
+                if job.status in AT_REST:
+                    return job
+                if not await watch.wait(deadline):
+                    break
+    return await _show(service, job_id)
+
+
+@router.post("/{job_id}/cancel", responses=NO_SUCH_JOB)
+async def cancel_job(service: Service, job_id: JobId) -> Job:
+    """End a job. A running one stays `running` until its worker has stopped it, with a checkpoint.
+
+    A job that has already ended is left as it is.
+    """
+    await service.write(queue.cancel, job_id)
+    return await _show(service, job_id)
+
+
+@router.post("/{job_id}/pause", responses=NO_SUCH_JOB)
+async def pause_job(service: Service, job_id: JobId) -> Job:
+    """Free a job's devices until it is resumed.
+
+    A running job stays `running` until its worker has stored a checkpoint. One that has ended, or
+    is being cancelled, is left as it is.
+    """
+    await service.write(queue.pause, job_id)
+    return await _show(service, job_id)
+
+
+@router.post(
+    "/{job_id}/resume",
+    responses=NO_SUCH_JOB | refusals({409: "`job_active`: pause the job before changing it."}),
+)
+async def resume_job(
+    service: Service,
+    job_id: JobId,
+    changes: Annotated[ResumeRequest | None, Body(openapi_examples=RESUME_EXAMPLES)] = None,
+) -> Job:
+    """Queue a paused or ended job again, to go on from its newest checkpoint.
+
+    `max_attempts` and `timeout_seconds` count anew. A job that succeeded goes on only when given
+    more `epochs`. For a running job, this withdraws a pause that is still pending.
+    """
+    await service.write(queue.resume, job_id, changes or ResumeRequest())
+    return await _show(service, job_id)
+
+
+@router.delete(
+    "/{job_id}",
+    status_code=204,
+    responses=NO_SUCH_JOB | refusals({409: "`job_active`: cancel the job first."}),
+)
+async def delete_job(service: Service, job_id: JobId) -> None:
+    """Remove an ended job for good, with its events, logs, checkpoints and artifacts."""
+    await service.write(queue.delete, job_id)
+
+
+async def _show(service: Runtime, job_id: str) -> Job:
+    return await service.read(views.job, service.store.outlook, job_id)

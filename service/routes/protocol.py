@@ -1,0 +1,128 @@
+"""The routes that workers call. `trainport.protocol` defines them."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Request, Response
+from sqlmodel import Session
+
+from service import reports, workers
+from service.errors import Rejection, is_disk_full
+from service.routes.common import BINARY, MAX_INTEGER, Service, download, refusals
+from service.routes.strict import StrictRoute
+from service.runtime import Runtime
+from service.tables import CheckpointRow
+from trainport.protocol import ReportBatch, SyncReply, SyncRequest
+
+router = APIRouter(prefix="/v1/workers", tags=["Worker protocol"], route_class=StrictRoute)
+
+AssignmentId = Annotated[str, Path(description="The assignment's id.")]
+Sha256 = Annotated[
+    str, Query(pattern="^[0-9a-f]{64}$", description="The file's SHA-256, in hexadecimal.")
+]
+
+_STEP = "The optimizer steps that had been taken."
+_ENDED = refusals({409: "`assignment_ended`: the worker should end its processes."})
+_UPLOAD_REFUSALS = _ENDED | refusals(
+    {400: "`checksum_mismatch`: send it again.", 507: "`disk_full`: nothing was stored."}
+)
+_FILE_BODY = {"requestBody": {"required": True, "content": BINARY}}
+
+
+@router.post("/sync", responses=refusals({409: "`name_taken` or `protocol_mismatch`."}))
+async def sync_worker(service: Service, request: SyncRequest) -> SyncReply:
+    """Register, renew the lease, and learn what to start and to stop."""
+    leases = service.store.leases
+    deadline = service.deadline(min(request.wait_seconds, leases.seconds / 3))
+    if worker_id := await service.read(workers.recognise, request):
+        leases.renew(worker_id)
+    else:
+        worker_id = await service.write(workers.check_in, leases, request)
+    with service.signals.watch(("worker", worker_id)) as watch:
+        while reply := await service.read(workers.orders, worker_id, request):
+            if reply.run or reply.stop or reply.kill or not await watch.wait(deadline):
+                return reply
+    return SyncReply()
+
+
+@router.post("/assignments/{assignment_id}/reports", status_code=204, responses=_ENDED)
+async def send_reports(service: Service, assignment_id: AssignmentId, batch: ReportBatch) -> None:
+    """Report epochs, progress, warnings, output and, last of all, the exit."""
+    await service.write(reports.take, assignment_id, batch)
+
+
+@router.put(
+    "/assignments/{assignment_id}/checkpoint",
+    status_code=204,
+    responses=_UPLOAD_REFUSALS,
+    openapi_extra=_FILE_BODY,
+)
+async def upload_checkpoint(
+    service: Service,
+    request: Request,
+    assignment_id: AssignmentId,
+    epoch: Annotated[int, Query(ge=0, le=MAX_INTEGER, description="The complete epochs.")],
+    step: Annotated[int, Query(ge=0, le=MAX_INTEGER, description=_STEP)],
+    sha256: Sha256,
+) -> None:
+    """Store a checkpoint, in place of any other of its step. The newest two are kept."""
+    record = partial(reports.take_checkpoint, epoch=epoch, step=step)
+    await _receive(service, request, assignment_id, sha256, record)
+
+
+@router.get(
+    "/assignments/{assignment_id}/checkpoints/{step}",
+    response_class=Response,
+    responses={200: {"description": "The file.", "content": BINARY}}
+    | _ENDED
+    | refusals({404: "`not_found` or `file_missing`: try the checkpoint before it."}),
+)
+async def download_checkpoint(
+    service: Service,
+    assignment_id: AssignmentId,
+    step: Annotated[int, Path(ge=0, le=MAX_INTEGER, description=_STEP)],
+) -> Response:
+    """Fetch a checkpoint to resume from."""
+
+    def find(session: Session) -> str:
+        job_id = reports.standing(session, assignment_id).job_id
+        if row := session.get(CheckpointRow, {"job_id": job_id, "step": step}):
+            return row.file_id
+        raise Rejection(404, "not_found", f"There is no checkpoint of step {step}. Use another.")
+
+    return download(service.store.storage.open(await service.read(find)), {})
+
+
+@router.put(
+    "/assignments/{assignment_id}/artifacts/{name}",
+    status_code=204,
+    responses=_UPLOAD_REFUSALS,
+    openapi_extra=_FILE_BODY,
+)
+async def upload_artifact(
+    service: Service,
+    request: Request,
+    assignment_id: AssignmentId,
+    name: Annotated[
+        str, Path(pattern="^[A-Za-z0-9_][A-Za-z0-9._-]{0,199}$", description="The file's name.")
+    ],
+    sha256: Sha256,
+) -> None:
+    """Store an artifact, in place of any other of its name."""
+    record = partial(reports.take_artifact, name=name)
+    await _receive(service, request, assignment_id, sha256, record)
+
+
+async def _receive(
+    service: Runtime, request: Request, assignment_id: str, sha256: str, record: Callable[..., None]
+) -> None:
+    await service.read(reports.standing, assignment_id)
+    upload = await service.store.storage.receive(request.stream(), sha256)
+    try:
+        await service.write(record, assignment_id, upload)
+    except Exception as error:
+        # After any other error the row may yet have been written, so the next sweep decides.
+        if isinstance(error, Rejection) or is_disk_full(error):
+            service.store.storage.remove([upload.file_id])
+        raise

@@ -1,0 +1,88 @@
+"""The store as the event loop sees it: one thread writes, a few read, and waiters are woken."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import partial
+from typing import Concatenate
+
+from sqlmodel import Session
+
+from service.change import Change
+from service.database import READERS, Database
+from service.errors import is_disk_full
+from service.leases import Clock
+from service.signals import Signals, Topic
+from service.store import Arguments, Result, Store
+from trainport.settings import ServiceSettings
+
+logger = logging.getLogger(__name__)
+
+MAX_TICK_SECONDS = 0.25
+
+
+class Runtime:
+    _loop: asyncio.AbstractEventLoop
+
+    def __init__(self, database: Database, settings: ServiceSettings) -> None:
+        self.signals = Signals()
+        self.store = Store(database, settings.data_dir, settings.lease_seconds, Clock(), self._wake)
+        self._writer = ThreadPoolExecutor(1, "write")
+        self._readers = ThreadPoolExecutor(READERS, "read")
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        self._loop = asyncio.get_running_loop()
+        with self._writer, self._readers:
+            keeper = asyncio.create_task(self._keep_time(healthy=await self._try_pass(True)))
+            try:
+                yield
+            finally:
+                keeper.cancel()
+
+    async def read(
+        self,
+        query: Callable[Concatenate[Session, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        call = partial(self.store.read, query, *args, **kwargs)
+        return await self._loop.run_in_executor(self._readers, call)
+
+    async def write(
+        self,
+        action: Callable[Concatenate[Change, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        call = partial(self.store.write, action, *args, **kwargs)
+        return await self._loop.run_in_executor(self._writer, call)
+
+    def deadline(self, seconds: float) -> float:
+        return self._loop.time() + seconds
+
+    def _wake(self, topics: set[Topic]) -> None:
+        # From the writer's thread, so that a request that is cancelled still wakes the others.
+        if topics:
+            self._loop.call_soon_threadsafe(self.signals.wake, topics)
+
+    async def _keep_time(self, healthy: bool) -> None:
+        tick = min(MAX_TICK_SECONDS, self.store.leases.seconds / 10)
+        while True:
+            await asyncio.sleep(tick)
+            if self.store.is_pass_due():
+                healthy = await self._try_pass(healthy)
+
+    async def _try_pass(self, was_healthy: bool) -> bool:
+        """A pass that fails stays due. Only the first failure in a row is logged."""
+        try:
+            await self._loop.run_in_executor(self._writer, self.store.run_pass)
+        except Exception as error:
+            if was_healthy and is_disk_full(error):
+                logger.error("the disk is full: lost jobs wait until there is room")
+            elif was_healthy:
+                logger.exception("could not expire leases; trying again")
+            return False
+        return True

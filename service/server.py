@@ -1,0 +1,91 @@
+"""Runs the application on a socket until it is told to stop."""
+
+import errno
+import gc
+import logging
+import socket
+from types import FrameType
+
+import uvicorn
+from pydantic import ValidationError
+
+from service.access import is_loopback
+from service.app import create_app
+from service.database import open_database
+from service.errors import CannotStart
+from service.runtime import Runtime
+from trainport.settings import ServiceSettings
+
+logger = logging.getLogger(__name__)
+
+# Longer than clients keep an idle connection, so that none is closed just as it is used again.
+KEEP_ALIVE_SECONDS = 75
+SHUTDOWN_GRACE_SECONDS = 1
+
+
+def read_settings() -> ServiceSettings:
+    try:
+        return ServiceSettings()
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        name = str(error["loc"][0])
+        flag = name.replace("_", "-")
+        raise CannotStart(f"--{flag} (TRAINPORT_{name.upper()}): {error['msg']}.") from None
+
+
+def serve(settings: ServiceSettings) -> None:
+    with _listen(settings.host, settings.port) as listener, open_database(settings) as database:
+        _Server(Runtime(database, settings), listener).run([listener])
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, runtime: Runtime, listener: socket.socket) -> None:
+        config = uvicorn.Config(
+            create_app(runtime),
+            loop="uvloop",  # It sets TCP_NODELAY on every socket that it accepts.
+            http="httptools",
+            ws="none",
+            lifespan="on",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            proxy_headers=False,
+            timeout_keep_alive=KEEP_ALIVE_SECONDS,
+            timeout_graceful_shutdown=SHUTDOWN_GRACE_SECONDS,
+        )
+        super().__init__(config)
+        self._runtime = runtime
+        self._address = listener.getsockname()[:2]
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        gc.freeze()  # Or every full collection stalls a request to look through the imports.
+        host, port = self._address
+        logger.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        self._runtime.signals.close()
+        await super().shutdown(sockets)
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        # uvicorn would raise the signal again at the end, and the exit code would not be 0.
+        self.should_exit = True
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    if not is_loopback(host):
+        raise CannotStart(
+            f"It is open to every caller, so it listens only on loopback, not on {host!r}. "
+            "Leave out --host, and reach it from other machines through an SSH tunnel."
+        )
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    # A name for loopback is not looked up, since a resolver could answer with any address.
+    address = "127.0.0.1" if "localhost" in host.lower() else host
+    try:
+        return socket.create_server((address, port), family=family)  # Sets SO_REUSEADDR.
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            message = f"Port {port} is taken. Stop what listens there, or give another --port."
+        else:
+            message = f"{error.strerror}. Give another --host or --port."
+        raise CannotStart(message) from None

@@ -1,0 +1,60 @@
+"""Lets a request sleep until something it cares for has changed, holding no thread meanwhile."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+Topic = tuple[Literal["status", "events", "logs", "worker"], str]
+"""What changed, and the id of the job or worker."""
+
+
+class Watch:
+    """Remembers wake-ups from its creation on. So watch first, then read, then wait."""
+
+    def __init__(self, signals: "Signals") -> None:
+        self._signals = signals
+        self.woken = asyncio.Event()
+
+    async def wait(self, deadline: float | None = None) -> bool:
+        """True on a change; False at the deadline, in the loop's time, or at shutdown."""
+        if self._signals.closed or (
+            deadline is not None and deadline <= asyncio.get_running_loop().time()
+        ):
+            return False
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                await self.woken.wait()
+                self.woken.clear()
+                return not self._signals.closed
+        return False
+
+
+class Signals:
+    """Used on the event loop only."""
+
+    def __init__(self) -> None:
+        self.closed = False
+        self._watches: defaultdict[Topic, set[Watch]] = defaultdict(set)
+
+    @contextmanager
+    def watch(self, topic: Topic) -> Iterator[Watch]:
+        watch = Watch(self)
+        self._watches[topic].add(watch)
+        try:
+            yield watch
+        finally:
+            self._watches[topic].remove(watch)
+            if not self._watches[topic]:
+                del self._watches[topic]
+
+    def wake(self, topics: Iterable[Topic]) -> None:
+        for topic in topics:
+            for watch in self._watches.get(topic, ()):
+                watch.woken.set()
+
+    def close(self) -> None:
+        """Send every waiter home, now and from now on."""
+        self.closed = True
+        self.wake(self._watches)

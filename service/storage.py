@@ -1,0 +1,79 @@
+"""The folder of checkpoints and artifacts. A file is whole before the database hears of it."""
+
+import asyncio
+import hashlib
+import logging
+import secrets
+from collections.abc import AsyncIterable, Collection, Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import BinaryIO
+
+from service.errors import Rejection
+from trainport.files import partial_path, publish
+
+logger = logging.getLogger(__name__)
+
+BLOCK_BYTES = 2**20
+
+
+@dataclass(frozen=True)
+class Upload:
+    file_id: str
+    sha256: str
+    size_bytes: int
+
+
+class Storage:
+    """Every upload gets a name of its own, so that removing one can never take another's file."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._folder = folder
+
+    async def receive(self, chunks: AsyncIterable[bytes], sha256: str) -> Upload:
+        path = self._folder / secrets.token_hex(16)
+        partial, digest = partial_path(path), hashlib.sha256()
+
+        def append(block: bytearray) -> None:
+            digest.update(block)
+            with partial.open("ab") as file:
+                file.write(block)
+
+        def complete(block: bytearray) -> Upload:
+            append(block)
+            if digest.hexdigest() != sha256:
+                detail = f"The file hashes to {digest.hexdigest()}, not to `sha256`. Send it again."
+                raise Rejection(400, "checksum_mismatch", detail)
+            publish(partial, path)
+            return Upload(path.name, sha256, path.stat().st_size)
+
+        try:
+            block = bytearray()
+            async for chunk in chunks:
+                block += chunk
+                if len(block) >= BLOCK_BYTES:
+                    await asyncio.to_thread(append, block)
+                    block = bytearray()
+            return await asyncio.to_thread(complete, block)
+        except BaseException:
+            self.remove([partial.name, path.name])
+            raise
+
+    def open(self, file_id: str) -> BinaryIO:
+        try:
+            return (self._folder / file_id).open("rb")
+        except FileNotFoundError:
+            detail = "The file was just replaced, or is gone from the service's disk. Try again."
+            raise Rejection(404, "file_missing", detail) from None
+
+    def remove(self, file_ids: Iterable[str]) -> None:
+        for file_id in file_ids:
+            try:
+                (self._folder / file_id).unlink(missing_ok=True)
+            except OSError as error:
+                logger.warning("left a file for the next start to remove: %s", error)
+
+    def sweep(self, recorded: Collection[str]) -> None:
+        """Remove what a crash left behind. Only for when no upload is under way."""
+        self.remove(path.name for path in self._folder.iterdir() if path.name not in recorded)

@@ -1,0 +1,121 @@
+"""Rewrites pydantic's errors for people: one for each field, by its dotted name, with the mend."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from difflib import get_close_matches
+from typing import Any, get_args
+
+from fastapi.exceptions import RequestValidationError
+from fastapi.routing import APIRoute
+from pydantic import BaseModel
+
+from trainport.refusal import suggest
+from trainport.resources import FieldError
+
+MAX_FIELDS_NAMED = 20
+
+_SHOULD_BE = "Input should be "
+_NOT_AN_OBJECT = {"model_type", "model_attributes_type", "dict_type"}
+# What other tools call the same thing.
+_SYNONYMS = {
+    "learning_rate": "lr",
+    "scheduler": "schedule",
+    "criterion": "loss",
+    "gpus": "devices",
+    "num_gpus": "devices",
+    "world_size": "devices",
+}
+
+Error = Mapping[str, Any]
+
+
+def explain(failure: RequestValidationError, route: APIRoute) -> list[FieldError]:
+    by_field: dict[str, list[Error]] = {}
+    for error in failure.errors():
+        source, *location = error["loc"]
+        path = _path_in(failure.body, location, error) if source == "body" else location[:1]
+        field = dotted(path)
+        if field in by_field or len(by_field) < MAX_FIELDS_NAMED:
+            by_field.setdefault(field, []).append(error)
+    known = list(_fields_of(route.body_field.field_info.annotation)) if route.body_field else []
+    return [
+        FieldError(field=field, message=_message(field, errors, known))
+        for field, errors in by_field.items()
+        # An error inside a value shows which branch of a union was meant.
+        if not any(other.startswith(f"{field}.") for other in by_field)
+    ]
+
+
+def dotted(path: Sequence[str | int]) -> str:
+    name = ".".join(str(part)[:80] for part in path) if path else "body"
+    return name.encode(errors="replace").decode()
+
+
+def _path_in(body: Any, location: Sequence[Any], error: Error) -> list[Any]:
+    """The steps of a location that lead through the body. The others name branches of unions."""
+    path, value, tag = [], body, None
+    for index, step in enumerate(location):
+        is_last = index == len(location) - 1
+        if step == tag:
+            tag = None
+        elif (isinstance(value, dict) and step in value) or (
+            isinstance(value, list) and isinstance(step, int)
+        ):
+            path.append(step)
+            value = value[step]
+            tag = value.get("type") if isinstance(step, int) and isinstance(value, dict) else None
+        elif is_last and (error["type"] == "missing" or step in ("name", "strategy")):
+            path.append(step)  # Absent, or written as a bare string.
+    return path
+
+
+def _message(field: str, errors: list[Error], known: list[str]) -> str:
+    first = errors[0]
+    if first["type"] == "extra_forbidden":
+        return f"There is no such field. {_suggest_field(field, known)}"
+    if first["type"] == "missing":
+        example = ' For example: {"dataset": "synthetic"}' if field in ("body", "dataset") else ""
+        return f"This is required.{example}"
+    head, *others = dict.fromkeys(map(_expectation, errors))
+    alternatives = [other.removeprefix(_SHOULD_BE) for other in others]
+    message = ", or ".join([head, *alternatives]) + "."
+    for error in errors:
+        if error["type"] == "literal_error" and isinstance(error["input"], str):
+            advice = suggest(error["input"], re.findall(r"'([^']*)'", error["ctx"]["expected"]))
+            if advice.startswith("Did you mean"):
+                return f"{message} {advice}"
+    return message
+
+
+def _expectation(error: Error) -> str:
+    if error["type"] in _NOT_AN_OBJECT:
+        return f"{_SHOULD_BE}a JSON object"
+    if error["type"] == "string_pattern_mismatch" and r"\x00" in error["ctx"]["pattern"]:
+        return f"{_SHOULD_BE}free of control characters, such as a newline or NUL"
+    return str(error["msg"]).partition(", unable to")[0].replace(" after validation", "")
+
+
+def _suggest_field(field: str, known: list[str]) -> str:
+    parent, _, name = field.rpartition(".")
+    if field in known:
+        return f'Nest it: {{"{parent}": {{"{name}": ...}}}}'
+    siblings = [path.rpartition(".")[2] for path in known if path.rpartition(".")[0] == parent]
+    name = _SYNONYMS.get(name, name)
+    # The shallowest field of each name wins.
+    anywhere = {
+        path.rpartition(".")[2]: path for path in sorted(known, key=lambda p: -p.count("."))
+    }
+    if name not in siblings:
+        nearest = get_close_matches(name.lower(), anywhere, n=1, cutoff=0.8)
+        if nearest and nearest[0] not in siblings:
+            return f"Did you mean {anywhere[nearest[0]]!r}?"
+    return suggest(name, siblings or known)
+
+
+def _fields_of(annotation: Any, prefix: str = "") -> Iterator[str]:
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        for name, field in annotation.model_fields.items():
+            yield prefix + name
+            yield from _fields_of(field.annotation, f"{prefix}{name}.")
+    for argument in get_args(annotation):
+        yield from _fields_of(argument, prefix)

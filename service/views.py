@@ -1,0 +1,157 @@
+"""Turns rows into the resources that users see."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+from sqlalchemy import Row, bindparam
+from sqlmodel import Session, col, select
+
+from service import workers
+from service.dispatch import Outlook
+from service.errors import Rejection, no_such_job, quoted
+from service.leases import Leases
+from service.tables import (
+    ArtifactRow,
+    AssignmentRow,
+    AttemptRow,
+    EpochRow,
+    JobRow,
+    TagRow,
+    WorkerRow,
+)
+from trainport.refusal import suggest
+from trainport.resources import Artifact, Attempt, Device, Epoch, Job, JobStatus, Page, Worker
+
+ATTEMPTS_SHOWN = 20
+
+Item = TypeVar("Item")
+
+_JOB = select(JobRow).where(JobRow.id == bindparam("job_id"))
+_EXISTS = select(JobRow.id).where(JobRow.id == bindparam("job_id"))
+_ATTEMPTS = (
+    select(AttemptRow)
+    .join(JobRow, col(JobRow.id) == AttemptRow.job_id)
+    .where(
+        col(JobRow.id).in_(bindparam("job_ids", expanding=True)),
+        AttemptRow.number > JobRow.attempt - ATTEMPTS_SHOWN,
+    )
+    .order_by(col(AttemptRow.number))
+)
+
+
+def page(items: Sequence[Item], limit: int) -> Page[Item]:
+    """A page from a query that asked for one item more than `limit`."""
+    return Page(data=list(items[:limit]), has_more=len(items) > limit)
+
+
+def require_job(session: Session, job_id: str) -> None:
+    if session.connection().scalar(_EXISTS, {"job_id": job_id}) is None:
+        raise no_such_job(job_id)
+
+
+def job(session: Session, outlook: Outlook, job_id: str) -> Job:
+    rows = session.connection().execute(_JOB, {"job_id": job_id}).all()
+    if not rows:
+        raise no_such_job(job_id)
+    return _jobs(session, outlook, rows)[0]
+
+
+def jobs(
+    session: Session,
+    outlook: Outlook,
+    *,
+    status: JobStatus | None,
+    owner: str | None,
+    tag: str | None,
+    after: str | None,
+    limit: int,
+) -> Page[Job]:
+    query, order = select(JobRow), col(JobRow.id)
+    if tag is not None:
+        query, order = query.join(TagRow).where(TagRow.tag == tag), col(TagRow.job_id)
+    if status is not None:
+        query = query.where(JobRow.status == status)
+    if owner is not None:
+        query = query.where(JobRow.owner == owner)
+    if after is not None:
+        query = query.where(order < after)
+    rows = session.connection().execute(query.order_by(order.desc()).limit(limit + 1)).all()
+    return page(_jobs(session, outlook, rows), limit)
+
+
+def epochs(session: Session, job_id: str, after: int, limit: int) -> Page[Epoch]:
+    require_job(session, job_id)
+    query = select(EpochRow.record).where(EpochRow.job_id == job_id, EpochRow.epoch > after)
+    return page(session.exec(query.order_by(col(EpochRow.epoch)).limit(limit + 1)).all(), limit)
+
+
+def artifacts(session: Session, job_id: str, after: str, limit: int) -> Page[Artifact]:
+    require_job(session, job_id)
+    query = select(ArtifactRow).where(ArtifactRow.job_id == job_id, ArtifactRow.name > after)
+    rows = session.exec(query.order_by(col(ArtifactRow.name)).limit(limit + 1))
+    return page([Artifact.model_validate(row, from_attributes=True) for row in rows], limit)
+
+
+def artifact(session: Session, job_id: str, name: str) -> ArtifactRow:
+    if row := session.get(ArtifactRow, {"job_id": job_id, "name": name}):
+        return row
+    names = [other.name for other in artifacts(session, job_id, "", 100).data]
+    advice = suggest(name, names) if names else "It has none yet: they are stored as it ends."
+    raise Rejection(404, "not_found", f"The job has no artifact {quoted(name)}. {advice}")
+
+
+def all_workers(session: Session, leases: Leases) -> list[Worker]:
+    held = select(AssignmentRow).where(col(AssignmentRow.finished_at).is_(None))
+    holders = {
+        (assignment.worker_id, index): assignment.job_id
+        for assignment in session.exec(held)
+        for index in assignment.devices
+    }
+    return [
+        _worker(row, holders, leases)
+        for row in session.exec(select(WorkerRow).order_by(col(WorkerRow.name)))
+    ]
+
+
+def _jobs(session: Session, outlook: Outlook, rows: Sequence[Row[Any]]) -> list[Job]:
+    attempts: defaultdict[str, list[Attempt]] = defaultdict(list)
+    if started := [row.id for row in rows if row.attempt]:
+        for attempt in session.connection().execute(_ATTEMPTS, {"job_ids": started}):
+            attempts[attempt.job_id].append(Attempt.model_validate(attempt._asdict()))
+
+    def describe(row: Row[Any]) -> Job:
+        fields = row._asdict() | {
+            "name": row.spec["name"],
+            "attempts": attempts[row.id],
+            "placement": attempts[row.id][-1].placement if row.attempt else None,
+        }
+        if row.status == "queued" and row.retry_at is None:
+            fields["status_reason"] = outlook.reason(row.id, row.lane)
+        return Job.model_validate(fields)
+
+    return [describe(row) for row in rows]
+
+
+def _worker(row: WorkerRow, holders: dict[tuple[str, int], str], leases: Leases) -> Worker:
+    offer, status = row.offer, workers.status_of(row)
+    devices = [
+        Device(
+            id=f"{offer.accelerator}:{index}",
+            name=device.name,
+            memory_bytes=device.memory_bytes,
+            job_id=holders.get((row.id, index)),
+        )
+        for index, device in enumerate(offer.devices)
+    ]
+    return Worker(
+        id=row.id,
+        name=row.name,
+        status=status,
+        accelerator=offer.accelerator,
+        devices=devices,
+        free_devices=sum(device.job_id is None for device in devices) if status == "online" else 0,
+        version=offer.version,
+        torch_version=offer.torch_version,
+        last_seen_at=leases.last_seen(row.id) or row.last_seen_at,
+    )

@@ -1,0 +1,170 @@
+"""Workers coming and going, and what each is told to run and to stop."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Literal
+
+from sqlalchemy import bindparam
+from sqlmodel import Session, col, select
+
+from service import queue, results
+from service.change import Change
+from service.errors import Rejection
+from service.leases import Leases
+from service.tables import AssignmentRow, JobRow, WorkerRow
+from trainport.defaults import strategy_on
+from trainport.protocol import (
+    PROTOCOL_VERSION,
+    Assignment,
+    Exited,
+    StoredCheckpoint,
+    SyncReply,
+    SyncRequest,
+    WorkerOffer,
+)
+
+_NAMED = select(WorkerRow).where(WorkerRow.name == bindparam("name"))
+_OPEN = select(AssignmentRow).where(
+    col(AssignmentRow.finished_at).is_(None), AssignmentRow.worker_id == bindparam("worker_id")
+)
+
+
+def recognise(session: Session, request: SyncRequest) -> str | None:
+    """The caller's id, or None if the call has news for `check_in` to record."""
+    if request.protocol != PROTOCOL_VERSION:
+        raise Rejection(
+            409,
+            "protocol_mismatch",
+            f"The worker speaks protocol {request.protocol} and the service {PROTOCOL_VERSION}. "
+            "Install the same release of Trainport on both.",
+        )
+    worker = _named(session, request.worker.name)
+    if worker and worker.online and _is_same_boot(worker, request.worker) and not request.leaving:
+        return worker.id
+    return None
+
+
+def check_in(change: Change, leases: Leases, request: SyncRequest) -> str:
+    """Record that a worker has come, come back or is leaving. Returns its id."""
+    offer = request.worker
+    _bury_earlier_boots(change, offer)
+    worker = _named(change.session, offer.name)
+    if worker is None or not _is_same_boot(worker, offer):
+        if worker and worker.online:
+            raise Rejection(
+                409,
+                "name_taken",
+                f"Another worker named {offer.name!r} is online. Give this one another --name, "
+                f"or stop the other and wait up to {leases.seconds:g} s.",
+            )
+        worker = worker or WorkerRow(id=f"wrk_{secrets.token_hex(10)}", name=offer.name)
+        worker.offer, worker.online, worker.leaving = offer, False, False
+        worker.last_seen_at = change.now
+        change.session.add(worker)
+    if request.leaving:
+        for assignment in _open_assignments(change.session, worker.id):
+            if assignment.id not in request.running:
+                queue.finish(change, assignment, Exited(outcome="stopped"))
+        _set_state(change, worker, online=bool(request.running), leaving=True)
+    elif not worker.leaving:
+        _set_state(change, worker, online=True, leaving=False)
+    leases.renew(worker.id)
+    return worker.id
+
+
+def expire(change: Change, leases: Leases) -> list[str]:
+    """Take the workers whose leases have lapsed offline. Returns their ids."""
+    lapsed = leases.lapsed()
+    for worker_id in lapsed:
+        worker = change.session.get(WorkerRow, worker_id)
+        if worker and worker.online:
+            cause = f"The worker {worker.name} did not call for {leases.seconds:g} s."
+            _lose(change, worker, cause)
+            worker.last_seen_at = leases.last_seen(worker_id) or worker.last_seen_at
+    return lapsed
+
+
+def orders(session: Session, worker_id: str, request: SyncRequest) -> SyncReply | None:
+    """What the caller should start and stop; None if it is no longer online."""
+    worker = session.get_one(WorkerRow, worker_id)
+    if not worker.online or not _is_same_boot(worker, request.worker):
+        return None
+    running, stopping = set(request.running), set(request.stopping)
+    reply = SyncReply()
+    for assignment in _open_assignments(session, worker_id):
+        job = session.get_one(JobRow, assignment.job_id)
+        if assignment.id not in running:
+            reply.run.append(_describe(session, assignment, job))
+        elif job.desired != "running" and assignment.id not in stopping:
+            reply.stop.append(assignment.id)
+        running.discard(assignment.id)
+    if strays := running - stopping:
+        # An exit that was taken while this call was held leaves nothing to kill.
+        exited = select(AssignmentRow.id).where(
+            col(AssignmentRow.id).in_(strays), col(AssignmentRow.exited)
+        )
+        reply.kill.extend(sorted(strays.difference(session.exec(exited))))
+    return reply
+
+
+def online(session: Session) -> Sequence[WorkerRow]:
+    return session.exec(select(WorkerRow).where(col(WorkerRow.online))).all()
+
+
+def status_of(worker: WorkerRow) -> Literal["online", "draining", "offline"]:
+    return "offline" if not worker.online else "draining" if worker.leaving else "online"
+
+
+def _named(session: Session, name: str) -> WorkerRow | None:
+    return session.exec(_NAMED, params={"name": name}).first()
+
+
+def _open_assignments(session: Session, worker_id: str) -> Sequence[AssignmentRow]:
+    return session.exec(_OPEN, params={"worker_id": worker_id}).all()
+
+
+def _is_same_boot(worker: WorkerRow, offer: WorkerOffer) -> bool:
+    return (worker.offer.instance, worker.offer.boot) == (offer.instance, offer.boot)
+
+
+def _bury_earlier_boots(change: Change, offer: WorkerOffer) -> None:
+    for worker in online(change.session):
+        if worker.offer.instance == offer.instance and worker.offer.boot < offer.boot:
+            _lose(change, worker, f"The worker {worker.name} died and was started again.")
+
+
+def _lose(change: Change, worker: WorkerRow, cause: str) -> None:
+    _set_state(change, worker, online=False, leaving=worker.leaving)
+    for assignment in _open_assignments(change.session, worker.id):
+        queue.lose(change, assignment, cause)
+
+
+def _set_state(change: Change, worker: WorkerRow, *, online: bool, leaving: bool) -> None:
+    if (worker.online, worker.leaving) != (online, leaving):
+        worker.online, worker.leaving, worker.last_seen_at = online, leaving, change.now
+        change.replan = True
+        change.woken.add(("worker", worker.id))
+        change.log_lines.append(f"worker {worker.name} is {status_of(worker)}")
+
+
+def _describe(session: Session, assignment: AssignmentRow, job: JobRow) -> Assignment:
+    spec = queue.spec_of(job)
+    stored = results.checkpoints(session, job.id) if job.checkpoint else []
+    return Assignment(
+        id=assignment.id,
+        job_id=job.id,
+        attempt=assignment.attempt,
+        spec=spec,
+        strategy=strategy_on(spec.parallel, len(assignment.devices)),
+        devices=assignment.devices,
+        checkpoints=[
+            StoredCheckpoint(
+                url=f"/v1/workers/assignments/{assignment.id}/checkpoints/{row.step}",
+                sha256=row.sha256,
+                size_bytes=row.size_bytes,
+                step=row.step,
+            )
+            for row in stored
+        ],
+        seconds_left=spec.timeout_seconds and max(0, spec.timeout_seconds - job.seconds_used),
+    )
