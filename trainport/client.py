@@ -1,12 +1,12 @@
 """The Python client: a method for each thing that the HTTP API does."""
 
-import codecs
 import json
 import math
 import os
 import time
 import uuid
 from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
 from pathlib import Path
 from typing import Any, Self, TypeVar, get_args
 from urllib.parse import quote
@@ -33,7 +33,7 @@ from trainport.resources import (
 )
 from trainport.settings import DEFAULT_URL
 from trainport.spec import JobSpec, ParallelSpec
-from trainport.sse import read_messages
+from trainport.streams import read_lines, read_messages
 
 PAGE_SIZE = 1000
 JOBS_PAGE_SIZE = 100
@@ -171,28 +171,28 @@ class Client:
 
     def logs(self, job_id: str, *, rank: int | None = None, tail: int | None = None) -> str:
         """What the ranks, or one of them, have printed so far; with `tail`, the last lines."""
-        return self._log_bytes(job_id, rank=rank, tail=tail).decode(errors="replace")
+
+        def attempt() -> bytes:
+            params = {"rank": rank, "tail": tail}
+            with self._connection.open("GET", _job_path(job_id, "logs"), params=params) as reply:
+                return reply.read()
+
+        return persist(attempt, self._retry_seconds).decode(errors="replace")
 
     def follow_logs(
         self, job_id: str, *, rank: int | None = None, tail: int | None = None
     ) -> Iterator[str]:
-        """The same text in pieces, as it is printed, until the job ends or pauses."""
-        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        """The same text line by line, as it is printed, until the job ends or pauses."""
         # A log only grows, so every connection reads it from the start and skips what was seen.
-        seen = 0
-        if tail is not None:
-            lines = self._log_bytes(job_id, rank=rank).split(b"\n")
-            seen = sum(len(line) + 1 for line in lines[: max(0, len(lines) - 1 - tail)])
+        seen = 0 if tail is None else max(0, self.logs(job_id, rank=rank).count("\n") - tail)
 
         def read(live: bool, on_contact: Callable[[], None]) -> Iterator[str]:
             nonlocal seen
-            position, params = 0, {"rank": rank, "follow": live}
-            for chunk in self._chunks(_job_path(job_id, "logs"), on_contact, params=params):
-                fresh = chunk[seen - position :]
-                position += len(chunk)
-                seen = max(seen, position)
-                if text := decoder.decode(fresh):
-                    yield text
+            params = {"rank": rank, "follow": live}
+            chunks = self._chunks(_job_path(job_id, "logs"), on_contact, params=params)
+            for line in islice(read_lines(chunks), seen, None):
+                seen += 1
+                yield line.decode(errors="replace") + "\n"
 
         return self._follow(job_id, read)
 
@@ -284,13 +284,6 @@ class Client:
             if not page.has_more:
                 return
             params["after"] = getattr(page.data[-1], cursor)
-
-    def _log_bytes(self, job_id: str, **params: int | None) -> bytes:
-        def attempt() -> bytes:
-            with self._connection.open("GET", _job_path(job_id, "logs"), params=params) as reply:
-                return reply.read()
-
-        return persist(attempt, self._retry_seconds)
 
     def _chunks(self, path: str, on_contact: Callable[[], None], **options: Any) -> Iterator[bytes]:
         with self._connection.open("GET", path, held_seconds=HELD_SECONDS, **options) as reply:

@@ -19,7 +19,7 @@ CONNECT_SECONDS = 5
 FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 2.0
 UNMENTIONED_OUTAGE_SECONDS = 0.5
-PASSING_STATUSES = frozenset({429, 502, 503, 504})
+PASSING_STATUSES = frozenset({502, 503, 504})
 
 Result = TypeVar("Result")
 Model = TypeVar("Model", bound=BaseModel)

@@ -80,7 +80,7 @@ def watch(job_id: JobId, as_json: Json = False, url: Url = DEFAULT_URL) -> None:
             with watching.detachable(client, job_id):
                 for event in client.stream(job_id):
                     print_json(event, indent=None)
-                job = client.job(job_id)
+                job = client.wait(job_id)
         else:
             job = watching.follow(client, client.job(job_id), out)
     raise typer.Exit(watching.exit_code(job))
@@ -123,6 +123,8 @@ def resume(
         if strategy or devices:
             parallel = _changed_parallel(client.job(job_id).spec["parallel"], strategy, devices)
         job = client.resume(job_id, epochs=epochs, parallel=parallel)
+        if job.status == "succeeded":
+            say(err, f"It has done its {job.progress.epochs} epochs. For more, give --epochs.")
         _report_queued(client, job, watch, as_json)
 
 

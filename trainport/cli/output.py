@@ -4,6 +4,7 @@ import json
 import logging
 import re
 import sys
+import threading
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
@@ -77,5 +78,7 @@ class NoteHandler(logging.Handler):
     """Shows the client's notes on outages."""
 
     def emit(self, record: logging.LogRecord) -> None:
+        if record.thread != threading.main_thread().ident:  # It would only say the same again.
+            return
         # Not through `err`: while a progress bar shows, only `sys.stderr` prints above it.
         print(harmless(record.getMessage()), file=sys.stderr)

@@ -153,7 +153,7 @@ class _Family:
 
 def _tie_to(parent: int) -> Callable[[], None] | None:
     """What a child runs first, so that Linux kills it should its parent be killed."""
-    if sys.platform != "linux":
+    if sys.platform != "linux":  # The worker will say that it needs Linux.
         return None
     prctl = ctypes.CDLL(None).prctl
 

@@ -1,8 +1,10 @@
 """Following a job: a table of losses that grows, and in a terminal a progress bar below it."""
 
 import shlex
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from typing import Self
 
 import typer
 from rich.console import Console
@@ -12,21 +14,21 @@ from rich.progress import Progress as Bar
 from trainport.cli import views
 from trainport.cli.output import ExitCode, err, say
 from trainport.client import Client
-from trainport.errors import ServiceUnreachable
+from trainport.errors import ServiceUnreachable, TrainportError
 from trainport.resources import Epoch, Event, Job, Progress, StatusEvent
 from trainport.settings import DEFAULT_URL
 
 COLUMN_WIDTH = 9
+QUEUE_POLL_SECONDS = 1
 
 
 def follow(client: Client, job: Job, console: Console) -> Job:
     """Show the job from its first event until it is at rest, and return it as it is then."""
     with detachable(client, job.id):
-        with _bar(console) as bar:
-            display = _Display(client, job, bar)
+        with _bar(console) as bar, _Display(client, job, bar) as display:
             for event in client.stream(job.id):
                 display.show(event)
-        job = client.job(job.id)
+        job = client.wait(job.id)
     _print_outcome(client, job, console)
     return job
 
@@ -76,6 +78,15 @@ class _Display:
         self._client, self._job, self._bar = client, job, bar
         self._task = bar.add_task(job.status, total=None, eta="")
         self._headers: list[str] = []
+        self._status = job.status
+        self._closed = threading.Event()
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._show_queue_reasons, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
 
     def show(self, event: Event) -> None:
         match event.type:
@@ -88,16 +99,32 @@ class _Display:
             case "warning":
                 self._say(f"warning: {event.data.message}", "yellow")
 
+    def _show_queue_reasons(self) -> None:
+        """What a job waits for changes with the rest of the queue, and makes no event."""
+        shown = None
+        while not self._closed.wait(QUEUE_POLL_SECONDS):
+            if self._status != "queued":
+                continue
+            with suppress(TrainportError, RuntimeError):  # The latter: the client was just closed.
+                job = self._client.job(self._job.id)
+                if job.status == "queued" and job.status_reason not in (None, shown):
+                    shown = job.status_reason
+                    self._say_status("queued", shown)
+
     def _show_status(self, event: StatusEvent) -> None:
-        status, reason = event.data.status, event.data.status_reason
-        if status == "running" and not reason:
-            self._job = self._client.job(self._job.id)
-            placements = {attempt.number: attempt.placement for attempt in self._job.attempts}
-            if event.attempt in placements:
-                reason = views.describe_placement(placements[event.attempt])
-        if reason and status in ("queued", "running"):
-            self._say(views.with_reason(status, reason), views.STATUS_STYLES[status])
-        self._bar.update(self._task, description=status, eta="")
+        self._status = event.data.status
+        self._bar.update(self._task, description=self._status, eta="")
+        if self._status == "queued" and event.data.status_reason:
+            self._say_status("queued", event.data.status_reason)
+        elif self._status == "running":
+            with suppress(ServiceUnreachable):  # The stream will wait for the service.
+                self._job = self._client.job(self._job.id)
+            for attempt in self._job.attempts:
+                if attempt.number == event.attempt:
+                    self._say_status("running", views.describe_placement(attempt.placement))
+
+    def _say_status(self, status: str, reason: str | None) -> None:
+        self._say(views.with_reason(status, reason), views.STATUS_STYLES[status])
 
     def _show_epoch(self, epoch: Epoch) -> None:
         losses = {"loss": epoch.loss} | ({"val_loss": epoch.val_loss} if epoch.val_samples else {})
