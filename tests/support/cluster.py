@@ -12,6 +12,8 @@ from pathlib import Path
 import httpx
 import psutil
 
+from tests.support.workers import WORKER_ENV, write_fashion_mnist
+
 TINY_JOB = {
     "model": "linear",
     "dataset": {"name": "synthetic", "samples": 100, "features": 10},
@@ -122,7 +124,13 @@ class Cluster:
         self.service.wait_for_output("listening on")
 
     def add_worker(self, name="worker", *, env=None, prefix=(), wait=True, **settings):
-        defaults = {"url": self.url, "name": name, "data_dir": self.folder / name}
+        defaults = {
+            "url": self.url,
+            "name": name,
+            "data_dir": self.folder / name,
+            "datasets_dir": write_fashion_mnist(self.folder / name / "datasets"),
+        }
+        env = WORKER_ENV | (env or {})
         if "gpus" not in settings:
             defaults["cpu_devices"] = 3
         worker = Program("worker", self.folder / f"{name}.log", defaults | settings, env, prefix)
@@ -177,3 +185,7 @@ class Cluster:
             if not page["has_more"]:
                 return items
             params["after"] = items[-1][key]
+
+
+def on(strategy, devices, **options):
+    return {"parallel": {"strategy": strategy, "devices": devices, **options}}

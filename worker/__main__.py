@@ -1,0 +1,3 @@
+from worker.agent.startup import main
+
+raise SystemExit(main())

@@ -1,0 +1,164 @@
+"""The life of one assignment on this worker: fetch, train, upload, report."""
+
+import asyncio
+import logging
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+
+from trainport.protocol import Assignment, Exited
+from worker.agent.link import Refused, Revoked
+from worker.agent.outbox import Outbox
+from worker.agent.ranks import STOPPED, Ranks
+from worker.agent.site import Site
+from worker.agent.uploads import Uploads
+from worker.agent.verdict import failure
+from worker.faults import disk_full_message, is_disk_full
+from worker.messages import Control, Finished, RankOrder, encode
+
+log = logging.getLogger(__name__)
+
+RANK_ENTRY = "worker.training.rank:main"
+
+
+class Attempt:
+    def __init__(self, assignment: Assignment, site: Site, on_change: Callable[[], None]) -> None:
+        """`on_change` is called when the attempt no longer needs its cores."""
+        self.assignment = assignment
+        self.stopping = False
+        self.needs_cores = True
+        self._site = site
+        self._on_change = on_change
+        self._scratch = site.scratch_dir / assignment.id
+        self._outbox = Outbox(site.link, assignment.id)
+        self._uploads = Uploads(site.link, assignment.id, self._outbox)
+        self._rank_count = len(assignment.devices) if assignment.strategy == "ddp" else 1
+        self._threads = 1
+        self._ranks: Ranks | None = None
+        self._preparing: asyncio.Task[Path | None] | None = None
+
+    def use_cores(self, cores: int) -> None:
+        self._threads = max(1, cores // self._rank_count)
+        self._steer()
+
+    def stop(self) -> None:
+        """End at the next step, with a checkpoint."""
+        self.stopping = True
+        self._steer()
+        if self._preparing:
+            self._preparing.cancel()
+
+    async def run(self) -> None:
+        """Cancelling this kills the ranks and reports nothing."""
+        label = f"{self.assignment.job_id}, attempt {self.assignment.attempt}"
+        log.info("%s: starting on devices %s", label, self.assignment.devices)
+        try:
+            exited = await self._run_and_report()
+            log.info("%s: %s", label, exited.error.code if exited.error else exited.outcome)
+        except* Revoked:
+            log.warning("%s: no longer ours, so its ranks were killed", label)
+        finally:
+            self._release_cores()
+            await asyncio.to_thread(shutil.rmtree, self._scratch, ignore_errors=True)
+
+    async def _run_and_report(self) -> Exited:
+        async with asyncio.TaskGroup() as tasks:
+            delivery = tasks.create_task(self._outbox.deliver())
+            try:
+                exited = await self._train_and_upload()
+            except ExceptionGroup as errors:
+                if errors.subgroup(Revoked):
+                    raise
+                # Unreported, the assignment would be handed to this worker again and again.
+                exited = _explain(errors, self._scratch)
+            self._outbox.put(exited)
+            await self._outbox.flush()
+            delivery.cancel()
+        return exited
+
+    async def _train_and_upload(self) -> Exited:
+        async with asyncio.TaskGroup() as tasks:
+            sender = tasks.create_task(self._uploads.send_checkpoints())
+            finished = await self._train()
+            self._release_cores()
+            whole = await self._uploads.finish(finished.artifacts, give_up=lambda: self.stopping)
+            sender.cancel()
+        return finished.exit if whole or finished.exit.error else STOPPED.exit
+
+    async def _train(self) -> Finished:
+        self._scratch.mkdir()
+        if self.stopping:
+            return STOPPED
+        self._preparing = asyncio.create_task(self._fetch_checkpoint())
+        try:
+            await asyncio.wait([self._preparing])
+        finally:
+            self._preparing.cancel()
+        if self._preparing.cancelled():
+            return STOPPED
+        checkpoint = self._preparing.result()
+        site, devices = self._site, self.assignment.devices
+        environments = [self._environment(rank) for rank in range(self._rank_count)]
+        async with site.holding(devices), site.launcher.launch(RANK_ENTRY, environments) as group:
+            for rank, process in enumerate(group.processes):
+                process.orders.write(encode(self._order(rank, checkpoint)))
+            self._ranks = Ranks(self.assignment, group, self._outbox, self._uploads)
+            self._steer()
+            return await self._ranks.supervise()
+
+    async def _fetch_checkpoint(self) -> Path | None:
+        path = self._scratch / "resume.safetensors"
+        stored = self.assignment.checkpoints
+        for index, checkpoint in enumerate(stored):
+            if await self._site.link.download(checkpoint, path):
+                return path
+            fallback = "the one before" if index + 1 < len(stored) else "the very beginning"
+            self._outbox.warn(
+                "checkpoint_damaged",
+                f"The checkpoint of step {checkpoint.step} is damaged or missing, so the job goes "
+                f"back to {fallback}. Check the service's disk.",
+            )
+        return None
+
+    def _environment(self, rank: int) -> dict[str, str]:
+        return self._site.machine.environment(self.assignment.devices) | {
+            "RANK": str(rank),
+            "LOCAL_RANK": str(rank),
+            "WORLD_SIZE": str(self._rank_count),
+            "TMPDIR": str(self._scratch),
+        }
+
+    def _order(self, rank: int, checkpoint: Path | None) -> RankOrder:
+        return RankOrder(
+            job_id=self.assignment.job_id,
+            spec=self.assignment.spec,
+            strategy=self.assignment.strategy,
+            accelerator=self._site.machine.accelerator,
+            devices=len(self.assignment.devices),
+            rank=rank,
+            threads=self._threads,
+            checkpoint=checkpoint,
+            scratch_dir=self._scratch,
+            datasets_dir=self._site.datasets_dir,
+            cache_dir=self._site.cache_dir,
+        )
+
+    def _steer(self) -> None:
+        if self._ranks and self.needs_cores:
+            self._ranks.steer(Control(threads=self._threads, stop=self.stopping))
+
+    def _release_cores(self) -> None:
+        self.needs_cores = False
+        self._on_change()
+
+
+def _explain(errors: ExceptionGroup[Exception], scratch: Path) -> Exited:
+    error: Exception = errors
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if is_disk_full(error):
+        return failure("failed", "disk_full", disk_full_message(scratch.parent)).exit
+    if isinstance(error, Refused):
+        return failure("failed", "training_error", f"The service refused a result: {error}").exit
+    log.error("An attempt failed in the worker itself", exc_info=error)
+    return failure("crashed", "crashed", f"The worker could not run the job: {error!r}").exit

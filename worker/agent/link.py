@@ -1,0 +1,162 @@
+"""The worker's calls to the service. All but `sync` retry for as long as the service is away."""
+
+import asyncio
+import hashlib
+import ipaddress
+import logging
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TypeVar
+
+import httpx
+
+from trainport.files import sha256_of
+from trainport.protocol import StoredFile, SyncReply, SyncRequest
+
+log = logging.getLogger(__name__)
+
+_CHUNK_BYTES = 2**20
+_JSON = {"Content-Type": "application/json"}
+_FILE_TIMEOUT = httpx.Timeout(120, connect=5)
+Result = TypeVar("Result")
+
+
+class Unavailable(Exception):
+    """No answer, or one that may be different next time."""
+
+
+class Refused(Exception):
+    """The service understood, and said no."""
+
+
+class Revoked(Refused):
+    """What the call was about is gone, or no longer this worker's."""
+
+
+class ServiceFull(Refused):
+    pass
+
+
+def pauses() -> Iterator[float]:
+    """Seconds between retries. They stay short, so that a restarted service hears in time."""
+    yield from (0.05, 0.1, 0.25)
+    while True:
+        yield 0.5
+
+
+class Link:
+    def __init__(self, url: str) -> None:
+        self.url = httpx.URL(url).copy_with(userinfo=b"")
+        self._http = httpx.AsyncClient(
+            base_url=url,
+            timeout=httpx.Timeout(15, connect=5),
+            limits=httpx.Limits(max_connections=None),
+            trust_env=not _is_loopback(self.url.host),
+        )
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def sync(self, request: SyncRequest) -> SyncReply:
+        reply = await _checked(
+            self._http.post(
+                "/v1/workers/sync",
+                content=request.model_dump_json(),
+                headers=_JSON,
+                timeout=httpx.Timeout(request.wait_seconds + 5, connect=5),
+            )
+        )
+        try:
+            return SyncReply.model_validate_json(reply.content)
+        except ValueError as error:
+            raise Unavailable(f"the reply is not one that this worker knows: {error}") from error
+
+    async def report(self, assignment_id: str, batch: bytes) -> None:
+        url = f"/v1/workers/assignments/{assignment_id}/reports"
+        await _retried(lambda: _checked(self._http.post(url, content=batch, headers=_JSON)))
+
+    async def upload(self, url: str, path: Path, **params: int) -> None:
+        sha256 = await asyncio.to_thread(sha256_of, path)
+        await _retried(
+            lambda: _checked(
+                self._http.put(
+                    url,
+                    params={**params, "sha256": sha256},
+                    content=_chunks(path),
+                    headers={"Content-Length": str(path.stat().st_size)},
+                    timeout=_FILE_TIMEOUT,
+                )
+            )
+        )
+
+    async def download(self, file: StoredFile, path: Path) -> bool:
+        """Fetch a file, and say whether it is whole. Twice, to rule out damage on the way."""
+        for _ in range(2):
+            with suppress(Revoked):
+                if await _retried(lambda: self._fetch(file.url, path)) == file.sha256:
+                    return True
+        path.unlink(missing_ok=True)
+        return False
+
+    async def _fetch(self, url: str, path: Path) -> str:
+        request = self._http.build_request("GET", url, timeout=_FILE_TIMEOUT)
+        reply = await _checked(self._http.send(request, stream=True))
+        digest = hashlib.sha256()
+        try:
+            with path.open("wb") as file:
+                async for chunk in reply.aiter_bytes(_CHUNK_BYTES):
+                    digest.update(chunk)
+                    await asyncio.to_thread(file.write, chunk)
+        except httpx.HTTPError as error:
+            raise Unavailable(repr(error)) from error
+        finally:
+            await reply.aclose()
+        return digest.hexdigest()
+
+
+async def _retried(call: Callable[[], Awaitable[Result]]) -> Result:
+    waits = pauses()
+    while True:
+        try:
+            return await call()
+        except Unavailable as error:
+            log.debug("Retrying: %s", error)
+            await asyncio.sleep(next(waits))
+
+
+async def _checked(call: Awaitable[httpx.Response]) -> httpx.Response:
+    try:
+        reply = await call
+        if reply.is_success:
+            return reply
+        await reply.aread()
+    except httpx.HTTPError as error:
+        raise Unavailable(str(error) or type(error).__name__) from error
+    status = reply.status_code
+    if status == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
+        raise Refused("the request is too large; raise the limit of the proxy in between")
+    # Anything but a problem document comes from a proxy, and says nothing about the assignment.
+    if not reply.headers.get("content-type", "").startswith("application/problem+json"):
+        raise Unavailable(f"HTTP {status}")
+    detail = reply.json()["detail"]
+    if status in (httpx.codes.NOT_FOUND, httpx.codes.CONFLICT):
+        raise Revoked(detail)
+    if status == httpx.codes.INSUFFICIENT_STORAGE:
+        raise ServiceFull(detail)
+    if status == httpx.codes.UNPROCESSABLE_ENTITY:
+        raise Refused(detail)
+    raise Unavailable(detail)
+
+
+async def _chunks(path: Path) -> AsyncIterator[bytes]:
+    with path.open("rb") as file:
+        while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
+            yield chunk
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"

@@ -1,0 +1,33 @@
+"""What all of a worker's attempts share."""
+
+import asyncio
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from worker.agent.devices import Machine
+from worker.agent.launcher import Launcher
+from worker.agent.link import Link
+
+
+@dataclass
+class Site:
+    machine: Machine
+    link: Link
+    launcher: Launcher
+    scratch_dir: Path
+    datasets_dir: Path
+    cache_dir: Path
+    _device_locks: defaultdict[int, asyncio.Lock] = field(
+        default_factory=lambda: defaultdict(asyncio.Lock)
+    )
+
+    @asynccontextmanager
+    async def holding(self, devices: list[int]) -> AsyncIterator[None]:
+        """After a lapsed lease the service may give out devices whose ranks are not yet dead."""
+        async with AsyncExitStack() as held:
+            for device in sorted(devices):
+                await held.enter_async_context(self._device_locks[device])
+            yield

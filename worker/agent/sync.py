@@ -1,0 +1,141 @@
+"""The worker's main loop: say what is running, then start and stop what the service answers."""
+
+import asyncio
+import logging
+import math
+import time
+
+from trainport.protocol import Assignment, SyncReply, SyncRequest, WorkerOffer
+from worker.agent.attempt import Attempt
+from worker.agent.link import Refused, Unavailable, pauses
+from worker.agent.site import Site
+
+log = logging.getLogger(__name__)
+
+_POLL_SECONDS = 10
+_LEAVE_WITHOUT_SERVICE_SECONDS = 10
+
+
+class Agent:
+    def __init__(self, offer: WorkerOffer, site: Site, exit_when_idle: float | None) -> None:
+        self.leaving = False
+        self._offer = offer
+        self._site = site
+        self._idle_limit = math.inf if exit_when_idle is None else exit_when_idle
+        self._idle_since = time.monotonic()
+        self._attempts: dict[str, Attempt] = {}
+        self._tasks: dict[str, asyncio.Task[None]] = {}
+        self._news = asyncio.Event()
+        self._online = False
+        self._complaint = ""
+
+    def leave(self) -> None:
+        """Checkpoint every job, hand it back, and then let `run` return."""
+        self.leaving = True
+        for attempt in self._attempts.values():
+            attempt.stop()
+        self._news.set()
+
+    async def run(self) -> None:
+        try:
+            await self._poll()
+        finally:
+            for assignment_id in list(self._tasks):
+                self._kill(assignment_id)
+            if self._tasks:
+                await asyncio.wait(self._tasks.values())
+
+    async def _poll(self) -> None:
+        waits, patience_from = pauses(), time.monotonic()
+        while True:
+            last_call = self.leaving and not self._attempts
+            try:
+                reply = await self._sync(wait=self._online and not last_call)
+            except (Unavailable, Refused) as error:
+                self._complain(error)
+                if not self.leaving:
+                    patience_from = time.monotonic()
+                elif last_call or time.monotonic() - patience_from > _LEAVE_WITHOUT_SERVICE_SECONDS:
+                    return
+                await asyncio.sleep(next(waits))
+            else:
+                if last_call:
+                    return
+                waits, patience_from = pauses(), time.monotonic()
+                if reply:
+                    self._obey(reply)
+            if not self.leaving and self._idle_seconds_left() <= 0:
+                log.info("Idle for %g s, so leaving", self._idle_limit)
+                self.leave()
+
+    async def _sync(self, *, wait: bool) -> SyncReply | None:
+        """None if the request went out of date while the service held it."""
+        request = SyncRequest(
+            worker=self._offer,
+            running=list(self._attempts),
+            stopping=[key for key, attempt in self._attempts.items() if attempt.stopping],
+            leaving=self.leaving,
+            wait_seconds=max(0, min(_POLL_SECONDS, self._idle_seconds_left())) if wait else 0,
+        )
+        self._news.clear()
+        call = asyncio.create_task(self._site.link.sync(request))
+        news = asyncio.create_task(self._news.wait())
+        try:
+            await asyncio.wait([call, news], return_when=asyncio.FIRST_COMPLETED)
+            return call.result() if call.done() else None
+        finally:
+            call.cancel()
+            news.cancel()
+
+    def _obey(self, reply: SyncReply) -> None:
+        if not self._online:
+            self._online, self._complaint = True, ""
+            offer = self._offer
+            log.info(
+                "%s is online with %d %s devices", offer.name, len(offer.devices), offer.accelerator
+            )
+        for assignment_id in reply.kill:
+            self._kill(assignment_id)
+        for assignment_id in reply.stop:
+            if attempt := self._attempts.get(assignment_id):
+                attempt.stop()
+        for assignment in reply.run:
+            if not self.leaving and assignment.id not in self._attempts:
+                self._start(assignment)
+
+    def _start(self, assignment: Assignment) -> None:
+        attempt = self._attempts[assignment.id] = Attempt(assignment, self._site, self._share_cores)
+        task = self._tasks[assignment.id] = asyncio.create_task(attempt.run())
+        task.add_done_callback(lambda _: self._forget(assignment.id))
+        self._share_cores()
+
+    def _kill(self, assignment_id: str) -> None:
+        task = self._tasks.get(assignment_id)
+        # A second cancellation would cut short the wait for the ranks' death.
+        if task and not task.cancelling():
+            self._attempts[assignment_id].stopping = True
+            task.cancel()
+
+    def _forget(self, assignment_id: str) -> None:
+        del self._attempts[assignment_id], self._tasks[assignment_id]
+        self._idle_since = time.monotonic()
+        if not self._attempts and (self.leaving or self._idle_limit < _POLL_SECONDS):
+            self._news.set()
+
+    def _share_cores(self) -> None:
+        """The cores go to the attempts that are training, in proportion to their devices."""
+        training = [attempt for attempt in self._attempts.values() if attempt.needs_cores]
+        devices = sum(len(attempt.assignment.devices) for attempt in training)
+        for attempt in training:
+            attempt.use_cores(self._site.machine.cores * len(attempt.assignment.devices) // devices)
+
+    def _idle_seconds_left(self) -> float:
+        if self._attempts:
+            return math.inf
+        return self._idle_since + self._idle_limit - time.monotonic()
+
+    def _complain(self, error: Exception) -> None:
+        self._online = False
+        if str(error) != self._complaint:
+            self._complaint = str(error)
+            log.warning("Cannot sync with %s, and will keep trying: %s", self._site.link.url, error)

@@ -1,0 +1,66 @@
+"""Decides from the ranks' last words and exits how an attempt ended, and who was at fault."""
+
+import signal
+from contextlib import suppress
+from pathlib import Path
+
+from trainport.protocol import Exited, Outcome
+from trainport.resources import JobError
+from worker.messages import Finished
+
+
+def failure(outcome: Outcome, code: str, message: str, rank: int | None = None) -> Finished:
+    error = JobError(code=code, message=message, rank=rank)
+    return Finished(exit=Exited(outcome=outcome, error=error))
+
+
+class Verdict:
+    def __init__(self, ranks: int) -> None:
+        self.decided: Finished | None = None
+        self.echo: Finished | None = None
+        """A rank has lost a peer. This stands only if the peer's own fault never shows."""
+        self._ranks = ranks
+        self._done: dict[int, Finished] = {}
+        self._oom_kills = _count_oom_kills()
+
+    def decide(self, finished: Finished) -> None:
+        self.decided = self.decided or finished
+
+    def hear(self, rank: int, finished: Finished) -> None:
+        if finished.peer_lost:
+            self.echo = self.echo or finished
+        elif finished.exit.error:
+            self.decide(finished)
+        else:
+            self._done[rank] = finished
+            if len(self._done) == self._ranks:
+                self.decide(self._done[0])
+
+    def forget_oom_kills(self) -> None:
+        """The ranks are all alive, so whatever the kernel has killed so far was not one of them."""
+        self._oom_kills = _count_oom_kills()
+
+    def see_exit(self, rank: int, code: int) -> None:
+        """A rank waits to be killed after its last word, so to exit at all is a fault."""
+        if rank in self._done:
+            return
+        if code == -signal.SIGKILL and _count_oom_kills() > self._oom_kills:
+            message = f"The machine ran out of memory, and the kernel killed rank {rank}."
+            self.decide(failure("out_of_memory", "out_of_memory", message, rank))
+        elif code < 0:
+            message = (
+                f"Rank {rank} was ended by signal {-code} ({signal.strsignal(-code)}). "
+                "Its log may say more."
+            )
+            self.decide(failure("crashed", "crashed", message, rank))
+        else:
+            message = f"Rank {rank} exited with code {code} before it had finished. See its log."
+            self.decide(failure("failed", "training_error", message, rank))
+
+
+def _count_oom_kills() -> int:
+    with suppress(OSError):
+        for line in Path("/proc/vmstat").read_text().splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0

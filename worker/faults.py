@@ -1,0 +1,28 @@
+"""The faults that a job can run into, in the agent or in a rank."""
+
+import errno
+import os
+from pathlib import Path
+
+_NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+
+
+class JobFailure(Exception):
+    """The job cannot go on, and the message says what its owner can do about it."""
+
+    def __init__(self, code: str, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class Diverged(Exception):
+    """A loss or a weight is no longer finite."""
+
+
+def is_disk_full(error: BaseException) -> bool:
+    # By text, since safetensors and torch pass on the system's words but not its number.
+    return any(words in str(error) for words in _NO_ROOM)
+
+
+def disk_full_message(folder: Path) -> str:
+    return f"The worker's disk is full at {folder}. Free some space there, then resume the job."

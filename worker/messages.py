@@ -1,0 +1,70 @@
+"""What the agent and a rank say to each other, as lines of JSON over a socket."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from trainport.protocol import EpochEnded, Exited, Progressed, Started, Warned
+from trainport.spec import Accelerator, ResolvedSpec, Strategy
+
+
+class RankOrder(BaseModel):
+    """The first line that a rank reads."""
+
+    job_id: str
+    spec: ResolvedSpec
+    strategy: Strategy
+    accelerator: Accelerator
+    devices: int
+    rank: int
+    threads: int
+    checkpoint: Path | None
+    scratch_dir: Path
+    datasets_dir: Path
+    cache_dir: Path
+
+    @property
+    def world_size(self) -> int:
+        return self.devices if self.strategy == "ddp" else 1
+
+
+class Control(BaseModel):
+    """Every later line."""
+
+    threads: int
+    stop: bool
+
+
+class Beat(BaseModel):
+    """The rank is alive. While it is `busy`, silence is no stall."""
+
+    type: Literal["beat"] = "beat"
+    busy: bool = False
+
+
+class CheckpointWritten(BaseModel):
+    type: Literal["checkpoint"] = "checkpoint"
+    path: Path
+    epoch: int
+    step: int
+
+
+class Finished(BaseModel):
+    """A rank's last word. Rank 0 speaks for the job, the others only for their own part."""
+
+    type: Literal["finished"] = "finished"
+    exit: Exited
+    artifacts: list[Path] = []
+    peer_lost: bool = False
+    """The error is only the echo of another rank's."""
+
+
+RankMessage = Started | EpochEnded | Progressed | Warned | Beat | CheckpointWritten | Finished
+RANK_MESSAGE: TypeAdapter[RankMessage] = TypeAdapter(
+    Annotated[RankMessage, Field(discriminator="type")]
+)
+
+
+def encode(message: BaseModel) -> bytes:
+    return message.model_dump_json().encode() + b"\n"

@@ -1,0 +1,20 @@
+"""The networks. A model's name is its module's name, and the module has a `build(card)`."""
+
+import importlib
+import pkgutil
+
+from torch import nn
+
+from worker.card import Card
+
+_MODULES = {
+    module.name: importlib.import_module(f"{__name__}.{module.name}")
+    for module in pkgutil.iter_modules(__path__)
+}
+
+
+def build_model(card: Card) -> nn.Module:
+    """The plain model, with fresh weights drawn from torch's global generator."""
+    module = _MODULES.get(card.model.name, _MODULES["torchvision_classifier"])
+    model: nn.Module = module.build(card)
+    return model

@@ -1,0 +1,16 @@
+import math
+
+from torch import Tensor, nn
+
+from worker.card import Card
+
+
+class FlatLinear(nn.Linear):
+    """Its weights load into a plain `nn.Linear`."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        return super().forward(input.flatten(1))
+
+
+def build(card: Card) -> nn.Module:
+    return FlatLinear(math.prod(card.inputs.shape), card.outputs)

@@ -1,0 +1,49 @@
+"""Imports torch once, then forks a keeper for each launch, so that no job waits for an import.
+
+It must only import. Running as much as one optimizer step would wake CUDA or start threads, and
+neither survives a fork. That is also why this is not multiprocessing's fork server, which hides a
+failed preload and cannot put a subreaper above its children.
+"""
+
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+
+from worker.processes.keeper import keep
+from worker.processes.launch import MAX_PROCESSES, Launch, exit_after
+
+PRELOAD = [
+    "worker.training.rank",
+    # torch imports these on first use, which for the first takes seconds.
+    "torch._dynamo",
+]
+
+
+def serve(agent: socket.socket) -> None:
+    # A signal to the whole service unit is the agent's to act on. This process ends with its pipe.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    for module in PRELOAD:
+        importlib.import_module(module)
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    # A collection in a fork would write to every object's page, and so copy them all.
+    gc.freeze()
+    agent.send(sys.modules["torch"].__version__.encode())
+    while True:
+        request, descriptors, _, _ = socket.recv_fds(agent, 2**20, 1 + 2 * MAX_PROCESSES)
+        if not request:
+            return
+        if os.fork() == 0:
+            agent.close()
+            with exit_after():
+                keep(Launch.model_validate_json(request), descriptors)
+        for descriptor in descriptors:
+            os.close(descriptor)
+
+
+if __name__ == "__main__":
+    with exit_after():
+        serve(socket.socket(fileno=int(sys.argv[1])))

@@ -1,0 +1,116 @@
+"""torchvision's datasets: downloaded and decoded once per worker, then memory-mapped."""
+
+import hashlib
+import shutil
+import socket
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torchvision
+from filelock import FileLock
+from torch import Tensor
+
+from trainport.catalogue import IMAGE_SETS
+from trainport.files import atomic
+from worker.card import ImageInputs, Label
+from worker.faults import JobFailure, is_disk_full
+from worker.messages import RankOrder
+from worker.models.torchvision_classifier import needs_rgb
+from worker.tasks.pixels import PixelSource
+from worker.tasks.split import split_rows
+from worker.tasks.task import Subset, Task, make_card
+from worker.training.hardware import Hardware
+
+_CACHE_VERSION = 1
+_SILENT_SERVER_SECONDS = 60
+_ROWS_FOR_STATISTICS = 10_000
+
+
+def load(order: RankOrder, hardware: Hardware) -> Task:
+    spec, dataset = order.spec, order.spec.dataset
+    name = str(dataset.name)
+    folder = _decoded(name, order.datasets_dir, order.cache_dir)
+    mean, std = np.load(folder / "statistics.npy").tolist()
+    if len(mean) == 1 and needs_rgb(spec.model.name):
+        mean, std = mean * 3, std * 3
+    size = dataset.image_size or IMAGE_SETS[name].image_size
+    inputs = ImageInputs(channels=len(mean), size=size, mean=mean, std=std)
+
+    def source(part: str) -> PixelSource:
+        pixels, labels = (_mapped(folder / f"{part}-{what}.npy") for what in ("pixels", "labels"))
+        # A mirrored digit is not that digit.
+        augmented, mirror = bool(dataset.augment), name != "mnist"
+        return PixelSource(pixels, labels, inputs, hardware, augmented=augmented, mirror=mirror)
+
+    training = source("train")
+    train_rows, validation_rows = split_rows(training.targets, spec)
+    validation = Subset(training, validation_rows) if len(validation_rows) else None
+    if dataset.validation == "held_out":
+        test = source("test")
+        validation = Subset(test, torch.arange(len(test.targets)))
+    classes: list[Label] = list(range(IMAGE_SETS[name].classes))
+    return Task(make_card(spec, inputs, classes), Subset(training, train_rows), validation)
+
+
+def _mapped(path: Path) -> Tensor:
+    # Copy-on-write, only because torch has no read-only tensors. The ranks share the pages.
+    return torch.from_numpy(np.load(path, mmap_mode="c"))
+
+
+def _decoded(name: str, root: Path, cache_dir: Path) -> Path:
+    origin = hashlib.sha256(bytes(root)).hexdigest()[:12]
+    folder = cache_dir / "image-sets" / f"{name}-{origin}-v{_CACHE_VERSION}"
+    # Written last, so it also marks the folder as whole.
+    statistics = folder / "statistics.npy"
+    if not statistics.exists():
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(f"{folder}.lock"):
+            if not statistics.exists():
+                shutil.rmtree(folder, ignore_errors=True)
+                folder.mkdir()
+                _decode(name, root, folder)
+    return folder
+
+
+def _decode(name: str, root: Path, folder: Path) -> None:
+    for part in ("test", "train"):
+        dataset = _fetch(name, root, train=part == "train")
+        pixels = np.asarray(dataset.data)
+        pixels = np.ascontiguousarray(pixels.reshape(*pixels.shape[:3], -1))
+        _save(folder / f"{part}-pixels.npy", pixels)
+        _save(folder / f"{part}-labels.npy", np.asarray(dataset.targets, dtype=np.int64))
+    sample = pixels[:_ROWS_FOR_STATISTICS].reshape(-1, pixels.shape[-1]) / 255
+    _save(folder / "statistics.npy", np.stack([sample.mean(0), sample.std(0)]).round(4))
+
+
+def _save(path: Path, array: np.ndarray) -> None:
+    with atomic(path) as partial, partial.open("wb") as file:
+        np.save(file, array)
+
+
+def _fetch(name: str, root: Path, *, train: bool) -> Any:
+    dataset_class = getattr(torchvision.datasets, IMAGE_SETS[name].torchvision_class)
+    # A download is exempt from the stall limit, and torchvision sets no timeout of its own.
+    socket.setdefaulttimeout(_SILENT_SERVER_SECONDS)
+    try:
+        return dataset_class(root, train=train, download=True)
+    except Exception as error:
+        if is_disk_full(error) or isinstance(error, MemoryError):
+            raise
+        raise JobFailure(
+            "dataset_unavailable",
+            f"The worker could not read or download {name}. {_where_to_put(dataset_class, root)}, "
+            "or start the worker with --datasets-dir at a torchvision root that has them. "
+            f"Then resume the job. The cause: {' '.join(str(error).split())}",
+        ) from error
+    finally:
+        socket.setdefaulttimeout(None)
+
+
+def _where_to_put(dataset_class: Any, root: Path) -> str:
+    if issubclass(dataset_class, torchvision.datasets.MNIST):
+        files = ", ".join(name.removesuffix(".gz") for name, _ in dataset_class.resources)
+        return f"Put its unpacked files ({files}) in {root / dataset_class.__name__ / 'raw'}"
+    return f"Put {dataset_class.filename}, from {dataset_class.url}, in {root}"

@@ -1,0 +1,113 @@
+"""The losses, as sums over rows, so that pieces of any size add up to the whole batch's."""
+
+from abc import ABC, abstractmethod
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainport.spec import ResolvedLoss
+from worker.tasks.metrics import classification_metrics, regression_metrics
+from worker.tasks.task import Task
+from worker.training.hardware import Hardware
+
+
+class Objective(ABC):
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @abstractmethod
+    def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def summarize(self, outputs: Tensor) -> Tensor:
+        """The one number for each row that the metrics need."""
+
+    @abstractmethod
+    def metrics(self, summaries: Tensor, targets: Tensor) -> dict[str, float]: ...
+
+    def weight(self, targets: Tensor, rows: Tensor) -> float:
+        """What the loss sum of these rows is divided by. It needs only the CPU."""
+        return len(rows)
+
+
+class Regression(Objective):
+    def __init__(self, name: str, device: torch.device) -> None:
+        super().__init__(device)
+        self._name = name
+
+    def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        # `view_as` and not broadcasting, which would compare every output with every target.
+        outputs = outputs.view_as(targets)
+        if self._name == "huber":
+            return F.huber_loss(outputs, targets, reduction="sum")
+        loss = F.l1_loss if self._name == "l1" else F.mse_loss
+        return loss(outputs, targets, reduction="sum")
+
+    def summarize(self, outputs: Tensor) -> Tensor:
+        return outputs.flatten()
+
+    def metrics(self, summaries: Tensor, targets: Tensor) -> dict[str, float]:
+        return regression_metrics(summaries, targets)
+
+
+class BinaryCrossEntropy(Objective):
+    def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        logits = outputs.view_as(targets)
+        return F.binary_cross_entropy_with_logits(logits, targets.float(), reduction="sum")
+
+    def summarize(self, outputs: Tensor) -> Tensor:
+        return outputs.flatten()
+
+    def metrics(self, summaries: Tensor, targets: Tensor) -> dict[str, float]:
+        return classification_metrics(summaries, targets, classes=2)
+
+
+class CrossEntropy(Objective):
+    def __init__(
+        self, classes: int, weights: Tensor | None, smoothing: float, device: torch.device
+    ) -> None:
+        super().__init__(device)
+        self._classes = classes
+        self._cpu_weights = weights
+        self._weights = None if weights is None else weights.to(device)
+        self._smoothing = smoothing
+
+    def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(
+            outputs, targets, self._weights, reduction="sum", label_smoothing=self._smoothing
+        )
+
+    def summarize(self, outputs: Tensor) -> Tensor:
+        if self._classes == 2:
+            return outputs.select(1, 1) - outputs.select(1, 0)
+        return outputs.argmax(1)
+
+    def metrics(self, summaries: Tensor, targets: Tensor) -> dict[str, float]:
+        return classification_metrics(summaries, targets, self._classes)
+
+    def weight(self, targets: Tensor, rows: Tensor) -> float:
+        if self._cpu_weights is None:
+            return len(rows)
+        return self._cpu_weights[targets[rows]].sum(dtype=torch.float64).item()
+
+
+def build_objective(loss: ResolvedLoss, task: Task, hardware: Hardware) -> Objective:
+    if loss.name == "cross_entropy":
+        weights, smoothing = _class_weights(loss, task), loss.label_smoothing or 0.0
+        return CrossEntropy(task.card.outputs, weights, smoothing, hardware.device)
+    if loss.name == "binary_cross_entropy":
+        return BinaryCrossEntropy(hardware.device)
+    return Regression(loss.name, hardware.device)
+
+
+def _class_weights(loss: ResolvedLoss, task: Task) -> Tensor | None:
+    weights, classes = loss.class_weights, task.card.classes or []
+    if weights is None:
+        return None
+    if weights == "balanced":
+        counts = task.train.source.targets[task.train.rows].bincount(minlength=len(classes))
+        return len(task.train.rows) / (len(classes) * counts.clamp(min=1))
+    if isinstance(weights, dict):
+        return torch.tensor([weights.get(str(label), 1.0) for label in classes])
+    return torch.tensor(weights)

@@ -1,0 +1,1 @@
+"""What runs in a rank: one training loop for every strategy."""

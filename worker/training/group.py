@@ -1,0 +1,27 @@
+"""A job's ranks, as one of them sees it. Every rank must make the same calls, in one order."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch.distributed as dist
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class RankGroup:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def is_leader(self) -> bool:
+        return self.rank == 0
+
+    def sum_(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def copy_from_leader_(self, tensors: Iterable[Tensor]) -> None:
+        if self.size > 1:
+            for tensor in tensors:
+                dist.broadcast(tensor, src=0)

@@ -1,0 +1,134 @@
+"""Computes one batch's gradient under `single`, `dp` or `ddp`, with the same result under each."""
+
+import math
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from trainport.spec import ResolvedSpec, Strategy
+from worker.tasks.objectives import Objective
+from worker.tasks.task import Source
+from worker.training.batch_norm import BatchNorms
+from worker.training.exact_sum import ExactGradientSum
+from worker.training.group import RankGroup
+from worker.training.hardware import Hardware
+from worker.training.seeds import derive_seed
+
+_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+class WithPrecision(nn.Module):
+    """Enters autocast inside the forward pass, since replica threads do not inherit its type."""
+
+    def __init__(self, model: nn.Module, device_type: str, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.model = model
+        self._device_type = device_type
+        self._dtype = dtype
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        with torch.autocast(self._device_type, self._dtype):
+            outputs: Tensor = self.model(*inputs)
+        return outputs.float()
+
+
+def cut(rows: Tensor, piece_size: int) -> tuple[Tensor, ...]:
+    """The fewest pieces of at most `piece_size` rows, as even as can be, the larger ones first."""
+    return rows.tensor_split(math.ceil(len(rows) / piece_size))
+
+
+class ParallelModel:
+    def __init__(
+        self,
+        model: nn.Module,
+        spec: ResolvedSpec,
+        strategy: Strategy,
+        devices: int,
+        hardware: Hardware,
+        group: RankGroup,
+    ) -> None:
+        self.plain = model
+        self.piece_size = spec.micro_batch_size or spec.batch_size
+        self._seed = spec.seed
+        self._hardware = hardware
+        self._group = group
+        self._replicas = devices if strategy == "dp" else 1
+
+        hardware.place(model, replicated=strategy == "dp")
+        module = model
+        if spec.precision in _HALF_TYPES:
+            module = WithPrecision(module, hardware.device.type, _HALF_TYPES[spec.precision])
+        if spec.compile:
+            module.compile()
+        if strategy == "dp":
+            module = hardware.replicate(module, devices, spec.parallel.dp_api)
+        self._local = module
+        self._batch_norms = BatchNorms(module)
+        self._exact_sum = ExactGradientSum(model, group) if spec.deterministic else None
+        self._ddp: DistributedDataParallel | None = None
+        if strategy == "ddp" and not spec.deterministic:
+            self._ddp = hardware.distribute(module)
+
+    def train(self) -> None:
+        self._local.train()
+
+    def eval(self) -> None:
+        """Every rank must enter."""
+        self._group.copy_from_leader_(self.plain.buffers())
+        self._local.eval()
+
+    def predict(self, inputs: tuple[Tensor, ...]) -> Tensor:
+        outputs: Tensor = self._local(*inputs)
+        return outputs
+
+    def backward(
+        self,
+        source: Source,
+        batch: Tensor,
+        step: int,
+        objective: Objective,
+        scale: Callable[[Tensor], Tensor],
+    ) -> tuple[Tensor | float, float]:
+        """Leave the gradient of the batch's mean loss in the model. Every rank must enter.
+
+        Returns the sum of this rank's losses, and the weight of the whole batch.
+        """
+        pieces = cut(batch, self.piece_size)
+        weight = objective.weight(source.targets, batch)
+        # DDP divides the sum of the ranks' gradients by their number.
+        factor = (self._group.size if self._ddp else 1) / weight
+        # Piece 0 goes last, so that no other piece sees its update of the running statistics.
+        mine = [(index, factor) for index in range(self._group.rank, len(pieces), self._group.size)]
+        mine.reverse()
+        if self._ddp and not mine:
+            # DDP's exchange needs a backward pass from everyone.
+            mine = [(0, 0.0)]
+
+        single_rows = self._batch_norms and self._leaves_a_single_row(pieces)
+        if single_rows:
+            self._group.copy_from_leader_(self.plain.buffers())
+        local_loss: Tensor | float = 0.0
+        with self._batch_norms.allowing_single_rows() if single_rows else nullcontext():
+            for index, factor in mine:
+                is_last = index == mine[-1][0]
+                self._hardware.seed(derive_seed(self._seed, "piece", step, index))
+                self._batch_norms.track(index == 0 and self._group.is_leader)
+                with self._ddp.no_sync() if self._ddp and not is_last else nullcontext():
+                    inputs, targets = source.load(pieces[index], training=True)
+                    loss = objective.loss_sum((self._ddp or self._local)(*inputs), targets)
+                    scale(loss * factor).backward()
+                if self._exact_sum:
+                    self._exact_sum.take_piece()
+                if factor:
+                    local_loss = loss.detach().double() + local_loss
+        if self._exact_sum:
+            self._exact_sum.finish()
+        return local_loss, weight
+
+    def _leaves_a_single_row(self, pieces: tuple[Tensor, ...]) -> bool:
+        """Whether a piece has one row, or will have once `dp` has cut it again with `chunk`."""
+        sizes = {len(pieces[0]), len(pieces[-1])}
+        return any((size - 1) % math.ceil(size / self._replicas) == 0 for size in sizes)

@@ -1,0 +1,157 @@
+"""One rank, from its order to its last word."""
+
+import math
+import socket
+import traceback
+import warnings
+from typing import Any
+
+import torch
+from torch._dynamo.callback import on_compile_end, on_compile_start
+
+from trainport.protocol import Exited
+from trainport.resources import JobError
+from worker.channel import Channel
+from worker.faults import Diverged
+from worker.messages import Beat, Finished, RankOrder
+from worker.models import build_model
+from worker.tasks import load_task
+from worker.tasks.objectives import build_objective
+from worker.training.check_in import CheckIn
+from worker.training.checkpoint import Checkpoint
+from worker.training.failures import explain
+from worker.training.group import RankGroup
+from worker.training.hardware import CudaHardware, Hardware
+from worker.training.loop import Loop, Stopped
+from worker.training.parallel import ParallelModel
+from worker.training.reporter import Reporter
+from worker.training.saver import Saver
+from worker.training.state import RunState
+from worker.training.updater import Updater
+
+
+def main(agent: socket.socket) -> None:
+    channel = Channel(agent)
+    order = RankOrder.model_validate_json(channel.read_line())
+    loop = None
+    try:
+        loop = _prepare(order, channel)
+        finished = _train(loop, channel)
+    except BaseException as error:
+        traceback.print_exc()
+        finished = explain(error, order.rank, order.scratch_dir, training=loop is not None)
+    channel.finish(finished)
+
+
+def _prepare(order: RankOrder, channel: Channel) -> Loop:
+    spec = order.spec
+    hardware = _set_up(order, channel)
+    with channel.busy():
+        task = load_task(order, hardware, channel.warn)
+        hardware.seed(spec.seed)
+        model = build_model(task.card)
+    group = RankGroup(order.rank, order.world_size)
+    if order.strategy == "ddp":
+        hardware.join_group(order.scratch_dir / "rendezvous", group.rank, group.size)
+    parallel = ParallelModel(model, spec, order.strategy, order.devices, hardware, group)
+    updater = Updater(model, spec, hardware.device.type)
+    card = task.card.model_copy(update={"job_id": order.job_id, "spec": spec.model_dump()})
+    saver = Saver(model, updater, card, order.scratch_dir, channel)
+    state = RunState(epochs=spec.epochs)
+    if order.checkpoint:
+        with channel.busy():
+            checkpoint = Checkpoint.read(order.checkpoint)
+            saver.restore(checkpoint)
+        state = checkpoint.state
+        state.aim_for(spec.epochs, spec.early_stopping)
+    print(
+        f"{spec.model.name}, {sum(weights.numel() for weights in model.parameters()):,} "
+        f"parameters, {len(task.train.rows):,} rows: {order.strategy} on {hardware.device} in "
+        f"{spec.precision}, pieces of up to {parallel.piece_size} rows, from step {state.step}"
+    )
+    return Loop(
+        spec=spec,
+        task=task,
+        objective=build_objective(spec.loss, task, hardware),
+        model=parallel,
+        updater=updater,
+        group=group,
+        check_in=CheckIn(channel, group, follow_threads=not spec.deterministic),
+        state=state,
+        saver=saver,
+        reporter=Reporter(channel, state, math.ceil(len(task.train.rows) / spec.batch_size)),
+    )
+
+
+def _set_up(order: RankOrder, channel: Channel) -> Hardware:
+    deterministic = order.spec.deterministic
+    torch.set_num_threads(1 if deterministic else order.threads)
+    hardware = CudaHardware(order.rank, channel.warn) if order.accelerator == "cuda" else Hardware()
+    hardware.configure(deterministic=deterministic)
+    if deterministic:
+        _use_deterministic_kernels(channel)
+    if order.spec.compile:
+        on_compile_start(lambda _: channel.send(Beat(busy=True)))
+        on_compile_end(lambda _: channel.send(Beat()))
+    return hardware
+
+
+def _use_deterministic_kernels(channel: Channel) -> None:
+    """Where torch has none, the job's owner hears of it, and the job goes on."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    show = warnings.showwarning
+
+    def forward(message: Warning | str, *details: Any) -> None:
+        kernel, found, _ = str(message).partition(" does not have a deterministic implementation")
+        if found:
+            channel.warn(
+                "not_deterministic",
+                f"torch has no deterministic {kernel}, so this model's weights may differ from "
+                "run to run. A model without that operation repeats exactly.",
+            )
+        show(message, *details)
+
+    warnings.showwarning = forward  # type: ignore[assignment]
+
+
+def _train(loop: Loop, channel: Channel) -> Finished:
+    if loop.group.is_leader:
+        loop.reporter.started()
+    exited = Exited(outcome="succeeded")
+    try:
+        loop.run()
+    except Stopped:
+        exited = Exited(outcome="stopped")
+    except Diverged:
+        exited = _diverged(loop)
+    if not loop.group.is_leader:
+        return Finished(exit=Exited(outcome="succeeded"))
+    with channel.busy():
+        return _wrap_up(loop, exited)
+
+
+def _wrap_up(loop: Loop, exited: Exited) -> Finished:
+    state, stopping = loop.state, loop.spec.early_stopping
+    if exited.outcome == "stopped":
+        loop.reporter.progressed(force=True)
+    elif stopping and exited.outcome == "succeeded" and state.epochs_done < state.epochs:
+        reason = (
+            f"Stopped early: {stopping.metric} has not improved for {stopping.patience} epochs."
+        )
+        exited = Exited(outcome="succeeded", reason=reason)
+    if exited.error is None:
+        try:
+            loop.saver.save_checkpoint(state)
+        except Diverged:
+            exited = _diverged(loop)
+    artifacts = loop.saver.save_artifacts(state, with_last=exited.error is None)
+    return Finished(exit=exited, artifacts=artifacts)
+
+
+def _diverged(loop: Loop) -> Exited:
+    message = (
+        f"The loss or the weights were no longer finite by step {loop.state.step}. "
+        "Lower optimizer.lr, or set max_grad_norm or schedule.warmup_steps."
+    )
+    return Exited(outcome="failed", error=JobError(code="diverged", message=message))

@@ -1,0 +1,32 @@
+"""The learning rate as a pure function of the step, so that a resume has no state to restore."""
+
+import math
+
+from trainport.spec import ResolvedSpec
+
+# The shape of torch's OneCycleLR with its defaults.
+_ONE_CYCLE_RISE = 0.3
+_ONE_CYCLE_START = 1 / 25
+_ONE_CYCLE_END = _ONE_CYCLE_START / 1e4
+
+
+def learning_rate(spec: ResolvedSpec, step: int, steps_per_epoch: int) -> float:
+    """The rate of step `step`, counted from 0."""
+    schedule, peak = spec.schedule, spec.optimizer.lr
+    steps, warmup = spec.epochs * steps_per_epoch, schedule.warmup_steps
+    if schedule.name == "one_cycle":
+        top = (warmup or _ONE_CYCLE_RISE * steps) - 1
+        if step < top:
+            return peak * _ease(_ONE_CYCLE_START, 1, step / top)
+        return peak * _ease(1, _ONE_CYCLE_END, (step - top) / max(steps - 1 - top, 1))
+    if step < warmup:
+        return peak * (step + 1) / warmup
+    if schedule.name == "cosine":
+        return peak * _ease(1, 0, (step - warmup) / (steps - warmup))
+    if schedule.gamma and schedule.step_epochs:
+        return peak * schedule.gamma ** (step // steps_per_epoch // schedule.step_epochs)
+    return peak
+
+
+def _ease(start: float, end: float, share: float) -> float:
+    return end + (start - end) * (1 + math.cos(math.pi * share)) / 2
