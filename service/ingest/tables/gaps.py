@@ -1,0 +1,18 @@
+"""The ways in which people and programs write that a value is missing."""
+
+_FROM_PROGRAMS = (
+    *("NA", "N/A", "n/a", "NaN", "nan", "null", "NULL", "<NA>", "NaT", "\\N", "?"),
+    *("#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"),
+)
+_FROM_PEOPLE = (
+    *("na", "n/a", "n.a.", "n.a", "nan", "-nan", "null", "none", "nil", "missing", "unknown"),
+    *("undefined", "-", "--", "---", "\u2013", "\u2014", ".", "..", "...", "??", "无", "缺失"),
+)
+
+CATEGORY_GAP_WORDS = frozenset(_FROM_PROGRAMS)
+"""Gaps among categories, where `None` or `unknown` is more likely an answer."""
+
+GAP_WORDS = CATEGORY_GAP_WORDS | {
+    spelling for word in _FROM_PEOPLE for spelling in (word, word.upper(), word.title())
+}
+"""Gaps among numbers or dates."""
