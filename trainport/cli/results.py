@@ -8,7 +8,9 @@ import typer
 
 from trainport.cli.options import JobId, Json, Url, flag
 from trainport.cli.output import Failure, harmless, out, print_json, say
+from trainport.cli.watching import command_for
 from trainport.client import Client
+from trainport.resources import ENDED
 from trainport.settings import DEFAULT_URL
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -74,6 +76,10 @@ def download(
 def delete(job_id: JobId, as_json: Json = False, url: Url = DEFAULT_URL) -> None:
     """Remove an ended job, with its logs, checkpoints and artifacts."""
     with Client(url) as client:
+        job = client.job(job_id)
+        if job.status not in ENDED:
+            cancel = command_for(client, "cancel", job.id)
+            raise Failure(f"{job.id} is {job.status}. End it first: {cancel}")
         client.delete(job_id)
     if as_json:
         print_json({"id": job_id, "deleted": True})

@@ -14,6 +14,8 @@ FieldPath = tuple[str, ...]
 Lines = dict[FieldPath, int]
 
 _TOO_DEEP = f"This is nested more than {MAX_DEPTH} deep, which no spec is."
+_JSON_ADVICE = "JSON takes straight double quotes, no comments and no comma before a bracket."
+_YAML_ADVICE = "Check the colons, the quotes and the indentation, which takes spaces, not tabs."
 _JSON_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?|[][{},\n]')
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 # As in YAML 1.2. PyYAML follows 1.1, where 1e-3 is text, `no` is false, 010 is 8 and 1:30 is 90.
@@ -36,7 +38,7 @@ def parse_json(text: str) -> tuple[Any, Lines]:
     try:
         values = json.loads(text)
     except json.JSONDecodeError as error:
-        advice = "JSON takes straight double quotes, no comments and no comma before a bracket."
+        advice = _pasting_advice(text, error.lineno) or _JSON_ADVICE
         message = f"{error.msg.removesuffix(' at')} at column {error.colno}. {advice}"
         raise SyntaxProblem(error.lineno, message) from error
     except RecursionError as error:
@@ -50,7 +52,7 @@ def parse_yaml(text: str) -> tuple[Any, Lines]:
     try:
         documents = list(yaml.compose_all(text, _BoundedLoader))
     except yaml.MarkedYAMLError as error:
-        raise _restated(error) from error
+        raise _restated(error, text) from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise SyntaxProblem(line, "There is a control character here. Remove it.") from error
@@ -164,14 +166,24 @@ def _scalar(text: str) -> Any:
     return float(text) if _FLOAT.fullmatch(text) else text
 
 
-def _restated(error: yaml.MarkedYAMLError) -> SyntaxProblem:
+def _restated(error: yaml.MarkedYAMLError, text: str) -> SyntaxProblem:
     mark = error.problem_mark or error.context_mark
+    line = mark.line + 1 if mark else 1
     message = f"Not valid YAML: {error.problem}"
     if error.context and error.context_mark:
         message += f" ({error.context}, from line {error.context_mark.line + 1})"
-    tabs = "'\\t'" in message
-    advice = "Use spaces, not tabs." if tabs else "Check the indentation, colons and quotes."
-    return SyntaxProblem(mark.line + 1 if mark else 1, f"{message}. {advice}")
+    return SyntaxProblem(line, f"{message}. {_pasting_advice(text, line) or _YAML_ADVICE}")
+
+
+def _pasting_advice(text: str, line: int) -> str | None:
+    """What a web page or a chat has left on this line, or on the one before, that breaks it."""
+    for number, content in enumerate(text.split("\n")[:line], start=1):
+        if number >= line - 1:
+            if content.startswith("```"):
+                return "Remove the ``` lines around the spec."
+            if re.search("[\u00a0\u2000-\u200b\u202f\u3000]", content):
+                return f"Line {number} has a no-break or other special space. Type a plain one."
+    return None
 
 
 def _line(node: yaml.Node) -> int:

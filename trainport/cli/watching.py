@@ -79,6 +79,7 @@ class _Display:
         self._task = bar.add_task(job.status, total=None, eta="")
         self._headers: list[str] = []
         self._status = job.status
+        self._last_reason: str | None = None
         self._closed = threading.Event()
 
     def __enter__(self) -> Self:
@@ -101,15 +102,13 @@ class _Display:
 
     def _show_queue_reasons(self) -> None:
         """What a job waits for changes with the rest of the queue, and makes no event."""
-        shown = None
         while not self._closed.wait(QUEUE_POLL_SECONDS):
             if self._status != "queued":
                 continue
             with suppress(TrainportError, RuntimeError):  # The latter: the client was just closed.
                 job = self._client.job(self._job.id)
-                if job.status == "queued" and job.status_reason not in (None, shown):
-                    shown = job.status_reason
-                    self._say_status("queued", shown)
+                if job.status == "queued" and job.status_reason not in (None, self._last_reason):
+                    self._say_status("queued", job.status_reason)
 
     def _show_status(self, event: StatusEvent) -> None:
         self._status = event.data.status
@@ -124,6 +123,7 @@ class _Display:
                     self._say_status("running", views.describe_placement(attempt.placement))
 
     def _say_status(self, status: str, reason: str | None) -> None:
+        self._last_reason = reason
         self._say(views.with_reason(status, reason), views.STATUS_STYLES[status])
 
     def _show_epoch(self, epoch: Epoch) -> None:

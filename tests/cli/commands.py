@@ -1,0 +1,55 @@
+"""Running the `trainport` command as a user would."""
+
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from tests.support.cluster import clean_environment, wait_until
+
+BIN = Path(sys.executable).parent
+ROOT = Path(__file__).parents[2]
+
+
+def run(*arguments, env=None, expect=0, **options):
+    result = subprocess.run(
+        [BIN / "trainport", *map(str, arguments)],
+        env=clean_environment() | (env or {}),
+        capture_output=True,
+        text=True,
+        **options,
+    )
+    assert result.returncode == expect, result.stdout + result.stderr
+    return result
+
+
+@contextmanager
+def started(*arguments, log, env=None, **options):
+    """The command in the background, leading a process group as it would in a terminal."""
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [BIN / "trainport", *map(str, arguments)],
+            env=clean_environment() | (env or {}),
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,
+            **options,
+        )
+
+    def says(text):
+        def found():
+            exited = process.poll() is not None
+            written = log.read_text()
+            assert text in written or not exited, written
+            return text in written
+
+        wait_until(found, repr(text), timeout=120)
+        return log.read_text()
+
+    process.says = says
+    try:
+        yield process
+    finally:
+        process.kill()
+        process.wait()

@@ -1,0 +1,98 @@
+import inspect
+import os
+import re
+import signal
+import socket
+
+import psutil
+import pytest
+
+from tests.cli.commands import run, started
+from tests.support.cluster import ENDLESS_JOB, is_alive, wait_until
+from trainport import Client
+from trainport.cli import programs
+from trainport.settings import ServiceSettings, WorkerSettings
+
+
+@pytest.fixture
+def up(tmp_path):
+    """Starts `trainport up` in a folder whose own `service` and `worker` must not be run."""
+    (tmp_path / "worker.py").write_text("raise SystemExit('shadowed')")
+    (tmp_path / "service").mkdir()
+    (tmp_path / "service" / "__init__.py").write_text("raise SystemExit('shadowed')")
+    flags = ["--port", 0, "--data-dir", "data", "--cpu-devices", 2]
+    environment = {"PYTHONPATH": ".:", "TRAINPORT_NAME": "by-variable", "TRAINPORT_PORT": "unused"}
+    with started("up", *flags, log=tmp_path / "up.log", env=environment, cwd=tmp_path) as process:
+        yield process
+
+
+def both_children(up):
+    def by_name():
+        children = {child.cmdline()[-1]: child for child in psutil.Process(up.pid).children()}
+        return "worker" in children and children
+
+    return wait_until(by_name, "the worker's process")
+
+
+def test_each_setting_is_a_flag_and_each_flag_a_setting():
+    def flags(command):
+        return inspect.signature(command).parameters.keys() - {"context"}
+
+    service, worker = ServiceSettings.model_fields.keys(), WorkerSettings.model_fields.keys()
+    assert flags(programs.serve) == service
+    assert flags(programs.worker) == worker
+    assert flags(programs.up) == (service | worker) - {"url"}
+
+
+def test_a_bad_setting_is_named_before_anything_starts(tmp_path):
+    flags = ["--data-dir", tmp_path / "data", "--port", 0, "--gpus", "0 1"]
+    result = run("up", *flags, env={"TRAINPORT_CPU_DEVICES": "0"}, expect=2)
+    assert re.search(r"--gpus .* such as 0,1", result.stderr)
+    assert re.search(r"TRAINPORT_CPU_DEVICES.* '0'", result.stderr)
+    assert not (tmp_path / "data").exists()
+
+
+def test_ctrl_c_checkpoints_the_jobs_before_the_service_stops(up, tmp_path):
+    url = re.search(r"API: +(\S+)", up.says("/docs"))[1]
+    with Client(url) as client:
+        assert [(w.name, len(w.devices)) for w in client.workers()] == [("by-variable", 2)]
+        job_id = client.submit(ENDLESS_JOB).id
+        wait_until(lambda: client.job(job_id).progress.step, "the first steps")
+    family = psutil.Process(up.pid).children(recursive=True)
+
+    os.killpg(up.pid, signal.SIGINT)
+    assert up.wait() == 0, up.says("")
+    wait_until(lambda: not any(map(is_alive, family)), "every process to end")
+
+    flags = ["--port", 0, "--data-dir", "data"]
+    with started("serve", *flags, log=tmp_path / "serve.log", cwd=tmp_path) as serve:
+        with Client(re.search(r"listening on (\S+)", serve.says("listening on"))[1]) as client:
+            job = client.job(job_id)
+        serve.terminate()
+        assert serve.wait() == 0
+    assert (job.status, job.attempts[-1].end_reason) == ("queued", "worker_stopped")
+    assert job.checkpoint.step > 0
+
+
+def test_killing_up_leaves_no_process(up):
+    both_children(up)
+    family = psutil.Process(up.pid).children(recursive=True)
+    up.kill()
+    wait_until(lambda: not any(map(is_alive, family)), "every process to end")
+
+
+@pytest.mark.parametrize("victim", ["service", "worker"])
+def test_up_fails_and_stops_the_other_when_one_dies(up, victim):
+    children = both_children(up)
+    children[victim].kill()
+    assert up.wait() == 1
+    up.says(f"The {victim} was killed")
+    assert not any(map(is_alive, children.values()))
+
+
+def test_up_passes_on_why_the_service_cannot_start(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        result = run("up", "--port", port, "--data-dir", tmp_path, expect=2)
+    assert str(port) in result.stderr
+    assert "Traceback" not in result.stderr
