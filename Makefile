@@ -1,0 +1,47 @@
+# PYTHON creates .venv. ARGS goes to the program that a target runs: make test ARGS="-k stream"
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+CHECK_VERSION := import sys; sys.version_info >= (3, 11) or sys.exit("Trainport needs Python 3.11 or newer, and this is %d.%d. Name another: make install PYTHON=python3.12" % sys.version_info[:2])
+
+.PHONY: help install demo serve test check test-gpu bench chaos
+
+help:
+	@sed -n 's/^\([a-z-]*\):.*## \(.*\)/make \1\t\2/p' Makefile | expand -t 16
+
+install: $(INSTALLED) ## Set up .venv
+
+demo: install ## Start everything, train under DP and DDP, show the losses, stop
+	@$(BIN)/python examples/demo.py
+
+serve: install ## Run the service and a worker
+	@exec $(BIN)/trainport up $(ARGS)
+
+test: install ## Run the tests that need no GPU
+	$(BIN)/pytest $(ARGS)
+
+check: install ## Check style, types and imports
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-gpu: install ## Run the tests that need a GPU
+	$(BIN)/pytest -m gpu $(ARGS)
+
+bench: install ## Run the benchmarks
+	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: install ## Run jobs through seeded faults and compare them with calm runs
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+# pip, not python, marks a whole environment: without ensurepip, venv stops halfway.
+$(BIN)/pip:
+	@command -v $(PYTHON) >/dev/null || { echo "There is no $(PYTHON). Install Python 3.11 or newer, or name it: make install PYTHON=python3.12" >&2; exit 1; }
+	@$(PYTHON) -c '$(CHECK_VERSION)'
+	$(PYTHON) -m venv .venv
+
+$(INSTALLED): pyproject.toml | $(BIN)/pip
+	@echo "Installing into .venv. The first time takes some minutes: PyTorch is several GB."
+	$(BIN)/python -m pip install --disable-pip-version-check -e ".[dev]"
+	@touch $@
