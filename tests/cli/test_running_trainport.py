@@ -28,7 +28,8 @@ def up(tmp_path):
 
 def both_children(up):
     def by_name():
-        children = {child.cmdline()[-1]: child for child in psutil.Process(up.pid).children()}
+        # A child's command line is empty for a moment, as it starts its program.
+        children = {"".join(c.cmdline()[-1:]): c for c in psutil.Process(up.pid).children()}
         return "worker" in children and children
 
     return wait_until(by_name, "the worker's process")

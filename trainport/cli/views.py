@@ -21,7 +21,7 @@ LOSSES_SHOWN = 10
 def number(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e5 else f"{value:.3e}"
+    return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e3 else f"{value:.2e}"
 
 
 def duration(seconds: float) -> str:

@@ -18,7 +18,7 @@ from trainport.errors import ServiceUnreachable, TrainportError
 from trainport.resources import Epoch, Event, Job, Progress, StatusEvent
 from trainport.settings import DEFAULT_URL
 
-COLUMN_WIDTH = 9
+COLUMN_WIDTH = 8
 QUEUE_POLL_SECONDS = 1
 
 
@@ -152,7 +152,7 @@ class _Display:
         self._bar.update(self._task, description=description, total=1, completed=done, eta=eta)
 
     def _row(self, cells: list[str]) -> str:
-        widths = [6, *(max(COLUMN_WIDTH, len(header)) for header in self._headers[1:])]
+        widths = [len("epoch"), *(max(COLUMN_WIDTH, len(name)) for name in self._headers[1:])]
         return "  ".join(cell.rjust(width) for cell, width in zip(cells, widths, strict=True))
 
     def _say(self, text: str, style: str = "") -> None:
