@@ -26,7 +26,7 @@ def create_app(runtime: Runtime) -> FastAPI:
     app.state.runtime = runtime
     app.add_middleware(LocalOnly)
     problems.install(app)
-    openapi.add_problem_schema(app)
+    openapi.complete_schemas(app)
     for routes in (jobs, progress, artifacts, cluster, protocol):
         app.include_router(routes.router)
     return app

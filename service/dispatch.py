@@ -12,7 +12,7 @@ from service.scheduler import BEHIND, OnlineWorker, plan
 from service.tables import AssignmentRow, JobRow, WorkerRow
 from trainport.resources import StatusChange
 
-_ONLINE = select(WorkerRow.id, WorkerRow.offer, WorkerRow.leaving).where(col(WorkerRow.online))
+_ONLINE = select(WorkerRow.id, col(WorkerRow.offer), WorkerRow.leaving).where(col(WorkerRow.online))
 _HELD = (
     select(AssignmentRow.worker_id, AssignmentRow.devices, JobRow.owner)
     .join(JobRow, col(JobRow.id) == AssignmentRow.job_id)

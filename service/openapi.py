@@ -6,6 +6,7 @@ from fastapi import FastAPI
 from fastapi.openapi.models import Example
 
 from trainport.resources import Problem
+from trainport.spec import ResolvedLoss, ResolvedOptimizer, ResolvedParallel, ResolvedSpec
 
 INTRODUCTION = """
 Post a job, a worker trains it with PyTorch on its own devices, and the losses come back epoch by
@@ -81,18 +82,31 @@ RESUME_EXAMPLES = {
 }
 
 
-def add_problem_schema(app: FastAPI) -> None:
-    """Routes refer to `Problem` by name, as FastAPI would list it under the wrong media type."""
+def complete_schemas(app: FastAPI) -> None:
     generate = app.openapi
 
     def openapi() -> dict[str, Any]:
         document = generate()
         schemas = document["components"]["schemas"]
         if "Problem" not in schemas:
-            problem = Problem.model_json_schema(
-                mode="serialization", ref_template="#/components/schemas/{model}"
-            )
-            schemas |= problem.pop("$defs") | {"Problem": problem}
+            _add_problem(schemas)
+            _inherit_descriptions(schemas)
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]
+
+
+def _add_problem(schemas: dict[str, Any]) -> None:
+    """Routes refer to `Problem` by name, as FastAPI would list it under the wrong media type."""
+    problem = Problem.model_json_schema(
+        mode="serialization", ref_template="#/components/schemas/{model}"
+    )
+    schemas |= problem.pop("$defs") | {"Problem": problem}
+
+
+def _inherit_descriptions(schemas: dict[str, Any]) -> None:
+    """A field that a resolved spec narrows loses its description in pydantic."""
+    for model in (ResolvedSpec, ResolvedLoss, ResolvedOptimizer, ResolvedParallel):
+        base: Any = model.__base__
+        for name, field in schemas[model.__name__]["properties"].items():
+            field.setdefault("description", base.model_fields[name].description)

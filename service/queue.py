@@ -234,9 +234,7 @@ def _ask_to_stop(change: Change, job: JobRow, wish: JobStatus, reason: str) -> N
 
 
 def _wish(job: JobRow) -> JobStatus | None:
-    return (
-        "cancelled" if job.desired == "cancelled" else "paused" if job.desired == "paused" else None
-    )
+    return None if job.desired == "running" else job.desired
 
 
 def _end_attempt(

@@ -1,6 +1,7 @@
 """Keeps what an attempt produces: epochs, checkpoints and artifacts."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import asdict
 
 from sqlalchemy import bindparam, delete, insert
 from sqlmodel import Session, col, select
@@ -25,7 +26,7 @@ _LATEST = (
     .limit(LOSSES_SHOWN)
 )
 _BEST = (
-    select(EpochRow.record)
+    select(col(EpochRow.record))
     .where(_OF_JOB, col(EpochRow.val_loss).is_not(None))
     .order_by(col(EpochRow.val_loss), col(EpochRow.epoch))
     .limit(1)
@@ -69,25 +70,25 @@ def rewind(change: Change, job: JobRow, epochs_done: int, step: int) -> None:
 
 
 def add_checkpoint(change: Change, job: JobRow, upload: Upload, epoch: int, step: int) -> None:
-    stored = list(checkpoints(change.session, job.id))
+    stored = checkpoints(change.session, job.id)
     if not stored or step > stored[0].step:
         job.faults_since_checkpoint = 0
-    row = next((row for row in stored if row.step == step), None)
-    is_repeat = row is not None and row.sha256 == upload.sha256
-    if row is None:
-        stored.append(row := CheckpointRow(job_id=job.id, step=step))
-    row.epoch = epoch
-    _attach(change, row, upload)
-    kept = sorted(stored, key=lambda row: -row.step)[:CHECKPOINTS_KEPT]
-    if row in kept and not is_repeat:
+    earlier = next((row for row in stored if row.step == step), None)
+    row = CheckpointRow(
+        job_id=job.id, step=step, epoch=epoch, created_at=change.now, **asdict(upload)
+    )
+    _replace(change, earlier, row)
+    stored = checkpoints(change.session, job.id)
+    kept = stored[:CHECKPOINTS_KEPT]
+    if row in kept and not (earlier and earlier.sha256 == row.sha256):
         events.emit(change, job, "checkpoint", _describe(row))
-    change.session.flush()
     _keep_checkpoints(change, job, stored, kept)
 
 
 def add_artifact(change: Change, job: JobRow, upload: Upload, name: str) -> None:
-    row = change.session.get(ArtifactRow, {"job_id": job.id, "name": name})
-    _attach(change, row or ArtifactRow(job_id=job.id, name=name), upload)
+    earlier = change.session.get(ArtifactRow, {"job_id": job.id, "name": name})
+    row = ArtifactRow(job_id=job.id, name=name, created_at=change.now, **asdict(upload))
+    _replace(change, earlier, row)
 
 
 def checkpoints(session: Session, job_id: str) -> Sequence[CheckpointRow]:
@@ -114,22 +115,25 @@ def _summarise_epochs(change: Change, job: JobRow) -> None:
     job.best = connection.scalar(_BEST, {"job": job.id})
 
 
-def _attach(change: Change, row: FileRow, upload: Upload) -> None:
+def _replace(change: Change, earlier: FileRow | None, row: FileRow) -> None:
     # Even a repeat replaces the file, in case the stored one has been damaged.
-    if row.file_id:
-        change.obsolete_files.append(row.file_id)
-    row.file_id, row.sha256, row.size_bytes = upload.file_id, upload.sha256, upload.size_bytes
-    row.created_at = change.now
+    if earlier:
+        _discard(change, earlier)
+        change.session.flush()
     change.session.add(row)
 
 
+def _discard(change: Change, row: FileRow) -> None:
+    change.obsolete_files.append(row.file_id)
+    change.session.delete(row)
+
+
 def _keep_checkpoints(
-    change: Change, job: JobRow, stored: Sequence[CheckpointRow], kept: list[CheckpointRow]
+    change: Change, job: JobRow, stored: Sequence[CheckpointRow], kept: Sequence[CheckpointRow]
 ) -> None:
     for row in stored:
         if row not in kept:
-            change.obsolete_files.append(row.file_id)
-            change.session.delete(row)
+            _discard(change, row)
     job.checkpoint = _describe(kept[0]) if kept else None
 
 

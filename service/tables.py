@@ -120,12 +120,13 @@ class JobRow(Row, table=True):
     spec: Json = _document(Json)
     last_resume: Json | None = _document(Json, nullable=True)
 
-    status: JobStatus = Field(sa_column=_job_status)
-    desired: str = "running"
+    status: JobStatus = Field(default=None, sa_column=_job_status)
+    """Unset only until `service.queue` first moves the job."""
+    desired: JobStatus = Field(default="running", sa_type=String)
     """`running`, or what the job is to become once its attempt has stopped."""
     status_reason: str | None = None
     error: JobError | None = _document(JobError, nullable=True)
-    lane: str
+    lane: str = ""
     """The owner and the demand. Jobs in one lane can only start in order."""
     niceness: int
     """The priority negated, so that one ascending index gives a lane's order."""
@@ -166,8 +167,8 @@ class WorkerRow(Row, table=True):
     id: str = Field(primary_key=True)
     name: str
     offer: WorkerOffer = _document(WorkerOffer)
-    online: bool
-    leaving: bool
+    online: bool = False
+    leaving: bool = False
     """Stays set for the rest of the boot, so that a late call cannot bring the worker back."""
     last_seen_at: datetime
     """Written only when the worker comes or goes. In between, its lease knows better."""

@@ -48,7 +48,7 @@ def explain(failure: RequestValidationError, route: APIRoute) -> list[FieldError
 
 def dotted(path: Sequence[str | int]) -> str:
     name = ".".join(str(part)[:80] for part in path) if path else "body"
-    return name.encode(errors="replace").decode()
+    return name if name.isprintable() else repr(name)[1:-1]
 
 
 def _path_in(body: Any, location: Sequence[Any], error: Error) -> list[Any]:
@@ -92,7 +92,7 @@ def _expectation(error: Error) -> str:
         return f"{_SHOULD_BE}a JSON object"
     if error["type"] == "string_pattern_mismatch" and r"\x00" in error["ctx"]["pattern"]:
         return f"{_SHOULD_BE}free of control characters, such as a newline or NUL"
-    return str(error["msg"]).partition(", unable to")[0].replace(" after validation", "")
+    return re.sub(", (unable to|got) .*| after validation", "", error["msg"])
 
 
 def _suggest_field(field: str, known: list[str]) -> str:

@@ -67,22 +67,25 @@ def jobs(
     after: str | None,
     limit: int,
 ) -> Page[Job]:
-    query, order = select(JobRow), col(JobRow.id)
+    wanted = [(col(JobRow.status), status), (col(JobRow.owner), owner)]
+    conditions = [column == value for column, value in wanted if value is not None]
+    job_id = col(JobRow.id)
     if tag is not None:
-        query, order = query.join(TagRow).where(TagRow.tag == tag), col(TagRow.job_id)
-    if status is not None:
-        query = query.where(JobRow.status == status)
-    if owner is not None:
-        query = query.where(JobRow.owner == owner)
+        # Not a join, which the planner may begin from the far longer list of an owner's jobs.
+        job_id = col(TagRow.job_id)
+        matches = select(JobRow.id).where(JobRow.id == job_id, *conditions).correlate(TagRow)
+        conditions = [col(TagRow.tag) == tag, matches.exists()]
     if after is not None:
-        query = query.where(order < after)
-    rows = session.connection().execute(query.order_by(order.desc()).limit(limit + 1)).all()
+        conditions.append(job_id < after)
+    ids = select(job_id).where(*conditions).order_by(job_id.desc()).limit(limit + 1).correlate(None)
+    query = select(JobRow).where(col(JobRow.id).in_(ids)).order_by(col(JobRow.id).desc())
+    rows = session.connection().execute(query).all()
     return page(_jobs(session, outlook, rows), limit)
 
 
 def epochs(session: Session, job_id: str, after: int, limit: int) -> Page[Epoch]:
     require_job(session, job_id)
-    query = select(EpochRow.record).where(EpochRow.job_id == job_id, EpochRow.epoch > after)
+    query = select(col(EpochRow.record)).where(EpochRow.job_id == job_id, EpochRow.epoch > after)
     return page(session.exec(query.order_by(col(EpochRow.epoch)).limit(limit + 1)).all(), limit)
 
 

@@ -57,9 +57,10 @@ def check_in(change: Change, leases: Leases, request: SyncRequest) -> str:
                 f"Another worker named {offer.name!r} is online. Give this one another --name, "
                 f"or stop the other and wait up to {leases.seconds:g} s.",
             )
-        worker = worker or WorkerRow(id=f"wrk_{secrets.token_hex(10)}", name=offer.name)
-        worker.offer, worker.online, worker.leaving = offer, False, False
-        worker.last_seen_at = change.now
+        worker = worker or WorkerRow(
+            id=f"wrk_{secrets.token_hex(10)}", name=offer.name, last_seen_at=change.now
+        )
+        worker.offer, worker.leaving = offer, False
         change.session.add(worker)
     if request.leaving:
         for assignment in _open_assignments(change.session, worker.id):

@@ -39,8 +39,8 @@ async def list_artifacts(
     responses={
         200: {"description": "The file. Its `ETag` is its SHA-256.", "content": BINARY},
         304: {"description": "The file still has the ETag that was given."},
-    }
-    | refusals({404: "`not_found`: there is no such job, or it has no such file."}),
+        **refusals({404: "`not_found`: there is no such job, or it has no such file."}),
+    },
 )
 async def download_artifact(
     service: Service,

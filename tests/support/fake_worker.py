@@ -1,6 +1,7 @@
 """A worker that trains nothing: a test says, call by call, what it tells the service."""
 
 import hashlib
+import time
 from collections import Counter
 
 import httpx
@@ -8,11 +9,11 @@ import httpx
 from trainport.protocol import SyncReply
 
 
-def offer(name="fake", devices=2, *, accelerator="cpu", instance=None, boot=1, has_bf16=False):
+def offer(name="fake", devices=2, *, accelerator="cpu", instance=None, boot=None, has_bf16=False):
     return {
         "name": name,
         "instance": instance or f"{name}-folder",
-        "boot": boot,
+        "boot": boot or time.time_ns(),
         "accelerator": accelerator,
         "devices": [{"name": "imaginary"}] * devices,
         "has_bf16": has_bf16,

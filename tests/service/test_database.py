@@ -1,0 +1,105 @@
+"""The schema, and which databases the service takes."""
+
+import pytest
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import create_engine, inspect, update
+from sqlalchemy.exc import IntegrityError
+from sqlalchemy.orm.exc import StaleDataError
+
+from service import queue
+from service.database import open_database
+from service.errors import CannotStart
+from service.tables import JobRow, Row
+from tests.service.bench import Bench
+from trainport.settings import ServiceSettings
+
+
+def constraints(engine):
+    """What Alembic's comparison leaves out."""
+    found = inspect(engine)
+    return {
+        table: [
+            found.get_pk_constraint(table),
+            sorted(map(repr, found.get_check_constraints(table))),
+            sorted(map(repr, found.get_foreign_keys(table))),
+        ]
+        for table in Row.metadata.tables
+    }
+
+
+def test_the_migrations_make_the_schema_of_the_models(tmp_path):
+    modelled = create_engine("sqlite://")
+    Row.metadata.create_all(modelled)
+    with open_database(ServiceSettings(data_dir=tmp_path)) as database:
+        assert constraints(database.reader) == constraints(modelled)
+        with database.writer.connect() as connection:
+            assert compare_metadata(MigrationContext.configure(connection), Row.metadata) == []
+            pragmas = ("journal_mode", "synchronous", "foreign_keys")
+            values = [connection.exec_driver_sql(f"PRAGMA {name}").scalar() for name in pragmas]
+            assert values == ["wal", 2, 1]
+    modelled.dispose()
+
+
+def test_an_ended_job_must_have_a_finish_time(tmp_path):
+    with Bench(tmp_path) as bench, pytest.raises(IntegrityError, match="finished_when_ended"):  # noqa: PT012
+        bench.submit()
+        bench.store.write(
+            lambda change: change.session.exec(update(JobRow).values(status="failed"))
+        )
+
+
+def test_a_change_of_status_applies_only_to_the_status_that_was_read(tmp_path):
+    def cancel_what_has_moved_on(change, job_id):
+        job = queue.find(change, job_id)
+        change.session.connection().execute(update(JobRow).values(status="paused"))
+        queue.cancel(change, job.id)
+
+    with Bench(tmp_path) as bench:
+        job_id = bench.submit()
+        with pytest.raises(StaleDataError):
+            bench.store.write(cancel_what_has_moved_on, job_id)
+        assert bench.job(job_id).status == "queued"
+
+
+def refusal(**settings):
+    with pytest.raises(CannotStart) as caught, open_database(ServiceSettings(**settings)):
+        pass
+    return str(caught.value)
+
+
+def test_a_database_from_a_newer_release_is_refused(tmp_path):
+    with open_database(ServiceSettings(data_dir=tmp_path)) as database:  # noqa: SIM117
+        with database.writer.begin() as connection:
+            connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
+    assert "newer release" in refusal(data_dir=tmp_path)
+
+
+def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
+    notes = tmp_path / "notes.txt"
+    notes.write_text("not a database\n" * 20)
+    assert "not a database" in refusal(database_url=f"sqlite:///{notes}")
+    assert "cannot be opened" in refusal(data_dir=notes)
+    assert notes.read_text() == "not a database\n" * 20
+
+
+@pytest.mark.parametrize(
+    ("url", "advice"),
+    [
+        ("postgresql://user:secret@localhost/db", "not supported yet"),
+        ("sqlite://", "plain file"),
+        ("secret.db", "not a URL"),
+    ],
+)
+def test_only_an_sqlite_file_is_taken_and_the_url_is_never_shown(url, advice):
+    message = refusal(database_url=url)
+    assert advice in message
+    assert "secret" not in message
+
+
+def test_another_database_on_the_same_folder_sweeps_no_files_of_the_first(tmp_path):
+    with Bench(tmp_path):
+        (folder,) = (tmp_path / "files").iterdir()
+        (folder / "weights").touch()
+    with Bench(tmp_path, database_url=f"sqlite:///{tmp_path}/other.db"):
+        assert (folder / "weights").exists()

@@ -1,0 +1,88 @@
+"""Back-off, timeouts and leases, on a clock that the test moves."""
+
+import pytest
+
+from service import queue
+from tests.service.bench import LEASE_SECONDS, Bench
+from tests.support.fake_worker import exited, offer
+from trainport.spec import ResumeRequest
+
+WORKER = offer(boot=1)
+
+
+@pytest.fixture
+def bench(tmp_path):
+    with Bench(tmp_path) as opened:
+        yield opened
+
+
+def wait_for_assignment(bench):
+    """The next assignment, and the seconds until it came."""
+    for waited in range(100):
+        if run := bench.sync(WORKER).run:
+            return run[0], waited
+        bench.wait(1)
+    raise AssertionError("the job is stuck")
+
+
+def test_back_off_doubles_up_to_30_seconds_and_a_new_checkpoint_resets_it(bench):
+    bench.submit(max_attempts=100)
+    assignment, _ = wait_for_assignment(bench)
+    waits = []
+    for step in [1, None, None, None, 1, None, None, None, 2, None]:
+        if step:
+            bench.checkpoint(assignment, step)
+        bench.report(assignment, exited("crashed"))
+        assignment, waited = wait_for_assignment(bench)
+        waits.append(waited)
+    assert waits == [0, 1, 2, 4, 8, 16, 30, 30, 0, 1]
+
+
+def test_a_job_that_backs_off_says_so_blocks_nobody_and_outlives_a_restart(bench):
+    job_id = bench.submit()
+    for _ in range(2):
+        bench.report(wait_for_assignment(bench)[0], exited("crashed"))
+    bench.restart()
+    assert "Backing off for 1 s" in bench.job(job_id).status_reason
+    assert bench.job(bench.submit()).status == "running"
+    bench.wait(1)
+    assert bench.job(job_id).status == "running"
+
+
+def test_the_timeout_counts_running_time_since_the_last_resume(bench):
+    job_id = bench.submit(timeout_seconds=25)
+    bench.wait(10)
+    left = []
+    for outcome in ("stopped", "stopped", "failed"):
+        assignment, _ = wait_for_assignment(bench)
+        left.append(assignment.seconds_left)
+        bench.wait(20)
+        bench.report(assignment, exited(outcome))
+    bench.store.write(queue.resume, job_id, ResumeRequest())
+    assert [*left, wait_for_assignment(bench)[0].seconds_left] == [25, 5, 0, 25]
+
+
+@pytest.mark.parametrize("break_in_service", ["freeze", "restart"])
+def test_a_break_in_the_service_gives_each_lease_one_fresh_term(bench, break_in_service):
+    job_id = bench.submit()
+    wait_for_assignment(bench)
+    bench.clock.seconds += 10 * LEASE_SECONDS
+    if break_in_service == "restart":
+        bench.restart()
+    bench.wait(LEASE_SECONDS - 1)
+    assert bench.job(job_id).status == "running"
+    bench.wait(2)
+    assert bench.job(job_id).attempts[0].end_reason == "worker_lost"
+
+
+@pytest.mark.parametrize("jump", [-3600, 3600])
+def test_setting_the_wall_clock_neither_ends_a_lease_nor_reorders_jobs(bench, jump):
+    first = bench.submit()
+    wait_for_assignment(bench)
+    bench.clock.wall_offset = jump
+    bench.wait(5)
+    second = bench.submit()
+    assert [(job.id, job.status) for job in bench.jobs()] == [
+        (second, "running"),
+        (first, "running"),
+    ]
