@@ -14,8 +14,11 @@ from trainport.manifest import Manifest
 from trainport.refusal import Refusal
 
 # Thread pools and Arrow's own allocator reserve memory by the core, which would eat up the cap.
+# The thresholds let malloc reuse one block's memory for the next.
 _FRUGAL_ENVIRONMENT = {
     "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "PYTHONUTF8": "1",

@@ -43,7 +43,9 @@ def read(source: Source, intake: Intake) -> Manifest:
     with open_text(source, intake) as text:
         hint = _EXCEL_HINT.fullmatch(text.readline(100))
         skip = max(intake.options.skip_rows or 0, bool(hint))
-        delimiter = intake.options.delimiter or (hint[1] if hint else _find_delimiter(text, skip))
+        delimiter = intake.options.delimiter or (
+            hint[1] if hint else _find_delimiter(text, skip, intake)
+        )
         layout = find_layout(_head(text, skip, delimiter), "line", intake)
         table = RawTable(
             tidied(_blocks(text, delimiter, layout, intake), layout, intake),
@@ -66,7 +68,7 @@ def _head(text: TextIO, skip: int, delimiter: str) -> list[Row]:
     return list(islice((row for chunk in chunks for row in _rows(chunk, delimiter)), HEAD_ROWS))
 
 
-def _find_delimiter(text: TextIO, skip: int) -> str:
+def _find_delimiter(text: TextIO, skip: int, intake: Intake) -> str:
     """The character that cuts most rows into the same number of cells."""
     _rewind(text, skip)
     start = text.read(_HEAD_CHARACTERS)
@@ -76,10 +78,17 @@ def _find_delimiter(text: TextIO, skip: int) -> str:
     shares = {each: _agreement(_head(text, skip, each)) for each in _DELIMITERS if each in start}
     if any(shares.values()):
         return max(shares, key=shares.__getitem__)
-    rows = _head(text, skip, " ")
-    cells = [cell for row in rows[1:] for cell in row.cells if cell]
+    rows = _head(text, skip, " ")[1:]
+    cells = [cell for row in rows for cell in row.cells if cell]
     numbers = sum(parse_number(cell) is not None for cell in cells)
-    return " " if _agreement(rows) > 0.9 and numbers * 2 > len(cells) else _ONE_COLUMN
+    if _agreement(rows) > 0.9 and numbers * 2 > len(cells):
+        return " "
+    if shares:
+        summary = (
+            "No character cuts the rows evenly, so each line is one cell. Else set `delimiter`."
+        )
+        intake.warn("one_column", summary)
+    return _ONE_COLUMN
 
 
 def _is_one_column_of_numbers(lines: list[str]) -> bool:
@@ -91,15 +100,16 @@ def _is_one_column_of_numbers(lines: list[str]) -> bool:
 def _agreement(rows: list[Row]) -> float:
     """The share of rows that have the usual number of cells; 0 if they are not being cut."""
     widths = [len(row.cells) for row in rows if row.filled and not row.cells[0].startswith("#")]
-    cut = Counter(width for width in widths if width > 1)
+    cut = [index for index, width in enumerate(widths) if width > 1]
     if not cut:
         return 0
-    share = max(cut.values()) / len(widths)
-    # Above a table there may be a title. Sentences have a comma only here and there.
-    table = widths[next(index for index, width in enumerate(widths) if width > 1) :]
-    if widths[0] == 1 and (len(table) < 2 or max(cut.values()) < 0.9 * len(table)):
-        return 0
-    return share if cut.total() * 2 >= len(table) else 0
+    usual = max(Counter(widths[index] for index in cut).values())
+    # Titles and notes may frame a table. Sentences have a comma only here and there.
+    is_framed_table = (
+        usual > 1 and usual >= 0.8 * (cut[-1] + 1 - cut[0]) and usual * 4 > len(widths)
+    )
+    is_table = is_framed_table if cut[0] else len(cut) * 2 >= len(widths)
+    return usual / len(widths) if is_table else 0
 
 
 def _rows(chunk: Chunk, delimiter: str) -> Iterator[Row]:

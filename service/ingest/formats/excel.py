@@ -8,8 +8,6 @@ from contextlib import closing
 from itertools import chain, islice
 from typing import Any
 
-from openpyxl import load_workbook
-
 from service.ingest.intake import Intake, Source, listed, refusing_damage, shown
 from service.ingest.tables.grid import blocks_of_rows, tidied
 from service.ingest.tables.layout import HEAD_ROWS, Row, find_layout
@@ -26,6 +24,8 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source, intake: Intake) -> Manifest:
+    from openpyxl import load_workbook  # Here, since it would slow every other format's start.
+
     # openpyxl warns of styles and extensions, which do not matter here.
     with source.path.open("rb") as file, warnings.catch_warnings(action="ignore"):
         with refusing_damage("The workbook"):

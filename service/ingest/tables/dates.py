@@ -8,7 +8,7 @@ from typing import get_args
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from service.ingest.tables.raw import Example, Lines, first_where
+from service.ingest.tables.raw import Example, Lines, distinct_matches, first_where
 from trainport.manifest import DateOrder
 
 ORDERS: tuple[DateOrder, ...] = get_args(DateOrder)
@@ -109,11 +109,10 @@ def _iso(cells: pa.Array) -> pa.Array | None:
 def _readings(cells: pa.Array, orders: tuple[DateOrder, ...]) -> dict[DateOrder, pa.Array]:
     if (times := _iso(cells)) is not None:
         return dict.fromkeys(orders, times)
-    likely = pc.match_substring_regex(cells, _MAY_BE_DATE)
-    encoded = pc.if_else(likely, cells, pa.scalar(None, pa.string())).dictionary_encode()
-    parsed = [parse_date(text) for text in encoded.dictionary.to_pylist()]
+    indices, texts = distinct_matches(cells, _MAY_BE_DATE)
+    parsed = [parse_date(text) for text in texts]
     return {
-        order: pa.array([each.get(order) for each in parsed], TIMESTAMP).take(encoded.indices)
+        order: pa.array([each.get(order) for each in parsed], TIMESTAMP).take(indices)
         for order in orders
     }
 

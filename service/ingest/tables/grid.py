@@ -69,10 +69,13 @@ def tidied(blocks: Iterator[Block], layout: Layout, intake: Intake) -> Iterator[
     """The blocks without blank rows, repeats of the header, and totals or notes at the end."""
     held = None
     for block in blocks:
-        unwanted = _blank_rows(block, layout, intake) | _repeated_headers(block, layout, intake)
+        unwanted = _repeated_headers(block, layout, intake)
+        # Predictions are matched to rows by position, so there a blank row is a row of gaps.
+        if not intake.predicting:
+            unwanted |= _blank_rows(block)
         if unwanted.any():
             block = block.take(~unwanted)
-        if held is not None and len(block.lines) <= _MAX_FOOTER_ROWS:
+        if held is not None and (~_blank_rows(block)).sum() <= _MAX_FOOTER_ROWS:
             block = _joined(held, block)
         elif held is not None:
             yield held
@@ -88,19 +91,12 @@ def _joined(first: Block, second: Block) -> Block:
     return Block(np.concatenate([first.lines, second.lines]), cells)
 
 
-def _blank_rows(block: Block, layout: Layout, intake: Intake) -> NDArray[np.bool_]:
+def _blank_rows(block: Block) -> NDArray[np.bool_]:
     blank = np.ones(len(block.lines), dtype=bool)
     for cells in block.cells.values():
         blank &= cells.is_null().to_numpy(zero_copy_only=False)
         if not blank.any():
-            return blank
-    if intake.predicting:
-        # Results are matched to rows by position, which a blank row in between would shift.
-        between = blank & (np.cumsum(~blank[::-1])[::-1] > 0)
-        if len(layout.names) == 1:
-            return blank & ~between
-        for line in block.lines[between]:
-            intake.warn("blank_rows", "Blank rows get no prediction", f"{layout.place} {line:,}")
+            break
     return blank
 
 
@@ -120,10 +116,14 @@ def _repeated_headers(block: Block, layout: Layout, intake: Intake) -> NDArray[n
 
 
 def _without_footer(block: Block, layout: Layout, intake: Intake) -> Block:
-    end = len(block.lines)
-    while end > max(1, len(block.lines) - _MAX_FOOTER_ROWS) and _is_footer(block, end - 1, intake):
-        end -= 1
-    for row in range(end, len(block.lines)):
+    filled = np.flatnonzero(~_blank_rows(block)).tolist()
+    footer: list[int] = []
+    while (
+        len(filled) > 1 and len(footer) < _MAX_FOOTER_ROWS and _is_footer(block, filled[-1], intake)
+    ):
+        footer.insert(0, filled.pop())
+    end = filled[-1] + 1 if filled else 0
+    for row in footer:
         text = next(cells[row].as_py() for cells in block.cells.values() if cells[row].is_valid)
         example = f"{layout.place} {block.lines[row]:,}, {shown(text)}"
         intake.warn("footer_rows", "Skipped totals and notes below the table", example)
@@ -132,8 +132,6 @@ def _without_footer(block: Block, layout: Layout, intake: Intake) -> Block:
 
 def _is_footer(block: Block, row: int, intake: Intake) -> bool:
     filled = [cells for cells in block.cells.values() if cells[row].is_valid]
-    if not filled:
-        return False
     label, *others = (cells[row].as_py() for cells in filled)
     if label == "```":
         return True

@@ -5,10 +5,11 @@ import unicodedata
 from collections import Counter
 from typing import NamedTuple
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from service.ingest.tables.raw import Example, Lines, first_where
+from service.ingest.tables.raw import Example, Lines, distinct_matches, first_where
 
 MARKS = (".", ",")
 _CURRENCIES = "$€£¥₹₩₽"
@@ -38,7 +39,7 @@ _MAY_BE_NUMBER = (
     r"|(?i:[-+]?inf(inity)?))$"
 )
 _LOOKS_GROUPED = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
-_CODE = r"^0\d+$"
+_LEADING_ZERO = r"^0\d+$"
 _EXACT_FLOATS = 2**53
 _INT64 = 2**63
 
@@ -83,9 +84,8 @@ def _plain(cells: pa.Array, mark: str) -> tuple[pa.Array, pa.Array] | None:
 
 def _parse_distinct(cells: pa.Array) -> tuple[pa.Array, list[Number | None]]:
     """Each cell's index, or null, into a list of parsed numbers."""
-    likely = pc.match_substring_regex(cells, _MAY_BE_NUMBER)
-    encoded = pc.if_else(likely, cells, pa.scalar(None, pa.string())).dictionary_encode()
-    return encoded.indices, [parse_number(text) for text in encoded.dictionary.to_pylist()]
+    indices, texts = distinct_matches(cells, _MAY_BE_NUMBER)
+    return indices, [parse_number(text) for text in texts]
 
 
 def _spelled(numbers: list[Number | None], mark: str, units: frozenset[str] | None) -> pa.Array:
@@ -112,15 +112,11 @@ def read_numbers(cells: pa.Array, mark: str, units: frozenset[str], whole: bool)
     if not whole:
         return values
     integers = values.cast(pa.int64(), safe=False)
-    if _largest(values) < _EXACT_FLOATS:
+    if np.abs(values.drop_null().to_numpy()).max(initial=0) < _EXACT_FLOATS:
         return integers
     digits = pc.replace_substring_regex(texts, r"^\+|\.0*$", "")
     exact = pc.match_substring_regex(digits, r"^-?\d+$")
     return pc.if_else(exact, digits, integers.cast(pa.string())).cast(pa.int64())
-
-
-def _largest(values: pa.Array) -> float:
-    return float(pc.max(pc.abs(values)).as_py() or 0)
 
 
 class NumberTally:
@@ -135,13 +131,12 @@ class NumberTally:
         self.code: Example | None = None
         """A cell that would lose leading zeros or digits as a number."""
 
-    def add(self, cells: pa.Array, lines: Lines) -> bool:
-        """Count a block's cells. Returns whether all were bare numbers."""
+    def add_bare(self, cells: pa.Array, lines: Lines) -> bool:
+        """Count a block the quick way, if it holds only bare numbers. Returns whether it did."""
         for mark, other in (MARKS, MARKS[::-1]):
-            if plain := _plain(cells, mark):
+            if (plain := _plain(cells, mark)) and not pc.is_nan(plain[1]).true_count:
                 self._add_plain(cells, lines, plain[1], mark, other)
                 return True
-        self._add_spelled(cells, lines)
         return False
 
     @property
@@ -172,7 +167,7 @@ class NumberTally:
         self.units[""] += count
         self._note_values(cells, lines, values, mark)
 
-    def _add_spelled(self, cells: pa.Array, lines: Lines) -> None:
+    def add_spelled(self, cells: pa.Array, lines: Lines) -> None:
         indices, numbers = _parse_distinct(cells)
         if not any(numbers):
             return
@@ -191,13 +186,15 @@ class NumberTally:
     def _note_values(self, cells: pa.Array, lines: Lines, values: pa.Array, mark: str) -> None:
         if not self.whole[mark]:
             return
-        finite = values.filter(pc.is_finite(values))
-        if pc.not_equal(pc.floor(finite), finite).true_count:
+        numbers = values.to_numpy(zero_copy_only=False)
+        numbers = numbers[np.isfinite(numbers)]
+        if (np.floor(numbers) != numbers).any():
             self.whole[mark] = False
             return
-        pattern = _CODE
-        if _largest(finite) >= _INT64:
+        if np.abs(numbers).max(initial=0) >= _INT64:
             self.whole[mark] = False
-            pattern += r"|^\d{19,}$"
+        elif not pc.starts_with(cells, "0").true_count:
+            return
+        pattern = _LEADING_ZERO if self.whole[mark] else rf"{_LEADING_ZERO}|^\d{{19,}}$"
         if self.code is None and (codes := pc.match_substring_regex(cells, pattern)).true_count:
             self.code = first_where(codes, cells, lines)

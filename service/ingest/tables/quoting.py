@@ -59,7 +59,8 @@ def _read_lines(file: TextIO, size: int, first_line: int, pending: str) -> str:
         )
     text += rest
     for character in _INVISIBLE:
-        text = text.replace(character, "")
+        if character in text:
+            text = text.replace(character, "")
     return text if text.endswith("\n") else text + "\n"
 
 
@@ -81,7 +82,7 @@ class _Mender:
     def mend(self, text: str, limit: int) -> tuple[str, int, list[int]]:
         """The rows up to about `limit` with regular quotes, where they end, and stray quotes."""
         pieces, strays = [], []
-        copied = position = 0
+        copied = position = quoted_until = 0
         if text.find('"', 0, limit) < 0:
             position = limit
         while (quote := _end(self._regular, text, position, limit)) < limit:
@@ -91,25 +92,28 @@ class _Mender:
             if start and text[start - 1] not in (self._delimiter, "\n"):
                 position = _end(self._rest_of_cell, text, quote, len(text))
                 continue
-            content, position = self._quoted_cell(text, quote)
+            content, position = self._quoted_cell(text, quote, quoted_until)
             if content is None:
                 strays.append(quote)
                 content = text[quote:position].replace('"', '""')
+            else:
+                quoted_until = position
             pieces += [text[copied:start], '"', content, '"']
             copied = position
             if position >= limit:
                 limit = text.index("\n", position) + 1
         return "".join([*pieces, text[copied:limit]]), limit, strays
 
-    def _quoted_cell(self, text: str, quote: int) -> tuple[str | None, int]:
+    def _quoted_cell(self, text: str, quote: int, quoted_until: int) -> tuple[str | None, int]:
         """The cell's content with its quotes doubled, or None if it is not quoted; and its end."""
-        if (cell := self._doubled.match(text, quote)) and not self._swallows_cells(text, cell):
+        cell = self._doubled.match(text, quote)
+        if cell and not self._swallows_cells(text, cell, quoted_until):
             return cell[1], cell.end()
         if (cell := self._backslashed.match(text, quote)) and '\\"' in cell[1]:
             return re.sub(r'\\(["\\])', r"\1", cell[1]).replace('"', '""'), cell.end()
         return None, _end(self._rest_of_cell, text, quote, len(text))
 
-    def _swallows_cells(self, text: str, cell: re.Match[str]) -> bool:
+    def _swallows_cells(self, text: str, cell: re.Match[str], quoted_until: int) -> bool:
         """Whether two stray quotes in tab-separated text just happen to pair up.
 
         Then each line between them is a whole row. With commas that proves nothing, since text is
@@ -118,6 +122,8 @@ class _Mender:
         if self._delimiter != "\t" or "\t" not in cell[1]:
             return False
         start = text.rfind("\n", 0, cell.start()) + 1
+        if quoted_until > start:
+            return False  # This row has already shown that it uses quotes.
         lines = text[start : text.index("\n", cell.end())].split("\n")
         widths = {line.count("\t") + 1 for line in lines if line.strip()}
         return widths == {self._width or text.count("\t", 0, text.index("\n")) + 1}

@@ -16,6 +16,8 @@ from trainport.refusal import Refusal
 
 Place = Literal["line", "row"]
 Lines = NDArray[np.int64]
+# A no-break space, an accent on its own, or a part of a Korean syllable.
+_NOT_NORMAL = r"[\xa0\pM\x{1100}-\x{11ff}]"
 
 
 class Block(NamedTuple):
@@ -62,16 +64,30 @@ def cleaned_block(lines: Lines, cells: dict[str, pa.Array]) -> Block:
 
 
 def _cleaned(cells: pa.Array) -> pa.Array:
-    data = cells.buffers()[2]
-    content = np.frombuffer(data or b"", np.uint8)
+    content = content_bytes(cells)
     if content.size and content.min() == 0:
         cells = pc.replace_substring(cells, "\0", "")
     if content.size and content.max() > 127:
-        cells = pc.replace_substring(cells, "\xa0", " ")
-        cells = pc.utf8_trim_whitespace(pc.utf8_normalize(cells, "NFC"))
+        if pc.match_substring_regex(cells, _NOT_NORMAL).true_count:
+            cells = pc.utf8_normalize(pc.replace_substring(cells, "\xa0", " "), "NFC")
+        cells = pc.utf8_trim_whitespace(cells)
     elif content.size and content.min() <= ord(" "):
         cells = pc.ascii_trim_whitespace(cells)
     return nulled(cells, pc.equal(pc.binary_length(cells), pa.scalar(0, pa.int32())))
+
+
+def content_bytes(cells: pa.Array) -> NDArray[np.uint8]:
+    """The UTF-8 of all cells end to end, not copied: a quick way to rule things out."""
+    _, offsets, data = cells.buffers()
+    bounds = np.frombuffer(offsets, np.int32)[[cells.offset, cells.offset + len(cells)]]
+    return np.frombuffer(data or b"", np.uint8)[bounds[0] : bounds[1]]
+
+
+def distinct_matches(cells: pa.Array, pattern: str) -> tuple[pa.Array, list[str]]:
+    """The different cells that match, and each cell's index among them or null."""
+    likely = pc.match_substring_regex(cells, pattern)
+    encoded = nulled(cells, pc.invert(likely)).dictionary_encode()
+    return encoded.indices, encoded.dictionary.to_pylist()
 
 
 def nulled(cells: pa.Array, mask: pa.Array) -> pa.Array:

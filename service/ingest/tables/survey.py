@@ -2,18 +2,20 @@
 
 import re
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from service.ingest.tables.dates import DateTally
+from service.ingest.tables.dates import DateTally, parse_date
 from service.ingest.tables.gaps import GAP_WORDS
-from service.ingest.tables.numbers import NumberTally
-from service.ingest.tables.raw import Lines, nulled
+from service.ingest.tables.numbers import NumberTally, parse_number
+from service.ingest.tables.raw import Lines, content_bytes, nulled
 
 _MAX_REMEMBERED = 1000
 _MAX_REMEMBERED_BYTES = 200_000
-_WITHOUT_SPACES = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}]"
-_CHARACTERS_A_WORD = 1.5
+_CHARACTERS_A_WORD = 2  # In scripts that are written without spaces.
+_WORDS_IN_A_PHRASE = 2.75
+_WORDS_IN_A_SENTENCE = 8
 _GAP_WORDS = pa.array(sorted(GAP_WORDS))
 _SHORT_CODE = re.compile(r"[A-Z]{2,5}")
 _SHOUTED_WORDS = {"YES", "TRUE", "FALSE", "MALE", "LOW", "HIGH"}
@@ -33,26 +35,34 @@ class Survey:
         self._words = 0.0
 
     def add(self, cells: pa.Array, lines: Lines) -> None:
-        self.present += len(cells) - cells.null_count
+        present = len(cells) - cells.null_count
+        self.present += present
+        self.filled += present
+        if not present or (not self.gap_words and self.numbers.add_bare(cells, lines)):
+            return
         is_gap = pc.is_in(cells, _GAP_WORDS)
         if is_gap.true_count:
+            self.filled -= is_gap.true_count
             self.gap_words.update(cells.filter(is_gap).unique().to_pylist())
             cells = nulled(cells, is_gap)
-        self.filled += len(cells) - cells.null_count
-        if cells.null_count == len(cells) or self.numbers.add(cells, lines):
+        if is_gap.true_count == present or self.numbers.add_bare(cells, lines):
             return
-        self.dates.add(cells, lines)
-        self._count_words(cells.drop_null())
         self._remember(cells)
+        self._count_words(cells.drop_null())
+        if self.values is None or any(
+            parse_number(each) or parse_date(each) for each in self.values
+        ):
+            self.numbers.add_spelled(cells, lines)
+            self.dates.add(cells, lines)
 
     def is_text(self) -> bool:
         """Text has several words a cell and seldom repeats itself."""
         words = self._words / max(1, self.filled)
         if self.values is None:
-            return words >= 2.5
+            return words >= _WORDS_IN_A_PHRASE
         distinct = len(self.values)
         is_varied = distinct * 2 > self.filled or (distinct > 50 and words >= 5)
-        return words >= 8 or (words >= 2.5 and is_varied)
+        return words >= _WORDS_IN_A_SENTENCE or (words >= _WORDS_IN_A_PHRASE and is_varied)
 
     def is_boolean(self) -> bool:
         values = {value.lower() for value in self.values or ()}
@@ -65,11 +75,13 @@ class Survey:
         return codes > 0.7 * len(values)
 
     def _count_words(self, cells: pa.Array) -> None:
-        self._words += len(cells) + pc.sum(pc.count_substring(cells, " ")).as_py()
-        if pc.string_is_ascii(cells).false_count:
-            unspaced = cells.filter(pc.match_substring_regex(cells, _WITHOUT_SPACES))
-            characters = pc.sum(pc.utf8_length(unspaced)).as_py() or 0
-            self._words += characters / _CHARACTERS_A_WORD - len(unspaced)
+        content = content_bytes(cells)
+        self._words += len(cells) + np.count_nonzero(content == ord(" "))
+        if content.max() > 127:
+            chinese_or_japanese = (content >= 0xE3) & (content <= 0xE9)
+            thai_or_lao = (content[:-1] == 0xE0) & (content[1:] >= 0xB8) & (content[1:] <= 0xBB)
+            unspaced = np.count_nonzero(chinese_or_japanese) + np.count_nonzero(thai_or_lao)
+            self._words += unspaced / _CHARACTERS_A_WORD
 
     def _remember(self, cells: pa.Array) -> None:
         if self.values is None:

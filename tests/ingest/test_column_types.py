@@ -1,0 +1,163 @@
+from datetime import datetime
+
+import pytest
+from pydantic import ValidationError
+
+from service.ingest.formats import delimited
+from trainport.manifest import ReadOptions
+
+
+def table(cells, delimiter=","):
+    """The cells as the column `v`, which begins on line 2."""
+    return f"k{delimiter}v\n" + "".join(f'7{delimiter}"{cell}"\n' for cell in cells)
+
+
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["1,234.5", "12", "1,000,000"], [1234.5, 12, 1e6]),
+        (["1.234,5", "12", "1.000"], [1234.5, 12, 1000]),
+        (["1 234,5", "1'000"], [1234.5, 1000]),
+        (["$1,200.50", "-$3", "4"], [1200.5, -3, 4]),
+        (["(3.5)", "4-", "\u22125", "+6", "\uff17"], [-3.5, -4, -5, 6, 7]),
+        (["12 %", "7.5%"], [12, 7.5]),
+        (["3 kg", "4kg"], [3, 4]),
+        (["1e3", ".5"], [1000, 0.5]),
+        (["1", "NA", "?", "", "None", "nan", "#DIV/0!", "2"], [1, *[None] * 6, 2]),
+        (["1", "inf", "2"], [1, None, 2]),
+        (["9007199254740993", "2.0"], [9007199254740993, 2]),
+    ],
+)
+def test_numbers_are_read_as_people_write_them(read, cells, values):
+    stored = read(table(cells))
+    assert (stored.types["v"], stored.cells["v"]) == ("number", values)
+
+
+def test_a_number_with_two_meanings_is_refused_unless_something_settles_it(read, refusal):
+    content = table(["5", "1.234"], ";")
+    assert refusal(content).startswith("decimal: '1.234' (column 'v', line 3)")
+    assert read(content, decimal=",").cells["v"] == [5, 1234]
+    assert read(content, decimal=".").cells["v"] == [5, 1.234]
+    assert read(content.replace("7;", "7,5;")).cells["v"] == [5, 1234]
+    assert read(table(["5", "1.234"])).cells["v"] == [5, 1.234]
+    assert refusal(table(["5", "1,234"])).startswith("decimal:")
+
+
+@pytest.mark.parametrize("stray", ["abc", "2,5", "3 kg"])
+def test_a_stray_cell_among_numbers_is_named_and_can_be_made_a_gap(read, refusal, stray):
+    content = table(["1.5", "2.5", stray, "4.5"])
+    assert f"'{stray}' (column 'v', line 4)" in refusal(content)
+    stored = read(content, types="v:number")
+    assert stored.cells["v"] == [1.5, 2.5, None, 4.5]
+    assert stray in stored.warnings["unfit_cells"]
+    assert read(content, missing=[stray]).cells["v"] == [1.5, 2.5, None, 4.5]
+
+
+def test_types_are_decided_from_all_rows(read, refusal, monkeypatch):
+    monkeypatch.setattr(delimited, "_CHUNK_CHARACTERS", 1)
+    many = ["1"] * 5000
+    assert read(table([*many, "0.5"])).cells["v"][-2:] == [1.0, 0.5]
+    assert read(table([*many, "007"])).cells["v"][-2:] == ["1", "007"]
+    assert read(table(["1,234", *many, "0,5"])).cells["v"][0] == 1.234
+    assert read(table([*[""] * 9000, "word"])).types["v"] == "category"
+    assert "line 5,002" in refusal(table([*many, "oops"]))
+
+
+def test_numbers_become_categories_only_with_a_warning(read):
+    stored = read(table(["0", "1", "2", "3+"] * 5))
+    assert stored.types["v"] == "category"
+    assert "'3+'" in stored.warnings["mixed_columns"]
+
+
+@pytest.mark.parametrize("cells", [["01234", "90210"], ["123456789012345678901234", "5"]])
+def test_codes_keep_every_digit(read, cells):
+    stored = read(table(cells))
+    assert (stored.types["v"], stored.cells["v"]) == ("category", cells)
+    assert cells[0] in stored.warnings["codes"]
+
+
+def test_na_is_a_gap_unless_it_can_be_a_value(read):
+    assert read(table(["male", "NA", "?", "None"])).cells["v"] == ["male", None, None, "None"]
+    assert read(table(["EU", "NA", "APAC"])).cells["v"] == ["EU", "NA", "APAC"]
+    assert read(table(["male", "NA"]), types="v:category").cells["v"] == ["male", "NA"]
+    assert read(table(["what a fine film", "a waste of time", "NA"])).cells["v"][-1] == "NA"
+
+
+@pytest.mark.parametrize(
+    ("cells", "kind"),
+    [
+        ([f"this is review {n} of many" for n in range(30)], "text"),
+        ([f"第{n}次点这家店味道很好" for n in range(30)], "text"),
+        (["Some college, no degree", "High school or less"] * 15, "category"),
+        (["北京市朝阳区", "上海市浦东新区"] * 15, "category"),
+        (["1.2.3", "1.2.10"], "category"),
+    ],
+)
+def test_text_is_told_from_categories(read, cells, kind):
+    assert read(table(cells)).types["v"] == kind
+
+
+def test_booleans_and_accents_have_one_spelling(read):
+    assert read(table(["TRUE", "False", "true"])).cells["v"] == ["true", "false", "true"]
+    assert read(table(["caf\xe9", "cafe\u0301 "])).manifest.column("v").values == ["caf\xe9"]
+    assert "'OSLO' and 'Oslo'" in read(table(["Oslo", "OSLO"])).warnings["similar_categories"]
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        "2024-03-25T14:30:00",
+        "2024-03-25T14:30:00Z",
+        "2024-03-25 20:00:00 +0530",
+        "25/03/2024 14:30",
+        "3/25/24 2:30 PM",
+        "25.03.2024 14:30:00",
+        "March 25th, 2024 14:30",
+        "25-Mar-24 14:30",
+        "2024年3月25日 14:30",
+    ],
+)
+def test_times_are_read_as_people_write_them(read, cell):
+    assert read(table([cell, "NaT"])).cells["v"] == [datetime(2024, 3, 25, 14, 30), None]
+
+
+def test_a_date_with_two_meanings_is_refused_unless_something_settles_it(read, refusal):
+    cells = ["01/01/2024", "01/02/2024"]
+    assert refusal(table(cells)).startswith("date_order: '01/02/2024' (column 'v', line 3)")
+    assert read(table(cells), date_order="mdy").cells["v"][1] == datetime(2024, 1, 2)
+    assert read(table([*cells, "13/02/2024"])).cells["v"][1] == datetime(2024, 2, 1)
+    assert "'2024-02-30'" in refusal(table(["2024-01-01", "2024-02-30", "2024-03-01"]))
+
+
+def test_the_manifest_counts_values_and_gaps(read):
+    column = read(table(["10", "1", "2.0", "", "1"])).manifest.column("v")
+    assert (column.values, column.counts) == ([1, 2, 10], [2, 1, 1])
+    assert (column.missing, column.distinct, column.whole) == (1, 3, True)
+    many = read(table(range(10_001))).manifest.column("v")
+    assert (many.values, many.distinct) == (None, 10_001)
+
+
+def test_columns_that_only_name_the_rows_are_marked(read):
+    rows = [f"{n},{n * 7 + 90},x{n},{n * n},{1990 + n},{n % 5}" for n in range(30)]
+    columns = read("\n".join(["n,PassengerId,code,price,year,user_id", *rows])).manifest.columns
+    assert [column.name for column in columns if column.identifier] == ["n", "PassengerId", "code"]
+
+
+def test_types_that_cannot_hold_are_refused(refusal):
+    assert "Did you mean 'v'?" in refusal(table(["a", "b"]), types="V:text")
+    assert "'a' (column 'v', line 2)" in refusal(table(["a", "b"]), types="v:number")
+
+
+def test_options_are_the_same_from_a_form_as_from_json():
+    form = ReadOptions(columns='a,"b, c"', types="a:text, b:c:number", delimiter="tab")
+    types = {"a": "text", "b:c": "number"}
+    assert form == ReadOptions(columns=["a", "b, c"], types=types, delimiter="\t")
+    assert ReadOptions(types='{"a": "text"}').types == {"a": "text"}
+
+
+@pytest.mark.parametrize(
+    "options", [{"types": "a"}, {"types": "{"}, {"delimiter": ";;"}, {"encoding": "zip"}, {"x": 1}]
+)
+def test_bad_options_are_refused(options):
+    with pytest.raises(ValidationError):
+        ReadOptions(**options)
