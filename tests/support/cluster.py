@@ -189,3 +189,12 @@ class Cluster:
 
 def on(strategy, devices, **options):
     return {"parallel": {"strategy": strategy, "devices": devices, **options}}
+
+
+def ranks_of(worker):
+    """Its rank processes, in order. They lie under the fork server and a keeper."""
+    with suppress(psutil.NoSuchProcess):
+        servers = psutil.Process(worker.process.pid).children()
+        keepers = [keeper for server in servers for keeper in server.children()]
+        return [rank for keeper in keepers for rank in keeper.children()]
+    return []

@@ -16,7 +16,8 @@ def weights_of(cluster, job, name="last.safetensors"):
 
 
 def plain_model(spec):
-    features, outputs = spec["dataset"]["features"], spec["dataset"].get("classes", 1)
+    features = spec["dataset"]["features"]
+    outputs = spec["dataset"]["classes"] if spec["loss"]["name"] == "cross_entropy" else 1
     if spec["model"]["name"] == "linear":
         return nn.Linear(features, outputs)
     (width,) = spec["model"]["hidden"]

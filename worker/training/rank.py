@@ -1,5 +1,6 @@
 """One rank, from its order to its last word."""
 
+import importlib
 import math
 import socket
 import traceback
@@ -91,6 +92,8 @@ def _set_up(order: RankOrder, channel: Channel) -> Hardware:
     if deterministic:
         _use_deterministic_kernels(channel)
     if order.spec.compile:
+        with channel.busy():
+            importlib.import_module("torch._inductor.compile_fx")
         on_compile_start(lambda _: channel.send(Beat(busy=True)))
         on_compile_end(lambda _: channel.send(Beat()))
     return hardware

@@ -13,7 +13,7 @@ import time
 
 
 def record(inputs, passes):
-    print("rows", json.dumps(inputs[0].flatten(1)[:, 0].tolist()))
+    os.write(1, f"rows {inputs[0].flatten(1)[:, 0].tolist()}\n".encode())
 
 
 def threads(inputs, passes):
@@ -26,7 +26,7 @@ def imports(inputs, passes):
 
 
 def environment(inputs, passes):
-    print("environment", json.dumps(dict(os.environ)))
+    print("environment", json.dumps(list(os.environ)), repr(os.environ["CUDA_VISIBLE_DEVICES"]))
 
 
 def fail(inputs, passes):
@@ -86,8 +86,9 @@ def watch_ranks():
                     act(inputs, passes)
                 passes += 1
 
-        if acts:
-            loop.model.plain.register_forward_pre_hook(before_forward)
+        for replica in loop.model._local.modules():
+            if acts and type(replica) is type(loop.model.plain):
+                replica.register_forward_pre_hook(before_forward)
         return loop
 
     rank._prepare = prepare_and_watch

@@ -1,0 +1,86 @@
+"""Run by `make test-gpu`. The cases for two GPUs skip on a machine with one."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.cluster import Cluster, on
+from tests.support.plain_loop import assert_matches_plain_loop, losses_of
+from worker.training.hardware import FunctionalDataParallel
+from worker.training.parallel import WithPrecision
+
+pytestmark = pytest.mark.gpu
+GPUS = torch.cuda.device_count()
+two_gpus = pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
+
+MLP = {
+    "model": {"name": "mlp", "hidden": [16]},
+    "dataset": {"name": "synthetic", "samples": 49, "classes": 3},
+    "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.01},
+    "epochs": 5,
+    "batch_size": 16,
+    "seed": 1,
+}
+CNN = {"dataset": {"name": "fashion_mnist", "augment": True}, "batch_size": 32, "seed": 1}
+PLACES = [
+    pytest.param(on("single", 1), id="single"),
+    pytest.param(on("ddp", 1), id="nccl-1"),
+    pytest.param(on("dp", 1), id="dp-1"),
+    pytest.param(on("ddp", 2), id="nccl-2", marks=two_gpus),
+    pytest.param(on("dp", 2), id="dp-2", marks=two_gpus),
+    pytest.param(on("dp", 2, dp_api="functional", device_ids=[1, 0]), id="dp-f", marks=two_gpus),
+]
+
+
+@pytest.fixture(scope="module")
+def gpus(tmp_path_factory):
+    assert GPUS, "these tests need a CUDA GPU"
+    with Cluster(tmp_path_factory.mktemp("gpus")) as cluster:
+        worker = cluster.add_worker(gpus="0,1" if GPUS > 1 else "0")
+        assert "A fork cannot use CUDA" not in worker.output()
+        yield cluster
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_every_strategy_matches_a_plain_loop_on_the_cpu(gpus, place):
+    job = gpus.run(MLP | place)
+    assert job["placement"]["workers"][0]["devices"][0].startswith("cuda:")
+    assert_matches_plain_loop(gpus, job)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "auto"])
+def test_a_cnn_learns_in_every_precision(gpus, place, precision):
+    job = gpus.run(CNN | place | {"precision": precision})
+    assert losses_of(job)[-1] < losses_of(job)[0] / 2
+
+
+@pytest.mark.parametrize("devices", [1, pytest.param(2, marks=two_gpus)])
+def test_deterministic_weights_survive_a_resume_and_a_move(gpus, devices):
+    spec = CNN | {"deterministic": True, "epochs": 2}
+    job_id = gpus.run(spec | {"epochs": 1})["id"]
+    gpus.call("POST", f"/v1/jobs/{job_id}/resume", json={"epochs": 2} | on("ddp", devices))
+    assert gpus.wait(job_id)["status"] == "succeeded"
+    calm = gpus.artifact(gpus.run(spec)["id"], "last.safetensors")
+    assert gpus.artifact(job_id, "last.safetensors") == calm
+
+
+def test_running_out_of_gpu_memory_halves_the_pieces(gpus):
+    dataset = {"name": "fashion_mnist", "image_size": 2048, "validation": 0}
+    job = gpus.run({"dataset": dataset, "batch_size": 200, "epochs": 1})
+    assert job["attempts"][0]["end_reason"] == "out_of_memory"
+
+
+@pytest.mark.parametrize("wrapper", [nn.DataParallel, FunctionalDataParallel])
+def test_two_replicas_on_one_gpu_give_the_plain_gradient_in_the_type_asked_for(wrapper):
+    model, inputs = nn.Linear(8, 2).cuda(), torch.randn(5, 8, device="cuda")
+    plain = copy.deepcopy(model)
+    plain(inputs).square().sum().backward()
+    wrapper(model, device_ids=[0, 0])(inputs).square().sum().backward()
+    torch.testing.assert_close(model.weight.grad, plain.weight.grad)
+    types = []
+    model.register_forward_hook(lambda module, inputs, output: types.append(output.dtype))
+    wrapper(WithPrecision(model, "cuda", torch.bfloat16), device_ids=[0, 0])(inputs)
+    assert types == [torch.bfloat16] * 2

@@ -1,0 +1,142 @@
+"""With no GPU at hand, catches a tensor left on the CPU and a step that waits for the device."""
+
+import pytest
+import torch
+import torchvision
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from tests.support.workers import write_fashion_mnist
+from trainport.catalogue import MODELS
+from trainport.defaults import place, resolve
+from trainport.spec import JobSpec
+from worker.card import Card, ImageInputs
+from worker.messages import RankOrder
+from worker.models import build_model
+from worker.tasks import load_task
+from worker.tasks.objectives import build_objective
+from worker.training.group import RankGroup
+from worker.training.hardware import CudaHardware, Hardware
+from worker.training.parallel import ParallelModel
+from worker.training.tally import Tally
+from worker.training.updater import Updater
+
+CLASSES = {"name": "synthetic", "classes": 2}
+IMAGES = {"name": "fashion_mnist", "augment": True}
+JOBS = {
+    "regression": {"dataset": "synthetic", "loss": "huber", "max_grad_norm": 1},
+    "binary": {"dataset": CLASSES, "loss": "binary_cross_entropy", "deterministic": True},
+    "weighted": {
+        "model": {"name": "mlp", "dropout": 0.1, "batch_norm": True},
+        "dataset": CLASSES,
+        "loss": {"class_weights": "balanced", "label_smoothing": 0.1},
+        "optimizer": {"name": "sgd", "momentum": 0.9},
+    },
+    "small_cnn": {"dataset": IMAGES},
+    "convnet": {"model": "convnet", "dataset": IMAGES},
+    "resnet18": {"model": "resnet18", "dataset": IMAGES | {"image_size": 40}},
+}
+
+
+class MetaHardware(Hardware):
+    """A meta tensor mixes with no other, and has no value that the host could wait for."""
+
+    def __init__(self):
+        self.device = torch.device("meta")
+
+    def upload(self, tensor):
+        return tensor.to(self.device)
+
+    def has_room_for(self, tensor):
+        return True
+
+
+@pytest.fixture(params=JOBS)
+def order(request, tmp_path):
+    spec = resolve(JobSpec(**JOBS[request.param], batch_size=8, micro_batch_size=4), drawn_seed=1)
+    return RankOrder(
+        job_id="job",
+        spec=place(spec, devices=1, accelerator="cuda", has_bf16=True),
+        strategy="single",
+        accelerator="cuda",
+        devices=1,
+        rank=0,
+        threads=1,
+        checkpoint=None,
+        scratch_dir=tmp_path,
+        datasets_dir=write_fashion_mnist(tmp_path),
+        cache_dir=tmp_path,
+    )
+
+
+@pytest.mark.parametrize("resident", [True, False])
+def test_forward_and_loss_run_on_a_fake_gpu(order, resident, monkeypatch):
+    hardware = CudaHardware(0, warn=print)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**40 * resident, 2**40))
+    monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
+    fake = FakeTensorMode(allow_non_fake_inputs=True)
+    move = torch.Tensor.to
+
+    def move_and_fake(tensor, *arguments, **options):
+        """What is prepared on the CPU stays real until it goes to the GPU."""
+        if hardware.device not in arguments:
+            return move(tensor, *arguments, **options)
+        with fake:
+            return move(tensor, hardware.device)
+
+    monkeypatch.setattr(torch.Tensor, "to", move_and_fake)
+    task = load_task(order, hardware, print)
+    objective = build_objective(order.spec.loss, task, hardware)
+    rows = task.train.rows[:4]
+    with fake, torch.no_grad():
+        with hardware.device:
+            model = build_model(task.card)
+        inputs, targets = task.train.source.load(rows, training=True)
+        outputs = model(*inputs)
+        assert objective.loss_sum(outputs, targets).device == hardware.device
+        Tally(objective, task.train).add(0, outputs, targets)
+
+
+def test_a_whole_step_runs_on_meta(order, monkeypatch):
+    # Meta has no fused optimizers.
+    for name in ("SGD", "AdamW"):
+        real = getattr(torch.optim, name)
+        monkeypatch.setattr(
+            torch.optim, name, lambda *args, fused, real=real, **options: real(*args, **options)
+        )
+    hardware = MetaHardware()
+    task = load_task(order, hardware, print)
+    objective = build_objective(order.spec.loss, task, hardware)
+    model = ParallelModel(build_model(task.card), order.spec, "single", 1, hardware, RankGroup())
+    updater = Updater(model.plain, order.spec, "cpu")
+    loss, weight = model.backward(
+        task.train.source, task.train.rows[:8], 0, objective, updater.scaler.scale
+    )
+    assert all(weights.grad.is_meta for weights in model.plain.parameters())
+    updater.step(0.1)
+    assert loss.is_meta
+    assert weight > 0
+
+
+def test_the_catalogue_lists_only_models_that_torchvision_has():
+    listed = {name for name, model in MODELS.items() if "torchvision" in model.description}
+    assert listed == set(torchvision.models.list_models(torchvision.models))
+
+
+def one_of_each_family():
+    families = {}
+    for name, model in MODELS.items():
+        if model.min_image_size:
+            families.setdefault(name.split("_")[0].rstrip("0123456789"), model)
+    return [*families.values(), MODELS["squeezenet1_1"]]
+
+
+@pytest.mark.parametrize("info", one_of_each_family(), ids=lambda info: info.name)
+def test_an_image_model_takes_the_smallest_size_that_the_catalogue_promises(info):
+    size = info.min_image_size
+    inputs = ImageInputs(channels=3, size=size, mean=[0] * 3, std=[1] * 3)
+    card = Card(
+        model={"name": info.name}, task="classification", inputs=inputs, outputs=7, classes=None
+    )
+    # These two compute their layout with tensors, which meta cannot do.
+    with torch.device("cpu" if info.name.startswith(("regnet", "maxvit")) else "meta"):
+        assert build_model(card)(torch.empty(2, 3, size, size)).shape == (2, 7)

@@ -1,0 +1,84 @@
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from trainport.refusal import Refusal
+from trainport.settings import WorkerSettings
+from worker.agent.devices import discover
+
+GPUS = [
+    SimpleNamespace(uuid="GPU-aa11", name="Tesla V100", capability=(7, 0), memory=16 * 2**30),
+    SimpleNamespace(uuid="GPU-ab22", name="NVIDIA A100", capability=(8, 0), memory=40 * 2**30),
+    SimpleNamespace(uuid="GPU-cc33", name="NVIDIA GB10", capability=(12, 1), memory=None),
+]
+MIG = SimpleNamespace(uuid="MIG-dd44", name="NVIDIA A100 MIG 1g.5gb", memory=5 * 2**30)
+
+
+def memory_info(gpu):
+    if gpu.memory is None:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    return SimpleNamespace(total=gpu.memory)
+
+
+@pytest.fixture(autouse=True)
+def nvml(monkeypatch):
+    """A stand-in for the driver. `setattr` fails for a name that the real library lacks."""
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    stand_ins = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: len(GPUS),
+        "nvmlDeviceGetHandleByIndex": GPUS.__getitem__,
+        "nvmlDeviceGetHandleByUUID": {MIG.uuid: MIG}.__getitem__,
+        "nvmlDeviceGetName": lambda gpu: gpu.name,
+        "nvmlDeviceGetUUID": lambda gpu: gpu.uuid,
+        "nvmlDeviceGetMemoryInfo": memory_info,
+        "nvmlDeviceGetCudaComputeCapability": lambda gpu: gpu.capability,
+    }
+    for name, stand_in in stand_ins.items():
+        monkeypatch.setattr(pynvml, name, stand_in)
+
+
+def test_gpus_are_described_and_given_to_ranks_by_uuid():
+    machine = discover(WorkerSettings())
+    assert machine.accelerator == "cuda"
+    assert [device.has_bf16 for device in machine.devices] == [False, True, True]
+    assert [device.offer.memory_bytes for device in machine.devices] == [2**34, 40 * 2**30, None]
+    assert machine.environment([2, 0]) == {"CUDA_VISIBLE_DEVICES": "GPU-cc33,GPU-aa11"}
+
+
+@pytest.mark.parametrize(
+    ("visible", "gpus", "expected"),
+    [
+        ("2, 0", None, ["GPU-cc33", "GPU-aa11"]),
+        ("2,0", "1", ["GPU-aa11"]),
+        ("1,7,0", None, ["GPU-ab22"]),
+        ("GPU-ab,GPU-a", None, ["GPU-ab22"]),
+        ("MIG-dd44", None, ["MIG-dd44"]),
+        ("", None, []),
+        ("-1", None, []),
+    ],
+)
+def test_cuda_visible_devices_is_read_as_cuda_reads_it(monkeypatch, visible, gpus, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    machine = discover(WorkerSettings(gpus=gpus))
+    assert [device.uuid for device in machine.devices if device.uuid] == expected
+    assert machine.accelerator == ("cuda" if expected else "cpu")
+
+
+def test_a_gpu_that_is_not_there_is_refused():
+    with pytest.raises(Refusal, match="no GPU 3: 3 are visible"):
+        discover(WorkerSettings(gpus="0,3"))
+
+
+@pytest.mark.parametrize(("cores", "slots"), [(1, 2), (3, 3), (64, 4)])
+def test_without_a_driver_there_are_two_to_four_cpu_slots(monkeypatch, cores, slots):
+    def no_driver():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", no_driver)
+    monkeypatch.setattr("worker.agent.devices._allowed_cores", lambda: cores)
+    machine = discover(WorkerSettings())
+    assert (machine.accelerator, len(machine.devices)) == ("cpu", slots)
+    assert machine.environment([0]) == {"CUDA_VISIBLE_DEVICES": ""}
