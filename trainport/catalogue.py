@@ -15,16 +15,16 @@ _OWN_MODELS = [
     ModelInfo(
         name="linear",
         description="One linear layer over all inputs.",
-        inputs=["arrays", "images"],
+        inputs=["table", "arrays", "images"],
         options={},
         defaults=_defaults(epochs=10, batch_size=64, lr=0.01),
     ),
     ModelInfo(
         name="mlp",
         description="Fully connected layers with ReLU.",
-        inputs=["arrays", "images"],
+        inputs=["table", "arrays", "images"],
         options={"hidden": [256, 128], "dropout": 0.0, "batch_norm": False},
-        defaults=_defaults(epochs=20, batch_size=128, lr=0.001),
+        defaults=_defaults(epochs=50, batch_size=128, lr=0.001),
     ),
     ModelInfo(
         name="small_cnn",
@@ -41,6 +41,27 @@ _OWN_MODELS = [
         options={},
         defaults=_defaults(epochs=10, batch_size=32, lr=0.0003),
         min_image_size=8,
+    ),
+    ModelInfo(
+        name="ngram_bag",
+        description="A linear model over a text's words and pairs of words, weighted by rarity.",
+        inputs=["text"],
+        options={},
+        defaults=_defaults(epochs=20, batch_size=64, lr=0.01),
+    ),
+    ModelInfo(
+        name="matrix_factorization",
+        description="A vector and a bias for each user and each item.",
+        inputs=["ratings"],
+        options={"factors": 32},
+        defaults=_defaults(epochs=20, batch_size=512, lr=0.003),
+    ),
+    ModelInfo(
+        name="huggingface",
+        description="A pretrained classifier of text or images from the Hugging Face Hub.",
+        inputs=["text", "images"],
+        options={"repo": None, "revision": "main", "freeze": False},
+        defaults=_defaults(epochs=2, batch_size=32, lr=0.00003),
     ),
 ]
 
@@ -66,24 +87,49 @@ _TORCHVISION_FAMILIES = [
     ("vit_", "b_16 b_32 l_16 l_32 h_14", 224),
     ("wide_resnet", "50_2 101_2", 8),
 ]
-_FIXED_IMAGE_SIZE = 224
+USUAL_IMAGE_SIZE = 224
+# The size that the ImageNet weights were made for, where it is not the usual one.
+PRETRAINED_IMAGE_SIZES = {
+    "efficientnet_b1": 240,
+    "efficientnet_b2": 288,
+    "efficientnet_b3": 300,
+    "efficientnet_b4": 380,
+    "efficientnet_b5": 456,
+    "efficientnet_b6": 528,
+    "efficientnet_b7": 600,
+    "efficientnet_v2_s": 384,
+    "efficientnet_v2_m": 480,
+    "efficientnet_v2_l": 480,
+    "inception_v3": 299,
+    "regnet_y_128gf": 384,
+    "swin_v2_t": 256,
+    "swin_v2_s": 256,
+    "swin_v2_b": 256,
+}
 
 _TORCHVISION_MODELS = [
     ModelInfo(
         name=family + variant,
         description=f"torchvision's {family}{variant}.",
         inputs=["images"],
-        options={},
+        options={"weights": "none", "freeze": False},
         defaults=_defaults(epochs=10, batch_size=64, lr=0.0005),
         min_image_size=smallest,
-        max_image_size=smallest if smallest == _FIXED_IMAGE_SIZE else None,
+        max_image_size=smallest if smallest == USUAL_IMAGE_SIZE else None,
     )
     for family, variants, smallest in _TORCHVISION_FAMILIES
     for variant in variants.split()
 ]
 
 MODELS = {model.name: model for model in (*_OWN_MODELS, *_TORCHVISION_MODELS)}
-DEFAULT_MODELS = {"arrays": "linear", "images": "small_cnn"}
+TORCHVISION_MODELS = frozenset(model.name for model in _TORCHVISION_MODELS)
+DEFAULT_MODELS = {
+    "table": "mlp",
+    "arrays": "mlp",
+    "images": "small_cnn",
+    "text": "ngram_bag",
+    "ratings": "matrix_factorization",
+}
 
 
 @dataclass(frozen=True)

@@ -4,17 +4,20 @@
     POST /v1/workers/assignments/{id}/reports              ReportBatch -> 204
     PUT  /v1/workers/assignments/{id}/checkpoint           the file, ?epoch&step&sha256 -> 204
     PUT  /v1/workers/assignments/{id}/artifacts/{name}     the file, ?sha256 -> 204
+    PUT  /v1/workers/errands/{id}/result                   the file, ?sha256 -> 204
+    POST /v1/workers/errands/{id}/failure                  JobError -> 204
     GET  the `url` of a StoredFile                         the file
 
-Every call is safe to repeat. A write to an assignment that has ended gets 409, save a repeat of
-reports that were already taken. A file that does not match its `sha256` gets 400, and one that
-the service has no room for gets 507.
+Every call is safe to repeat. A write to an assignment or errand that has ended gets 409, save a
+repeat of reports that were already taken. A file that does not match its `sha256` gets 400, and
+one that the service has no room for gets 507.
 """
 
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from trainport.manifest import Manifest
 from trainport.resources import Epoch, JobError, JobWarning, Progress, Resource
 from trainport.spec import MAX_DEVICES, Accelerator, Name, ResolvedSpec, Strategy
 
@@ -22,6 +25,8 @@ PROTOCOL_VERSION = 1
 MAX_REPORTS_PER_BATCH = 500
 MAX_REPORT_BATCH_BYTES = 4 * 2**20
 MAX_LOG_BYTES_PER_RANK = 10 * 2**20
+MAX_ERRANDS_PER_WORKER = 2
+MAX_ERRAND_SECONDS = 600
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Ids = Annotated[list[Name], Field(max_length=4 * MAX_DEVICES)]
@@ -57,6 +62,8 @@ class WorkerOffer(Resource):
     """The version of Trainport."""
     torch_version: Name
     """The version of torch."""
+    extras: Annotated[list[Name], Field(max_length=20)] = []
+    """The optional parts that are installed: `huggingface`, `onnx`."""
 
 
 class SyncRequest(Resource):
@@ -73,7 +80,11 @@ class SyncRequest(Resource):
     running: Ids = []
     """The assignments that the worker has begun and whose exit the service has yet to take."""
     stopping: Ids = []
-    """Those among them that are already stopping or being killed, and need no second order."""
+    """The assignments and errands that are stopping or being killed, and need no second order."""
+    errands: Ids = []
+    """The errands that it has begun and whose end the service has yet to take."""
+    sees: Annotated[dict[str, bool], Field(max_length=1000)] = {}
+    """For each path of the last reply's `look_for`, whether it is under the worker's data root."""
     leaving: bool = False
     """The worker is shutting down. It gets nothing new, what it has not begun goes back to the
     queue, and once nothing is `running` it is offline."""
@@ -99,6 +110,17 @@ class StoredCheckpoint(StoredFile):
     """The optimizer steps that had been taken."""
 
 
+class StoredDataset(Resource):
+    """An upload in its stored form."""
+
+    manifest: Manifest
+    """What it holds."""
+    files: dict[str, StoredFile]
+    """The files that the manifest names."""
+    path: str | None = None
+    """For a folder that is read in place, where it lies under the data root."""
+
+
 class Assignment(Resource):
     """One worker's part in one attempt."""
 
@@ -116,8 +138,39 @@ class Assignment(Resource):
     """Indices into the worker's devices."""
     checkpoints: list[StoredCheckpoint] = []
     """Newest first. The worker resumes from the first that is whole."""
+    dataset: StoredDataset | None = None
+    """The upload of `dataset.id`."""
+    validation: StoredDataset | None = None
+    """The upload of `dataset.validation`."""
+    weights: StoredFile | None = None
+    """The `model.safetensors` of `init_from` as it was at submit, or else the file of
+    `model.weights`."""
+    parent_card: StoredFile | None = None
+    """The `model.json` of `init_from` as it was at submit."""
     seconds_left: float | None = None
     """What remains of the job's `timeout_seconds`."""
+
+
+class Errand(Resource):
+    """A short task that needs torch but no device.
+
+    The result of `export` is an ONNX file. That of `predict` is JSON Lines, a line for each row in
+    order: `prediction`, for classes `probabilities`, for images `file`, and with `keep` an object
+    `kept`. A failure with the code `invalid_input` is the fault of the rows.
+    """
+
+    id: str
+    """Names the errand in its writes."""
+    kind: Literal["predict", "export"]
+    """What to do."""
+    card: StoredFile
+    """The job's `model.json`."""
+    weights: StoredFile
+    """The job's `model.safetensors`."""
+    rows: StoredDataset | None = None
+    """`predict`: what to predict for."""
+    keep: list[str] = []
+    """`predict`: columns of the rows to copy into the result."""
 
 
 class SyncReply(Resource):
@@ -129,7 +182,12 @@ class SyncReply(Resource):
     """To be stopped with a checkpoint. Never one of `stopping`."""
     kill: list[str] = []
     """No longer this worker's: to be ended at once, with nothing reported. Never one of
-    `stopping`, whose next write is refused instead."""
+    `stopping`, whose next write is refused instead. Errands that nobody awaits are among them."""
+    errands: list[Errand] = []
+    """The worker's errands that are not among the request's."""
+    look_for: list[str] = []
+    """The folders, under the data root, that queued jobs read in place. A call whose `sees` does
+    not answer for all of them is not held."""
 
 
 class Started(Resource):

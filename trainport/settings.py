@@ -19,6 +19,8 @@ class _Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix="TRAINPORT_", env_ignore_empty=True, frozen=True)
 
     data_dir: Folder = Field(default_factory=lambda: user_data_path("trainport"))
+    data_root: Folder | None = None
+    """A shared disk from which datasets may be registered by path."""
 
 
 class ServiceSettings(_Settings):

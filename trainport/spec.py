@@ -20,6 +20,7 @@ from pydantic_core import CoreSchema, PydanticCustomError
 
 MAX_DEVICES = 1024
 MAX_CLASSES = 10_000
+MAX_FEATURES = 20_000
 MAX_SEED = 2**32 - 1  # torch's CPU generator reads only 32 bits of a seed.
 
 TaskName = Literal["classification", "regression"]
@@ -39,6 +40,11 @@ DeviceIndex = Annotated[int, Field(ge=0, lt=MAX_DEVICES)]
 Fraction = Annotated[float, Field(ge=0, lt=1)]
 Positive = Annotated[float, Field(gt=0, le=1e9)]
 NonNegative = Annotated[float, Field(ge=0, le=1e9)]
+ColumnName = Annotated[str, Field(min_length=1, max_length=1000)]
+ColumnNames = Annotated[list[ColumnName], Field(max_length=MAX_FEATURES)]
+DatasetId = Annotated[str, Field(pattern="^ds_[0-9a-f]{20}$")]
+FileId = Annotated[str, Field(pattern="^file_[0-9a-f]{20}$")]
+JobId = Annotated[str, Field(pattern="^job_[0-9a-f]{20}$")]
 Width = Annotated[int, Field(ge=1, le=65_536)]
 
 # An option that only some names take. It is left out of a spec to which it does not apply.
@@ -89,37 +95,67 @@ class ModelSpec(Part):
     """The network to train. A bare string is its `name`."""
 
     name: Name
-    """`linear`, `mlp`, `convnet`, `small_cnn`, or a torchvision classifier such as `resnet18`.
-    `GET /v1/models` lists them all, with their defaults."""
+    """`linear`, `mlp`, `convnet`, `small_cnn`, a torchvision classifier such as `resnet18`,
+    `ngram_bag`, `matrix_factorization` or `huggingface`. `GET /v1/models` lists them all."""
     hidden: Annotated[list[Width], Field(min_length=1, max_length=64)] | None = OPTION
     """`mlp`: the width of each hidden layer."""
     dropout: Fraction | None = OPTION
     """`mlp`: the share of each hidden layer's outputs that is dropped in training."""
     batch_norm: bool | None = OPTION
     """`mlp`: whether each hidden layer has BatchNorm."""
+    factors: Annotated[int, Field(ge=1, le=1024)] | None = OPTION
+    """`matrix_factorization`: the length of each user's and item's vector."""
+    weights: Literal["none", "imagenet"] | FileId | None = OPTION
+    """torchvision's models: start from torchvision's ImageNet weights, or from a safetensors file
+    sent to `POST /v1/files`. The last layer is replaced to fit the classes."""
+    freeze: bool | None = OPTION
+    """A model that starts from trained weights: train only its head."""
+    repo: Name | None = OPTION
+    """`huggingface`: a repository such as `distilbert/distilbert-base-uncased`, with safetensors
+    weights. Its own code is never run."""
+    revision: Name | None = OPTION
+    """`huggingface`: the branch, tag or commit."""
 
 
 class DatasetSpec(Part):
-    """The data to train on. A bare string is its `name`."""
+    """The data to train on. A bare string is its `name` or its `id`."""
+
+    @classmethod
+    def expand(cls, text: str) -> dict[str, str]:
+        return {"id" if text.startswith("ds_") else "name": text}
 
     name: Name | None = OPTION
     """`synthetic`, `mnist`, `fashion_mnist`, `cifar10` or `cifar100`."""
+    id: DatasetId | None = OPTION
+    """In place of `name`: the id of an upload to `POST /v1/datasets`."""
     limit: Annotated[int, Field(ge=1, le=10**12)] | None = OPTION
     """Keep only a seeded sample of this many training rows."""
-    validation: Fraction | Literal["held_out"] | None = None
-    """The fraction of the rows to validate on (0 for none), or `held_out` for the set's own test
-    part. By default `held_out` where there is one, else 0.1; for `synthetic`, 0."""
+    validation: Fraction | Literal["held_out"] | DatasetId | None = None
+    """The fraction of the rows to validate on (0 for none), another upload's id, or `held_out` for
+    the set's own test part. By default `held_out` where there is one, else 0.1; for `synthetic`,
+    0."""
+    target: ColumnName | None = OPTION
+    """Tables: the column to predict. Required."""
+    exclude: ColumnNames | None = OPTION
+    """Tables: columns not to learn from. The job shows the others as `features`."""
+    text: ColumnName | None = OPTION
+    """Tables: learn from the text in this one column."""
+    user: ColumnName | None = OPTION
+    """Ratings: the column that says who gave the rating."""
+    item: ColumnName | None = OPTION
+    """Ratings: the column that says what was rated."""
     samples: Annotated[int, Field(ge=1, le=10**8)] | None = OPTION
     """`synthetic`: the number of rows (default 1,000)."""
-    features: Width | None = OPTION
-    """`synthetic`: the number of inputs in a row (default 10)."""
+    features: Width | ColumnNames | None = OPTION
+    """Tables: the columns to learn from; by default all but ids, free text and the target.
+    `synthetic`: the number of inputs in a row (default 10)."""
     classes: Annotated[int, Field(ge=2, le=MAX_CLASSES)] | None = OPTION
     """`synthetic`: the number of classes. Without it the target is a number."""
     noise: NonNegative | None = OPTION
     """`synthetic`: the standard deviation of the noise added to the linear rule (default 0.1)."""
     image_size: Annotated[int, Field(ge=8, le=2048)] | None = OPTION
-    """Images: the side, in pixels, of the square that the model sees. By default the images' own
-    size, or the nearest that the model takes."""
+    """Images: the side, in pixels, of the square that the model sees. By default that of the
+    model's trained weights, else the nearest to the images' own that suits the model."""
     augment: bool | None = OPTION
     """Images: shift and mirror the training images at random (default false)."""
 
@@ -206,7 +242,8 @@ class JobSpec(Strict):
     model: ModelSpec | None = None
     """The network. By default one that suits the kind of data."""
     task: TaskName | None = None
-    """What is predicted. By default inferred from the data."""
+    """What is predicted. By default text, or whole numbers with at most 20 values, are classes;
+    ratings are numbers."""
     loss: LossSpec = LossSpec()
     """What training minimises."""
     optimizer: OptimizerSpec = OptimizerSpec()
@@ -240,6 +277,9 @@ class JobSpec(Strict):
     """Clip the whole batch's gradient to this L2 norm."""
     early_stopping: EarlyStoppingSpec | None = None
     """Stop once a metric no longer improves."""
+    init_from: JobId | None = None
+    """Start from this job's `model.safetensors`, with its model, its preprocessing and by default
+    its seed. If the classes differ, the last layer starts afresh."""
 
     name: Name | None = None
     """A name for people to read. It need not be unique."""

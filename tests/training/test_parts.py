@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from trainport.defaults import resolve
 from trainport.spec import JobSpec
-from worker.card import ImageInputs
+from trainport.card import ImageInputs
 from worker.tasks.metrics import classification_metrics, regression_metrics
 from worker.tasks.pixels import Normalizer, augment
 from worker.tasks.split import split_rows
@@ -69,7 +69,7 @@ def test_augmentation_is_a_crop_of_the_padded_image(mirror):
 def test_pixels_are_resized_and_normalised_for_each_channel(channels, size):
     pixels = torch.arange(2 * 64 * channels).view(2, 8, 8, channels).to(torch.uint8)
     mean, std = [0.1, 0.2, 0.3], [0.5, 0.6, 0.7]
-    inputs = ImageInputs(channels=3, size=size, mean=mean, std=std)
+    inputs = ImageInputs(channels=3, size=size, crop_size=size, mean=mean, std=std)
     images = F.interpolate(pixels.permute(0, 3, 1, 2) / 255, size, mode="bilinear")
     expected = (images - torch.tensor(mean).view(3, 1, 1)) / torch.tensor(std).view(3, 1, 1)
     torch.testing.assert_close(Normalizer(inputs, torch.device("cpu"))(pixels), expected)

@@ -9,7 +9,7 @@ from tests.support.workers import write_fashion_mnist
 from trainport.catalogue import MODELS
 from trainport.defaults import place, resolve
 from trainport.spec import JobSpec
-from worker.card import Card, ImageInputs
+from trainport.card import Card, ImageInputs
 from worker.messages import RankOrder
 from worker.models import build_model
 from worker.tasks import load_task
@@ -133,7 +133,7 @@ def one_of_each_family():
 @pytest.mark.parametrize("info", one_of_each_family(), ids=lambda info: info.name)
 def test_an_image_model_takes_the_smallest_size_that_the_catalogue_promises(info):
     size = info.min_image_size
-    inputs = ImageInputs(channels=3, size=size, mean=[0] * 3, std=[1] * 3)
+    inputs = ImageInputs(channels=3, size=size, crop_size=size, mean=[0] * 3, std=[1] * 3)
     card = Card(
         model={"name": info.name}, task="classification", inputs=inputs, outputs=7, classes=None
     )

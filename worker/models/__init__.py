@@ -5,7 +5,7 @@ import pkgutil
 
 from torch import nn
 
-from worker.card import Card
+from trainport.card import Card
 
 _MODULES = {
     module.name: importlib.import_module(f"{__name__}.{module.name}")

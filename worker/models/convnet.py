@@ -1,7 +1,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from worker.card import Card
+from trainport.card import Card
 
 
 class ConvNet(nn.Module):
@@ -21,4 +21,4 @@ class ConvNet(nn.Module):
 
 
 def build(card: Card) -> nn.Module:
-    return ConvNet(card.inputs.shape[0], card.outputs)
+    return ConvNet(card.shape[0], card.outputs)

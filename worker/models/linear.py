@@ -2,7 +2,7 @@ import math
 
 from torch import Tensor, nn
 
-from worker.card import Card
+from trainport.card import Card
 
 
 class FlatLinear(nn.Linear):
@@ -13,4 +13,4 @@ class FlatLinear(nn.Linear):
 
 
 def build(card: Card) -> nn.Module:
-    return FlatLinear(math.prod(card.inputs.shape), card.outputs)
+    return FlatLinear(math.prod(card.shape), card.outputs)

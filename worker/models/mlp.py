@@ -2,12 +2,12 @@ import math
 
 from torch import nn
 
-from worker.card import Card
+from trainport.card import Card
 
 
 def build(card: Card) -> nn.Module:
     layers: list[nn.Module] = [nn.Flatten()]
-    width = math.prod(card.inputs.shape)
+    width = math.prod(card.shape)
     for hidden in card.model.hidden or []:
         layers.append(nn.Linear(width, hidden))
         if card.model.batch_norm:

@@ -1,7 +1,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from worker.card import Card
+from trainport.card import Card
 
 _LARGEST_GRID = 8
 
@@ -28,5 +28,5 @@ class SmallCNN(nn.Module):
 
 
 def build(card: Card) -> nn.Module:
-    channels, image_size, _ = card.inputs.shape
+    channels, image_size, _ = card.shape
     return SmallCNN(channels, image_size, card.outputs)

@@ -3,7 +3,7 @@
 from torch import nn
 from torchvision.models import get_model, list_models
 
-from worker.card import Card
+from trainport.card import Card
 
 # Their auxiliary heads would make the output a tuple in training.
 _WITH_AUXILIARY_HEADS = ("googlenet", "inception_v3")

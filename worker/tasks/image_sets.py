@@ -12,9 +12,9 @@ import torchvision
 from filelock import FileLock
 from torch import Tensor
 
+from trainport.card import ImageInputs, Label
 from trainport.catalogue import IMAGE_SETS
 from trainport.files import atomic
-from worker.card import ImageInputs, Label
 from worker.faults import JobFailure, is_disk_full
 from worker.messages import RankOrder
 from worker.models.torchvision_classifier import needs_rgb
@@ -36,7 +36,7 @@ def load(order: RankOrder, hardware: Hardware) -> Task:
     if len(mean) == 1 and needs_rgb(spec.model.name):
         mean, std = mean * 3, std * 3
     size = dataset.image_size or IMAGE_SETS[name].image_size
-    inputs = ImageInputs(channels=len(mean), size=size, mean=mean, std=std)
+    inputs = ImageInputs(channels=len(mean), size=size, crop_size=size, mean=mean, std=std)
 
     def source(part: str) -> PixelSource:
         pixels, labels = (_mapped(folder / f"{part}-{what}.npy") for what in ("pixels", "labels"))

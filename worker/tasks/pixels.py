@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from worker.card import ImageInputs
+from trainport.card import ImageInputs
 from worker.tasks.task import Source, Store
 from worker.training.hardware import Hardware
 

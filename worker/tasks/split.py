@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from trainport.data_defaults import validation_rows
+from trainport.defaults.parts import validation_rows
 from trainport.spec import ResolvedSpec
 from worker.training.seeds import generator
 

@@ -5,8 +5,8 @@ import math
 import torch
 from torch import Tensor
 
+from trainport.card import ArrayInputs, Label
 from trainport.spec import DatasetSpec, ResolvedSpec
-from worker.card import ArrayInputs, Label
 from worker.tasks.split import split_rows
 from worker.tasks.task import ArraySource, Subset, Task, make_card
 from worker.training.hardware import Hardware
@@ -15,12 +15,12 @@ from worker.training.seeds import generator
 
 def generate(dataset: DatasetSpec) -> tuple[Tensor, Tensor]:
     """Like any other dataset it is the same for every job, so the job's seed plays no part."""
-    assert dataset.samples and dataset.features and dataset.noise is not None  # noqa: PT018
-    outputs = dataset.classes or 1
-    rule = torch.randn(dataset.features, outputs, generator=generator(0, "rule"))
-    inputs = torch.randn(dataset.samples, dataset.features, generator=generator(0, "inputs"))
-    noise = torch.randn(dataset.samples, outputs, generator=generator(0, "noise"))
-    scores = inputs @ (rule / math.sqrt(dataset.features)) + dataset.noise * noise
+    samples, features, outputs = dataset.samples or 0, dataset.features, dataset.classes or 1
+    assert isinstance(features, int)
+    rule = torch.randn(features, outputs, generator=generator(0, "rule")) / math.sqrt(features)
+    inputs = torch.randn(samples, features, generator=generator(0, "inputs"))
+    noise = torch.randn(samples, outputs, generator=generator(0, "noise"))
+    scores = inputs @ rule + (dataset.noise or 0) * noise
     return inputs, scores.argmax(1) if dataset.classes else scores[:, 0]
 
 

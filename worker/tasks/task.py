@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from trainport.card import ArrayInputs, Card, ImageInputs, Label
 from trainport.spec import ResolvedSpec
-from worker.card import ArrayInputs, Card, ImageInputs, Label
 from worker.training.hardware import Hardware
 
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from safetensors.torch import save_file
 from torch import nn
 
-from worker.card import Card
+from trainport.card import Card
 from worker.channel import Channel
 from worker.faults import Diverged, is_disk_full
 from worker.messages import CheckpointWritten

@@ -1,17 +1,22 @@
-"""Pure functions that complete a job's spec: at submit, at its first placement and at a resume."""
+"""Completes a job's spec, and checks the rules that span several of its fields."""
 
 import math
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from trainport.catalogue import DEFAULT_MODELS, MODELS
-from trainport.data_defaults import Data, fit_image_size, given, refuse_other_options, resolve_data
+from trainport.catalogue import MODELS
+from trainport.defaults.built_in import resolve_built_in
+from trainport.defaults.lineage import check_lineage, inherit
+from trainport.defaults.model import fit_image_size, resolve_model
+from trainport.defaults.parts import Data, given, refuse_other_options
+from trainport.defaults.uploads import resolve_upload
+from trainport.manifest import Manifest
 from trainport.refusal import Refusal, suggest
-from trainport.resources import ModelInfo
+from trainport.resources import JobWarning, ModelInfo
 from trainport.spec import (
     Accelerator,
     JobSpec,
     LossSpec,
-    ModelSpec,
     OptimizerSpec,
     ParallelSpec,
     Precision,
@@ -36,19 +41,34 @@ _LOSSES = {
 }
 
 
-def resolve(spec: JobSpec, *, drawn_seed: int) -> ResolvedSpec:
-    """Fill in every default that does not depend on the hardware, or raise `Refusal`."""
-    data = resolve_data(spec.dataset)
+def resolve(
+    spec: JobSpec,
+    *,
+    drawn_seed: int,
+    manifests: Mapping[str, Manifest] | None = None,
+    parent: ResolvedSpec | None = None,
+    warn: Callable[[JobWarning], object] = lambda _: None,
+) -> ResolvedSpec:
+    """Fill in every default that does not depend on the hardware, or raise `Refusal`.
+
+    `manifests` has each upload that the spec names, by id, and `parent` is the spec of `init_from`.
+    """
+    if parent:
+        spec = inherit(spec, parent)
+    if spec.dataset.id:
+        data = resolve_upload(spec.dataset, spec.task, manifests or {})
+    else:
+        data = resolve_built_in(spec.dataset)
     if spec.task not in (None, data.task):
         raise Refusal("task", f"This dataset is for {data.task}. Remove `task`.")
-    model = spec.model or ModelSpec(name=DEFAULT_MODELS[data.kind])
-    info = _look_up(model, data)
+    model = resolve_model(spec.model, data, inherits_weights=parent is not None)
+    info = MODELS[model.name]
     epochs = spec.epochs or info.defaults["epochs"]
     batch_size = spec.batch_size or info.defaults["batch_size"]
     _check_early_stopping(spec, data)
     filled = {
-        "dataset": fit_image_size(data.spec, info) if data.kind == "images" else data.spec,
-        "model": info.options | given(model),
+        "dataset": fit_image_size(data, model),
+        "model": model,
         "task": data.task,
         "loss": _loss(spec.loss, data),
         "optimizer": _optimizer(spec.optimizer, info),
@@ -59,7 +79,12 @@ def resolve(spec: JobSpec, *, drawn_seed: int) -> ResolvedSpec:
         "micro_batch_size": _micro_batch_size(spec, batch_size),
         "seed": drawn_seed if spec.seed is None else spec.seed,
     }
-    return ResolvedSpec.model_validate(dict(spec) | filled)
+    resolved = ResolvedSpec.model_validate(dict(spec) | filled)
+    if parent:
+        check_lineage(resolved, parent)
+    for warning in data.warnings:
+        warn(warning)
+    return resolved
 
 
 def strategy_on(parallel: ParallelSpec, devices: int) -> Strategy:
@@ -90,31 +115,16 @@ def revise(spec: ResolvedSpec, changes: ResumeRequest) -> ResolvedSpec:
     return spec.model_copy(update={"parallel": parallel, "epochs": changes.epochs or spec.epochs})
 
 
-def _look_up(model: ModelSpec, data: Data) -> ModelInfo:
-    info = MODELS.get(model.name)
-    if info is None:
-        advice = suggest(model.name, MODELS)
-        raise Refusal("model.name", f"There is no model {model.name!r}. {advice}")
-    if data.kind not in info.inputs:
-        fitting = [other.name for other in MODELS.values() if data.kind in other.inputs]
-        raise Refusal(
-            "model.name",
-            f"{info.name} takes {' or '.join(info.inputs)}, and this dataset has {data.kind}. "
-            + suggest("", fitting),
-        )
-    refuse_other_options("model", model, ["name", *info.options], info.name)
-    return info
-
-
 def _loss(loss: LossSpec, data: Data) -> dict[str, Any]:
     fitting = _LOSSES[data.task]
     name = loss.name or fitting[0]
     if name not in fitting:
         raise Refusal("loss.name", f"{name} is not for {data.task}. {suggest('', fitting)}")
-    if name == "binary_cross_entropy" and data.classes != 2:
+    classes = len(data.classes or ())
+    if name == "binary_cross_entropy" and classes != 2:
         raise Refusal(
             "loss.name",
-            f"{name} is for 2 classes, and there are {data.classes}. Use cross_entropy.",
+            f"{name} is for 2 classes, and there are {classes}. Use cross_entropy.",
         )
     if name != "cross_entropy":
         refuse_other_options("loss", loss, ["name"], name)
@@ -124,14 +134,13 @@ def _loss(loss: LossSpec, data: Data) -> dict[str, Any]:
 
 
 def _check_class_weights(loss: LossSpec, data: Data) -> None:
-    weights = loss.class_weights
-    if isinstance(weights, list) and len(weights) != data.classes:
+    weights, labels = loss.class_weights, [str(label) for label in data.classes or ()]
+    if isinstance(weights, list) and len(weights) != len(labels):
         raise Refusal(
             "loss.class_weights",
-            f"There are {data.classes} classes and {len(weights)} weights. Give one for each.",
+            f"There are {len(labels)} classes and {len(weights)} weights. Give one for each.",
         )
     if isinstance(weights, dict):
-        labels = [str(label) for label in range(data.classes or 0)]
         for label in weights.keys() - labels:
             advice = suggest(label, labels)
             raise Refusal("loss.class_weights", f"There is no class {label!r}. {advice}")
@@ -191,7 +200,7 @@ def _check_early_stopping(spec: JobSpec, data: Data) -> None:
             "or watch `loss`.",
         )
     measured = ["val_rmse", "val_mae"] if data.classes is None else ["val_accuracy", "val_f1"]
-    measured += ["val_loss", "val_auc"] if data.classes == 2 else ["val_loss"]
+    measured += ["val_loss", "val_auc"] if len(data.classes or ()) == 2 else ["val_loss"]
     if metric not in measured:
         raise Refusal(
             "early_stopping.metric", f"This job does not measure {metric}. {suggest('', measured)}"

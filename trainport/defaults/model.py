@@ -1,0 +1,72 @@
+"""Completes a job's `model`, and fits the size of its images to it."""
+
+from trainport.catalogue import (
+    DEFAULT_MODELS,
+    MODELS,
+    PRETRAINED_IMAGE_SIZES,
+    TORCHVISION_MODELS,
+    USUAL_IMAGE_SIZE,
+)
+from trainport.defaults.parts import Data, given, refuse_other_options
+from trainport.refusal import Refusal, suggest
+from trainport.resources import ModelInfo
+from trainport.spec import DatasetSpec, ModelSpec
+
+# Photographs are scaled down to this for the small models, which gain nothing from more.
+_LARGEST_DEFAULT_FOR_SMALL_MODELS = 64
+
+
+def resolve_model(model: ModelSpec | None, data: Data, *, inherits_weights: bool) -> ModelSpec:
+    if model is None:
+        is_synthetic = data.spec.name == "synthetic"
+        model = ModelSpec(name="linear" if is_synthetic else DEFAULT_MODELS[data.kind])
+    info = MODELS.get(model.name)
+    if info is None:
+        advice = suggest(model.name, MODELS)
+        raise Refusal("model.name", f"There is no model {model.name!r}. {advice}")
+    if not _takes(info, data):
+        fitting = [other.name for other in MODELS.values() if _takes(other, data)]
+        raise Refusal(
+            "model.name",
+            f"{info.name} takes {' or '.join(info.inputs)}, and this dataset gives {data.kind}. "
+            + suggest("", fitting),
+        )
+    refuse_other_options("model", model, ["name", *info.options], info.name)
+    model = ModelSpec.model_validate(info.options | given(model))
+    if "repo" in info.options and not model.repo:
+        raise Refusal(
+            "model.repo", "Name a repository, such as distilbert/distilbert-base-uncased."
+        )
+    if model.freeze and model.weights == "none" and not inherits_weights:
+        raise Refusal("model.freeze", "This would keep random weights. Give model.weights too.")
+    return model
+
+
+def fit_image_size(data: Data, model: ModelSpec) -> DatasetSpec:
+    dataset, info = data.spec, MODELS[model.name]
+    # The size of a huggingface model is in its repository, which only the worker reads.
+    if data.kind != "images" or data.image_size is None or model.repo:
+        return dataset
+    if dataset.image_size:
+        if not _fits(info, dataset.image_size):
+            bound = "exactly" if info.max_image_size else "at least"
+            raise Refusal("dataset.image_size", f"{info.name} needs {bound} {info.min_image_size}.")
+        return dataset
+    if model.weights not in (None, "none"):
+        size = PRETRAINED_IMAGE_SIZES.get(model.name, USUAL_IMAGE_SIZE)
+    else:
+        is_large = model.name in TORCHVISION_MODELS
+        largest = USUAL_IMAGE_SIZE if is_large else _LARGEST_DEFAULT_FOR_SMALL_MODELS
+        size = max(min(data.image_size, largest), info.min_image_size or 8)
+    return dataset.model_copy(update={"image_size": size})
+
+
+def _takes(info: ModelInfo, data: Data) -> bool:
+    if data.kind == "arrays" and data.image_size and info.inputs == ["images"]:
+        has_channels = data.channels == 3 or info.name not in TORCHVISION_MODELS
+        return has_channels and _fits(info, data.image_size)
+    return data.kind in info.inputs
+
+
+def _fits(info: ModelInfo, size: int) -> bool:
+    return (info.min_image_size or 1) <= size <= (info.max_image_size or size)
