@@ -52,7 +52,7 @@ def refusing_damage(what: str) -> Iterator[None]:
     """Blame the file for whatever a library raises on it: each fails in its own many ways."""
     try:
         yield
-    except (Refusal, MemoryError):
+    except (Refusal, MemoryError, PermissionError):
         raise
     except Exception as error:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):

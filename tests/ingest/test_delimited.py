@@ -25,6 +25,7 @@ SAVED_OTHERWISE = {
     "export details": "Exported by,Shop\nRows,4\n\n" + CLEAN,
     "group names": "Place,Sales,Sales\n" + CLEAN,
     "units": HEADER + ",EUR,pieces\n" + BODY,
+    "underlined": HEADER + "----,-----,-----\n" + BODY,
     "comments": "# made by a script\n" + HEADER + "# first day\n" + BODY,
     "total and note": CLEAN + "Total,22.25,18\n\nSource: the shop\n",
     "joined files": HEADER + BODY.replace("Oslo,-", HEADER + "Oslo,-"),
@@ -126,9 +127,13 @@ def test_columns_names_a_table_with_or_without_a_header(read, refusal):
     assert read("a,b\nc,d\n", header="false").manifest.rows == 2
 
 
-@pytest.mark.parametrize("header", ["country,2019,2020", "0,1,2"])
+@pytest.mark.parametrize("header", ["country,2019,2020", "0,1,2", "shop,2024-01-01,2024-01-02"])
 def test_running_numbers_can_be_names(read, header):
     assert list(read(f"{header}\n7,1.5,2.5\n8,3.5,4.5\n").cells) == header.split(",")
+
+
+def test_a_name_that_is_also_one_cell_is_still_a_name(read):
+    assert list(read("text,label\nfine,pos\ntext,neg\n").cells) == ["text", "label"]
 
 
 def test_a_first_row_that_may_be_either_is_refused(refusal):

@@ -1,5 +1,6 @@
 """Finds where a table begins in a grid of cells, and whether its first row names the columns."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass
 from itertools import pairwise
@@ -23,6 +24,7 @@ HEAD_ROWS = 300
 _MAX_TITLE_ROWS = 100
 _SENTENCE_BYTES = 25
 _SAMPLED_ROWS = 60
+_UNDERLINE = re.compile(r"[-=:]*")
 
 
 class Row(NamedTuple):
@@ -82,7 +84,9 @@ def find_layout(head: list[Row], place: Place, intake: Intake) -> Layout:
     last = first
     if _is_units_row(body):
         last = body[0]
-        intake.warn("units_row", f"Skipped {place} {last.line:,}, which seems to hold units.")
+        intake.warn(
+            "units_row", f"Skipped {place} {last.line:,}, which holds units or a rule, not data."
+        )
     after = next((row.line for row in head if row.line > last.line), None)
     if after is None:
         raise no_rows()
@@ -210,7 +214,7 @@ def _is_header(first: Row, body: list[Row], place: Place, intake: Intake) -> boo
 def _fits_column(first: Row, body: list[Row], column: int) -> bool:
     """Whether a cell is one of the column's categories, or a sentence among sentences."""
     cell, below = first.cell(column), [row.cell(column) for row in body]
-    if cell and cell in below:
+    if cell and below.count(cell) > 1:
         return True
     lengths = [len(each.encode()) for each in below]
     return min(len(cell.encode()), median_high(lengths)) >= _SENTENCE_BYTES and not cell.endswith(
@@ -219,7 +223,9 @@ def _fits_column(first: Row, body: list[Row], column: int) -> bool:
 
 
 def _are_running_names(numbers: list[str], beside_words: bool, body: list[Row]) -> bool:
-    """Columns can be named 0, 1, 2 or 2019, 2020, 2021."""
+    """Columns can be named 0, 1, 2 or 2019, 2020, 2021, or by dates."""
+    if numbers and all(map(parse_date, numbers)):
+        return not any(parse_date(cell) for row in body[:_SAMPLED_ROWS] for cell in row.cells)
     if len(numbers) < 2 or not all(cell.isdecimal() and len(cell) < 9 for cell in numbers):
         return False
     run = [int(cell) for cell in numbers]
@@ -238,7 +244,9 @@ def _are_running_names(numbers: list[str], beside_words: bool, body: list[Row]) 
 
 
 def _is_units_row(body: list[Row]) -> bool:
-    """Whether the first row has words but no value above several columns of values."""
+    """Whether the first row underlines the header, or has only words above columns of values."""
+    if len(body) > 1 and all(_UNDERLINE.fullmatch(cell) for cell in body[0].cells):
+        return True
     cells = [body[0].cell(column) for column in _value_columns(body[1:])]
     return len(cells) > 1 and any(map(_is_word, cells)) and not any(map(_is_value, cells))
 

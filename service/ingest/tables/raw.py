@@ -68,8 +68,10 @@ def _cleaned(cells: pa.Array) -> pa.Array:
     if content.size and content.min() == 0:
         cells = pc.replace_substring(cells, "\0", "")
     if content.size and content.max() > 127:
-        if pc.match_substring_regex(cells, _NOT_NORMAL).true_count:
-            cells = pc.utf8_normalize(pc.replace_substring(cells, "\xa0", " "), "NFC")
+        odd = pc.match_substring_regex(cells, _NOT_NORMAL).fill_null(False)
+        if odd.true_count:
+            normal = pc.utf8_normalize(pc.replace_substring(cells.filter(odd), "\xa0", " "), "NFC")
+            cells = pc.replace_with_mask(cells, odd, normal)
         cells = pc.utf8_trim_whitespace(cells)
     elif content.size and content.min() <= ord(" "):
         cells = pc.ascii_trim_whitespace(cells)
