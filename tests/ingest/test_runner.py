@@ -55,6 +55,13 @@ def test_a_refusal_reaches_the_caller_and_leaves_nothing(tmp_path, content, fiel
     assert not list(request.output.iterdir())
 
 
+def test_a_wide_table_fits_in_little_memory(tmp_path):
+    header = ",".join(f"pixel{column}" for column in range(784))
+    content = "\n".join([header, *[",".join(["255"] * 784)] * 600])
+    manifest = asyncio.run(run_ingest(request_for(tmp_path, content, memory_bytes=2**29)))
+    assert (manifest.rows, len(manifest.columns)) == (600, 784)
+
+
 def test_a_full_disk_is_not_blamed_on_the_file(tmp_path):
     (tmp_path / "cells.arrows").symlink_to("/dev/full")
     assert _read(request_for(tmp_path, TABLE), tmp_path).disk_errno == errno.ENOSPC

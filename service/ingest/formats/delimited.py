@@ -31,6 +31,7 @@ _HEAD_CHARACTERS = 2**20
 _CHUNK_CHARACTERS = 4 * 2**20
 # Each block costs time for each column, so a wide table gets longer ones.
 _CHUNK_CHARACTERS_A_COLUMN = 4096
+_MAX_RESERVED_BYTES = 2**28
 _EXCEL_HINT = re.compile(r'\ufeff?"?sep=([ -~\t])"?\W*')
 
 
@@ -141,6 +142,9 @@ def _parse_even_rows(chunk: Chunk, delimiter: str, names: list[str]) -> Block | 
     if delimiter == " ":
         return None
     data = chunk.text.encode()
+    # For each column of plain strings, Arrow reserves as much memory as the whole chunk has.
+    is_wide = len(data) * len(names) > _MAX_RESERVED_BYTES
+    kind = pa.dictionary(pa.int32(), pa.string()) if is_wide else pa.string()
     try:
         table = pyarrow.csv.read_csv(
             pa.BufferReader(data),
@@ -148,13 +152,11 @@ def _parse_even_rows(chunk: Chunk, delimiter: str, names: list[str]) -> Block | 
             pyarrow.csv.ParseOptions(
                 delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
             ),
-            pyarrow.csv.ConvertOptions(
-                column_types=dict.fromkeys(names, pa.string()), check_utf8=False
-            ),
+            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, kind), check_utf8=False),
         )
     except pa.ArrowInvalid:
         return None
-    cells = {name: table[name].combine_chunks() for name in names}
+    cells = {name: table[name].cast(pa.string()).combine_chunks() for name in names}
     heights = np.ones(len(table), dtype=np.int64)
     if len(table) < chunk.line_count:
         for column in cells.values():

@@ -24,6 +24,7 @@ HEAD_ROWS = 300
 _MAX_TITLE_ROWS = 100
 _SENTENCE_BYTES = 25
 _SAMPLED_ROWS = 60
+_SAMPLED_CELLS = 10_000
 _UNDERLINE = re.compile(r"[-=:]*")
 
 
@@ -121,16 +122,21 @@ def _usual_width(rows: list[Row]) -> int:
 
 
 def _is_value(cell: str) -> bool:
-    return bool(parse_number(cell) or parse_date(cell))
+    return cell.isdecimal() or bool(parse_number(cell) or parse_date(cell))
 
 
 def _is_word(cell: str) -> bool:
     return bool(cell) and cell not in GAP_WORDS and not _is_value(cell)
 
 
+def _sample(body: list[Row]) -> list[Row]:
+    width = max((len(row.cells) for row in body), default=1)
+    return body[-min(_SAMPLED_ROWS, 3 + _SAMPLED_CELLS // width) :]
+
+
 def _value_columns(body: list[Row]) -> list[int]:
     """The columns that hold mostly numbers or dates."""
-    sample = body[-_SAMPLED_ROWS:]
+    sample = _sample(body)
     columns = []
     for column in range(max((len(row.cells) for row in sample), default=0)):
         cells = [cell for row in sample if (cell := row.cell(column)) and cell not in GAP_WORDS]
@@ -225,7 +231,7 @@ def _fits_column(first: Row, body: list[Row], column: int) -> bool:
 def _are_running_names(numbers: list[str], beside_words: bool, body: list[Row]) -> bool:
     """Columns can be named 0, 1, 2 or 2019, 2020, 2021, or by dates."""
     if numbers and all(map(parse_date, numbers)):
-        return not any(parse_date(cell) for row in body[:_SAMPLED_ROWS] for cell in row.cells)
+        return not any(parse_date(cell) for row in _sample(body) for cell in row.cells)
     if len(numbers) < 2 or not all(cell.isdecimal() and len(cell) < 9 for cell in numbers):
         return False
     run = [int(cell) for cell in numbers]
@@ -233,7 +239,7 @@ def _are_running_names(numbers: list[str], beside_words: bool, body: list[Row]) 
         return False
     if beside_words:
         return True
-    below = [cell for row in body[:_SAMPLED_ROWS] for cell in row.cells if _is_value(cell)]
+    below = [cell for row in _sample(body) for cell in row.cells if _is_value(cell)]
     if run[0] >= 1900 and run[-1] <= 2100:
         are_years = [
             cell.isdecimal() and "1900" <= cell <= "2100" and len(cell) == 4 for cell in below
