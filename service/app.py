@@ -5,7 +5,17 @@ from fastapi_offline import FastAPIOffline
 
 from service import openapi, problems
 from service.access import LocalOnly
-from service.routes import artifacts, cluster, jobs, progress, protocol
+from service.routes import (
+    artifacts,
+    cluster,
+    datasets,
+    errands,
+    files,
+    jobs,
+    predict,
+    progress,
+    protocol,
+)
 from service.routes.common import refusals
 from service.runtime import Runtime
 from trainport.version import __version__
@@ -27,6 +37,6 @@ def create_app(runtime: Runtime) -> FastAPI:
     app.add_middleware(LocalOnly)
     problems.install(app)
     openapi.complete_schemas(app)
-    for routes in (jobs, progress, artifacts, cluster, protocol):
+    for routes in (jobs, progress, artifacts, predict, datasets, files, cluster, protocol, errands):
         app.include_router(routes.router)
     return app

@@ -12,7 +12,11 @@ from service.scheduler import BEHIND, OnlineWorker, plan
 from service.tables import AssignmentRow, JobRow, WorkerRow
 from trainport.resources import StatusChange
 
-_ONLINE = select(WorkerRow.id, col(WorkerRow.offer), WorkerRow.leaving).where(col(WorkerRow.online))
+MAX_FOLDERS_LOOKED_FOR = 1000
+
+_ONLINE = select(WorkerRow.id, col(WorkerRow.offer), WorkerRow.leaving, col(WorkerRow.sees)).where(
+    col(WorkerRow.online)
+)
 _HELD = (
     select(AssignmentRow.worker_id, AssignmentRow.devices, JobRow.owner)
     .join(JobRow, col(JobRow.id) == AssignmentRow.job_id)
@@ -29,6 +33,8 @@ class Outlook:
     by_lane: dict[str, str] = field(default_factory=dict)
     """For the jobs so far back that the plan did not look at them."""
     next_retry_at: datetime | None = None
+    folders: list[str] = field(default_factory=list)
+    """What the jobs that wait will read in place."""
 
     def reason(self, job_id: str, lane: str) -> str:
         return self.by_job.get(job_id) or self.by_lane.get(lane, BEHIND)
@@ -45,11 +51,16 @@ def dispatch(change: Change) -> Outlook:
     for start in decided.starts:
         worker = change.session.get_one(WorkerRow, start.worker_id)
         queue.start(change, queue.find(change, start.job_id), worker, start.devices)
+    folders = {
+        folder for _, job in waiting if job.id in decided.reasons for folder in job.demand.folders
+    }
     outlook = Outlook(
         by_job=decided.reasons,
         by_lane={lane: decided.reasons.get(job.id, BEHIND) for lane, job in waiting},
         next_retry_at=connection.scalar(_NEXT_RETRY),
+        folders=sorted(folders)[:MAX_FOLDERS_LOOKED_FOR],
     )
+    change.woken |= {("worker", each.id) for each in workers if not folders <= each.sees.keys()}
     _explain_waits(change, outlook)
     return outlook
 
@@ -67,8 +78,9 @@ def _online_workers(connection: Connection) -> list[OnlineWorker]:
             offer.accelerator,
             holders=[owners.get((worker_id, index)) for index in range(len(offer.devices))],
             draining=leaving,
+            sees=sees,
         )
-        for worker_id, offer, leaving in connection.execute(_ONLINE)
+        for worker_id, offer, leaving, sees in connection.execute(_ONLINE)
     ]
 
 

@@ -29,12 +29,13 @@ _FROM_NEXT_LANE = (
 )
 
 
-def lane_of(owner: str, parallel: ResolvedParallel) -> str:
+def lane_of(owner: str, parallel: ResolvedParallel, folders: list[str]) -> str:
     demand = Demand(
         parallel.devices,
         tuple(parallel.device_ids) if parallel.device_ids else None,
         parallel.accelerator,
         tuple(parallel.workers) if parallel.workers else None,
+        tuple(folders),
     )
     return _LANE.dump_json((owner, demand)).decode()
 

@@ -18,6 +18,11 @@ epoch.
    `/stream`, or call `/events` with `after` and `wait`.
 3. `GET /v1/jobs/{job_id}/artifacts/model.safetensors` has the weights.
 
+For your own data, first send a table or an archive of images to `POST /v1/datasets`, and give the
+reply's `id` as the job's `dataset`; a table also needs a `target`:
+`{"dataset": {"id": "ds_...", "target": "price"}}`. `POST /v1/jobs/{job_id}/predict` then answers
+for new rows.
+
 A job is `queued`, then `running`, and ends as `succeeded`, `failed` or `cancelled`; it can be
 `paused` on the way. While it is queued, `status_reason` says what it waits for.
 
@@ -26,12 +31,14 @@ A job is `queued`, then `running`, and ends as `succeeded`, `failed` or `cancell
 
 **Errors** are RFC 9457 problems (`application/problem+json`). `code` is for programs, `detail`
 says what to do, and `errors` names each field at fault. Unknown fields and query parameters are
-refused. A body is read as JSON whatever its `Content-Type`, and may have up to 1 MiB.
+refused. A body that is not a multipart form is read as JSON whatever its `Content-Type`, and may
+have up to 1 MiB (for predictions, 16 MiB).
 """
 
 TAGS = [
     {"name": "Jobs", "description": "Submit, find and steer jobs."},
-    {"name": "Results", "description": "A job's epochs, events, output and files."},
+    {"name": "Results", "description": "A job's epochs, events, output, files and predictions."},
+    {"name": "Data", "description": "Your own datasets, and weights to start from."},
     {"name": "Cluster", "description": "What can be trained, and on what."},
     {"name": "Worker protocol", "description": "Only workers call these."},
 ]
@@ -77,7 +84,7 @@ JOB_EXAMPLES = {
 }
 RESUME_EXAMPLES = {
     "unchanged": Example(summary="Go on as before", value={}),
-    "longer": Example(summary="Train to 30 epochs in all", value={"epochs": 30}),
+    "longer": Example(summary="Train to 100 epochs in all", value={"epochs": 100}),
     "narrower": Example(summary="Go on with one device", value={"parallel": {"devices": 1}}),
 }
 

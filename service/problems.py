@@ -12,7 +12,7 @@ from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
 
 from service.errors import Rejection, is_disk_full, quoted
-from service.validation import explain
+from service.validation import explain, invalid
 from trainport.refusal import Refusal
 from trainport.resources import FieldError, Problem
 
@@ -42,9 +42,9 @@ async def _on_error(request: Request, error: Exception) -> Response:
         case Rejection():
             rejection = error
         case Refusal():
-            rejection = _invalid([FieldError(field=error.field, message=error.message)])
+            rejection = invalid([FieldError(field=error.field, message=error.message)])
         case RequestValidationError():
-            rejection = _invalid(explain(error, request.scope["route"]))
+            rejection = invalid(explain(error, request.scope["route"]))
         case ClientDisconnect():
             rejection = Rejection(400, "incomplete_body", "The body broke off. Send it again.")
         case _ if is_disk_full(error):
@@ -71,11 +71,6 @@ async def _on_http_error(request: Request, error: Exception) -> Response:
 async def _on_bug(request: Request, error: Exception) -> Response:
     detail = "This is a fault in the service. Its log has the cause."
     return problem_response(Rejection(500, "internal_error", detail))
-
-
-def _invalid(errors: list[FieldError]) -> Rejection:
-    detail = " ".join(f"{error.field}: {error.message}" for error in errors)
-    return Rejection(422, "invalid_request", detail, errors)
 
 
 def _methods_at(app: FastAPI, path: str) -> list[str]:

@@ -11,14 +11,16 @@
 
 import math
 import secrets
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Literal
 
-from sqlmodel import col, func, select, update
+from sqlmodel import Session, col, select, update
 
-from service import events, results
+from service import events, inputs, results
 from service.change import Change
 from service.errors import Rejection, no_such_job
+from service.ids import next_id
 from service.lanes import lane_of
 from service.tables import AssignmentRow, AttemptRow, JobRow, TagRow, WorkerRow
 from trainport.defaults import place, revise, strategy_on
@@ -40,20 +42,23 @@ from trainport.spec import JobSpec, ResolvedSpec, ResumeRequest
 MAX_QUEUED_JOBS = 100_000
 MAX_BACK_OFF_SECONDS = 30
 
-_NEWEST_ID = select(func.max(JobRow.id))
-
 
 def submit(
-    change: Change, owner: str, submitted: JobSpec, spec: ResolvedSpec, key: str | None = None
+    change: Change,
+    owner: str,
+    submitted: JobSpec,
+    spec: ResolvedSpec,
+    key: str | None = None,
+    warnings: Sequence[JobWarning] = (),
 ) -> str:
     """Queue a job and return its id. A repeated idempotency `key` returns the first job's id."""
-    if key is not None and (earlier := _submitted_before(change, owner, submitted, key)):
+    if key is not None and (earlier := submitted_before(change.session, owner, submitted, key)):
         return earlier
     if change.queued_jobs >= MAX_QUEUED_JOBS:
         detail = f"{MAX_QUEUED_JOBS:,} jobs are queued, which is the limit. Wait, or cancel some."
         raise Rejection(429, "queue_full", detail)
     job = JobRow(
-        id=_next_id(change),
+        id=next_id(change, JobRow, "job"),
         owner=owner,
         idempotency_key=key,
         submitted_spec=submitted.model_dump(mode="json", exclude_unset=True),
@@ -61,8 +66,11 @@ def submit(
         progress=Progress(epoch=0, epochs=spec.epochs, step=0),
         created_at=change.now,
     )
+    inputs.attach(change, job, spec)
     _set_spec(job, spec)
     _move(change, job, "queued")
+    for warning in warnings:
+        events.warn(change, job, warning)
     change.session.add_all([job, *(TagRow(tag=tag, job_id=job.id) for tag in set(spec.tags))])
     return job.id
 
@@ -169,6 +177,7 @@ def resume(change: Change, job_id: str, request: ResumeRequest) -> None:
         job.progress = job.progress.model_copy(update={"epochs": revised.epochs, "steps": None})
     elif job.status == "succeeded":
         return
+    inputs.require_present(change.session, revised)
     _set_spec(job, revised)
     job.last_resume = asked
     job.faults = job.faults_since_checkpoint = 0
@@ -296,21 +305,14 @@ def _halve_pieces(change: Change, job: JobRow, error: JobError) -> None:
 
 def _set_spec(job: JobRow, spec: ResolvedSpec) -> None:
     job.spec = spec.model_dump(mode="json")
-    job.lane = lane_of(job.owner, spec.parallel)
+    job.lane = lane_of(job.owner, spec.parallel, job.folders)
 
 
-def _submitted_before(change: Change, owner: str, submitted: JobSpec, key: str) -> str | None:
+def submitted_before(session: Session, owner: str, submitted: JobSpec, key: str) -> str | None:
     same_key = select(JobRow).where(JobRow.owner == owner, JobRow.idempotency_key == key)
-    earlier = change.session.exec(same_key).first()
+    earlier = session.exec(same_key).first()
     if earlier and JobSpec.model_validate(earlier.submitted_spec) != submitted:
         detail = f"This Idempotency-Key made {earlier.id} from another body. Use a new key."
         errors = [FieldError(field="Idempotency-Key", message=detail)]
         raise Rejection(422, "idempotency_key_reused", detail, errors)
     return earlier.id if earlier else None
-
-
-def _next_id(change: Change) -> str:
-    """The time in microseconds, but always past the newest id, even if the clock was set back."""
-    newest = change.session.connection().scalar(_NEWEST_ID)
-    floor = int(newest[4:18], 16) + 1 if newest else 0
-    return f"job_{max(floor, int(change.now.timestamp() * 1e6)):014x}{secrets.token_hex(3)}"

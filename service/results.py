@@ -8,12 +8,16 @@ from sqlmodel import Session, col, select
 
 from service import events
 from service.change import Change
+from service.errors import Rejection, no_such_job
 from service.storage import Upload
-from service.tables import ArtifactRow, CheckpointRow, EpochRow, FileRow, JobRow
-from trainport.resources import Checkpoint, Epoch, EpochLoss
+from service.tables import ArtifactRow, CheckpointRow, EpochRow, FileRow, InheritedRow, JobRow
+from trainport.resources import AT_REST, Checkpoint, Epoch, EpochLoss
 
 LOSSES_SHOWN = 100
 CHECKPOINTS_KEPT = 2
+WEIGHTS = "model.safetensors"
+CARD = "model.json"
+ONNX = "model.onnx"
 
 _OF_JOB = col(EpochRow.job_id) == bindparam("job")
 _INSERT = insert(EpochRow)
@@ -86,9 +90,35 @@ def add_checkpoint(change: Change, job: JobRow, upload: Upload, epoch: int, step
 
 
 def add_artifact(change: Change, job: JobRow, upload: Upload, name: str) -> None:
-    earlier = change.session.get(ArtifactRow, {"job_id": job.id, "name": name})
+    if name == WEIGHTS and (exported := _artifact(change.session, job.id, ONNX)):
+        _discard(change, exported)
+    earlier = _artifact(change.session, job.id, name)
     row = ArtifactRow(job_id=job.id, name=name, created_at=change.now, **asdict(upload))
     _replace(change, earlier, row)
+
+
+def add_export(change: Change, job_id: str, upload: Upload, weights_sha256: str) -> None:
+    if model_files(change.session, job_id)[0].sha256 != weights_sha256:
+        detail = "The job stored new weights while the old ones were exported. Ask again."
+        raise Rejection(409, "model_replaced", detail)
+    add_artifact(change, change.session.get_one(JobRow, job_id), upload, ONNX)
+
+
+def model_files(session: Session, job_id: str) -> tuple[ArtifactRow, ArtifactRow]:
+    """The job's weights and its card."""
+    weights, card = (_artifact(session, job_id, name) for name in (WEIGHTS, CARD))
+    if weights and card:
+        return weights, card
+    job = session.get(JobRow, job_id)
+    if job is None:
+        raise no_such_job(job_id)
+    mend = "Resume it, or use another job." if job.status in AT_REST else "Wait for its end."
+    detail = f"{job.id} has no trained model: its status is {job.status}. {mend}"
+    raise Rejection(409, "no_model", detail)
+
+
+def has_artifact(session: Session, job_id: str, name: str) -> bool:
+    return _artifact(session, job_id, name) is not None
 
 
 def checkpoints(session: Session, job_id: str) -> Sequence[CheckpointRow]:
@@ -99,10 +129,22 @@ def checkpoints(session: Session, job_id: str) -> Sequence[CheckpointRow]:
 def file_ids(session: Session, job_id: str | None = None) -> list[str]:
     """The stored files of one job, or of all."""
     found: list[str] = []
-    for table in (CheckpointRow, ArtifactRow):
+    for table in (CheckpointRow, ArtifactRow, InheritedRow):
         query = select(table.file_id)
         found += session.exec(query if job_id is None else query.where(table.job_id == job_id))
     return found
+
+
+def unshared(session: Session, candidates: list[str]) -> set[str]:
+    """Those of these files that no job still holds, as an artifact or through `init_from`."""
+    free = set(candidates)
+    for column in (col(ArtifactRow.file_id), col(InheritedRow.file_id)) if free else ():
+        free.difference_update(session.exec(select(column).where(column.in_(candidates))))
+    return free
+
+
+def _artifact(session: Session, job_id: str, name: str) -> ArtifactRow | None:
+    return session.get(ArtifactRow, {"job_id": job_id, "name": name})
 
 
 def _summarise_epochs(change: Change, job: JobRow) -> None:

@@ -7,13 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Concatenate
+from weakref import WeakValueDictionary
 
 from sqlmodel import Session
 
+from service import uploads
 from service.change import Change
 from service.database import READERS, Database
-from service.errors import is_disk_full
+from service.errands import Errands
+from service.errors import Rejection, is_disk_full
 from service.leases import Clock
+from service.line import Line
 from service.signals import Signals, Topic
 from service.store import Arguments, Result, Store
 from trainport.settings import ServiceSettings
@@ -29,6 +33,13 @@ class Runtime:
     def __init__(self, database: Database, settings: ServiceSettings) -> None:
         self.signals = Signals()
         self.store = Store(database, settings.data_dir, settings.lease_seconds, Clock(), self._wake)
+        self.data_root = settings.data_root
+        # Two lines, so that a prediction never waits behind hours of reading.
+        self.dataset_line = Line("uploads of datasets")
+        self.errand_line = Line("predictions and exports")
+        self.errands = Errands(self.signals)
+        self.readings: dict[str, asyncio.Task[None]] = {}
+        self.exports: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._writer = ThreadPoolExecutor(1, "write")
         self._readers = ThreadPoolExecutor(READERS, "read")
 
@@ -36,11 +47,15 @@ class Runtime:
     async def running(self) -> AsyncIterator[None]:
         self._loop = asyncio.get_running_loop()
         with self._writer, self._readers:
+            await self.write(uploads.fail_unfinished)
             keeper = asyncio.create_task(self._keep_time(healthy=await self._try_pass(True)))
             try:
                 yield
             finally:
-                keeper.cancel()
+                tasks = [keeper, *self.readings.values()]
+                for task in tasks:
+                    task.cancel()
+                await asyncio.wait(tasks)
 
     async def read(
         self,
@@ -59,6 +74,23 @@ class Runtime:
     ) -> Result:
         call = partial(self.store.write, action, *args, **kwargs)
         return await self._loop.run_in_executor(self._writer, call)
+
+    async def record(
+        self,
+        file_ids: list[str],
+        action: Callable[Concatenate[Change, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        """A write that takes charge of new files. If it is refused, they are removed."""
+        try:
+            # Shielded, since a write that is cancelled before it begins would leave them behind.
+            return await asyncio.shield(self.write(action, *args, **kwargs))
+        except Exception as error:
+            # After any other error the row may yet have been written, so the next sweep decides.
+            if isinstance(error, Rejection) or is_disk_full(error):
+                self.store.storage.remove(file_ids)
+            raise
 
     def deadline(self, seconds: float) -> float:
         return self._loop.time() + seconds

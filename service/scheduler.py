@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -14,12 +14,14 @@ BEHIND = "Waiting behind other jobs."
 
 @dataclass(frozen=True)
 class Demand:
-    """The part of a job's `parallel` that decides where it can run."""
+    """The part of a job that decides where it can run."""
 
     devices: int | Literal["all"] = 1
     device_ids: tuple[int, ...] | None = None
     accelerator: Accelerator | Literal["auto"] = "auto"
     workers: tuple[str, ...] | None = None
+    folders: tuple[str, ...] = ()
+    """What it reads in place, below the data root."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,8 @@ class OnlineWorker:
     holders: Sequence[str | None]
     """For each device, the owner of the job that holds it."""
     draining: bool = False
+    sees: Mapping[str, bool] = field(default_factory=dict)
+    """Whether it has each folder that it was asked about."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +160,15 @@ def _suitable(demand: Demand, workers: list[OnlineWorker]) -> list[OnlineWorker]
             wanted = " or ".join(map(repr, demand.workers[:5]))
             return f"No worker named {wanted} is online. {suggest(demand.workers[0], names)}"
         among = " among parallel.workers"
+    for folder in demand.folders:
+        # One that has yet to answer still counts, or a quicker CPU would take a GPU's job.
+        workers = [worker for worker in workers if worker.sees.get(folder, True)]
+        if not workers:
+            return (
+                f"No online worker{among} has the folder {folder!r}, which is read in place. "
+                "Start one with a --data-root that holds it."
+            )
+        among = " that has the data"
 
     kinds = {worker.accelerator for worker in workers}
     kind = demand.accelerator
@@ -179,4 +192,8 @@ def _suitable(demand: Demand, workers: list[OnlineWorker]) -> list[OnlineWorker]
             f"No online worker{among} is large enough: parallel.{setting} needs {needed} {unit}, "
             f"and the largest has {largest}. Start a larger one, or ask for fewer."
         )
-    return [worker for worker in workers if len(worker.holders) >= needed]
+    return [
+        worker
+        for worker in workers
+        if len(worker.holders) >= needed and all(map(worker.sees.get, demand.folders))
+    ] or "Waiting for the workers to look for the data under their --data-root."

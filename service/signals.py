@@ -6,8 +6,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
 
-Topic = tuple[Literal["status", "events", "logs", "worker"], str]
-"""What changed, and the id of the job or worker."""
+Topic = tuple[Literal["status", "events", "logs", "worker", "all"], str]
+"""What changed, and the id of the job, dataset or worker."""
+
+ERRANDS: Topic = ("all", "errands")
+WORKERS: Topic = ("all", "workers")
 
 
 class Watch:
@@ -39,15 +42,17 @@ class Signals:
         self._watches: defaultdict[Topic, set[Watch]] = defaultdict(set)
 
     @contextmanager
-    def watch(self, topic: Topic) -> Iterator[Watch]:
+    def watch(self, *topics: Topic) -> Iterator[Watch]:
         watch = Watch(self)
-        self._watches[topic].add(watch)
+        for topic in topics:
+            self._watches[topic].add(watch)
         try:
             yield watch
         finally:
-            self._watches[topic].remove(watch)
-            if not self._watches[topic]:
-                del self._watches[topic]
+            for topic in topics:
+                self._watches[topic].remove(watch)
+                if not self._watches[topic]:
+                    del self._watches[topic]
 
     def wake(self, topics: Iterable[Topic]) -> None:
         for topic in topics:

@@ -1,10 +1,12 @@
-"""The folder of checkpoints and artifacts. A file is whole before the database hears of it."""
+"""The folder of all stored files. A file is whole before the database hears of it."""
 
 import asyncio
 import hashlib
 import logging
 import secrets
-from collections.abc import AsyncIterable, Collection, Iterable
+import shutil
+from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -60,9 +62,36 @@ class Storage:
             self.remove([partial.name, path.name])
             raise
 
+    @asynccontextmanager
+    async def scratch(self) -> AsyncIterator[Path]:
+        """An empty folder on the same disk, which is removed with all that is left in it."""
+        folder = partial_path(self._folder / "scratch")
+        folder.mkdir()
+        try:
+            yield folder
+        finally:
+            await asyncio.to_thread(shutil.rmtree, folder, ignore_errors=True)
+
+    def adopt(self, finished: Path) -> str:
+        """Move a file in from a scratch folder, and return its id."""
+        file_id = secrets.token_hex(16)
+        publish(finished, self.path(file_id))
+        return file_id
+
+    def link(self, file_id: str, target: Path) -> None:
+        """Give a file a second name in a scratch folder, under which it outlasts its removal."""
+        try:
+            target.hardlink_to(self.path(file_id))
+        except OSError:  # Not every file system has links.
+            with self.open(file_id) as source, target.open("wb") as copy:
+                shutil.copyfileobj(source, copy)
+
+    def path(self, file_id: str) -> Path:
+        return self._folder / file_id
+
     def open(self, file_id: str) -> BinaryIO:
         try:
-            return (self._folder / file_id).open("rb")
+            return self.path(file_id).open("rb")
         except FileNotFoundError:
             detail = "The file was just replaced, or is gone from the service's disk. Try again."
             raise Rejection(404, "file_missing", detail) from None
@@ -70,10 +99,14 @@ class Storage:
     def remove(self, file_ids: Iterable[str]) -> None:
         for file_id in file_ids:
             try:
-                (self._folder / file_id).unlink(missing_ok=True)
+                self.path(file_id).unlink(missing_ok=True)
             except OSError as error:
                 logger.warning("left a file for the next start to remove: %s", error)
 
     def sweep(self, recorded: Collection[str]) -> None:
         """Remove what a crash left behind. Only for when no upload is under way."""
-        self.remove(path.name for path in self._folder.iterdir() if path.name not in recorded)
+        for path in self._folder.iterdir():
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            elif path.name not in recorded:
+                self.remove([path.name])

@@ -7,7 +7,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 from sqlmodel import Session, func, select
 
-from service import events, queue, results, workers
+from service import events, queue, results, uploads, workers
 from service.change import Change
 from service.database import Database
 from service.dispatch import Outlook, dispatch
@@ -45,7 +45,7 @@ class Store:
             folder = data_dir / "files" / session.exec(select(InstallationRow.id)).one()
             try:
                 self.storage = Storage(folder)
-                self.storage.sweep(set(results.file_ids(session)))
+                self.storage.sweep({*results.file_ids(session), *uploads.file_ids(session)})
             except OSError as error:
                 raise CannotStart(f"{error}. Mend that, or give another --data-dir.") from None
             queued = select(func.count()).where(JobRow.status == "queued")
@@ -74,11 +74,12 @@ class Store:
             result = action(change, *args, **kwargs)
             outlook = dispatch(change) if change.replan else self.outlook
             events.store(change)
+            obsolete = results.unshared(session, change.obsolete_files)
         self.outlook, self._queued_jobs = outlook, change.queued_jobs
         self._wake(change.woken)
         for line in change.log_lines:
             logger.info("%s", line)
-        self.storage.remove(change.obsolete_files)
+        self.storage.remove(obsolete)
         return result
 
     def is_pass_due(self) -> bool:

@@ -21,7 +21,7 @@ class _RepeatedKey:
     key: str
 
 
-def parse(body: bytes) -> dict[str, Any]:
+def parse(body: bytes, max_values: int = MAX_VALUES) -> dict[str, Any]:
     try:
         value = json.loads(body.decode("utf-8-sig"), object_pairs_hook=_to_object)
     except UnicodeDecodeError as error:
@@ -30,14 +30,14 @@ def parse(body: bytes) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         detail = (
             f"The body is not JSON: {error.msg} (line {error.lineno}, column {error.colno}). "
-            'Send an object such as {"dataset": "synthetic"}; with curl, a file is `-d @job.json`.'
+            "Send one JSON object; with curl, a file of JSON is `-d @job.json`."
         )
         raise Rejection(400, "invalid_json", detail) from None
     except RecursionError:
         raise Refusal("body", _TOO_DEEP) from None
     except ValueError:
         raise Refusal("body", _TOO_LARGE) from None
-    _check(value)
+    _check(value, max_values)
     if not isinstance(value, dict):
         raise Refusal("body", "This should be a JSON object, in braces.")
     return value
@@ -52,15 +52,15 @@ def _to_object(pairs: list[tuple[str, Any]]) -> dict[str, Any] | _RepeatedKey:
     return result
 
 
-def _check(root: Any) -> None:
+def _check(root: Any, max_values: int) -> None:
     pending: list[tuple[tuple[str | int, ...], Any]] = [((), root)]
     count = 0
     while pending:
         path, value = pending.pop()
         if isinstance(value, dict | list):
             count += len(value)
-            if count > MAX_VALUES:
-                raise Refusal("body", f"This has more than {MAX_VALUES:,} values. Send fewer.")
+            if count > max_values:
+                raise Refusal("body", f"This has more than {max_values:,} values. Send fewer.")
             if len(path) >= MAX_DEPTH:
                 raise Refusal(dotted(path[:1]), _TOO_DEEP)
             if isinstance(value, dict):

@@ -21,6 +21,8 @@ from sqlalchemy import (
 )
 from sqlmodel import Field, SQLModel
 
+from trainport.data_resources import DatasetError, DatasetFacts, DatasetStatus
+from trainport.manifest import Manifest
 from trainport.protocol import WorkerOffer
 from trainport.resources import (
     Checkpoint,
@@ -128,6 +130,8 @@ class JobRow(Row, table=True):
     error: JobError | None = _document(JobError, nullable=True)
     lane: str = ""
     """The owner and the demand. Jobs in one lane can only start in order."""
+    folders: list[str] = _document(list[str], default_factory=list)
+    """What it reads in place, below the data root."""
     niceness: int
     """The priority negated, so that one ascending index gives a lane's order."""
     retry_at: datetime | None = None
@@ -167,6 +171,7 @@ class WorkerRow(Row, table=True):
     id: str = Field(primary_key=True)
     name: str
     offer: WorkerOffer = _document(WorkerOffer)
+    sees: dict[str, bool] = _document(dict[str, bool], default_factory=dict)
     online: bool = False
     leaving: bool = False
     """Stays set for the rest of the boot, so that a late call cannot bring the worker back."""
@@ -270,6 +275,55 @@ class CheckpointRow(FileRow, table=True):
 
 class ArtifactRow(FileRow, table=True):
     __tablename__ = "artifacts"
-    __table_args__ = (_belongs_to("jobs.id"),)
+    __table_args__ = (_belongs_to("jobs.id"), Index("ix_artifacts_file", "file_id"))
 
     name: str = Field(primary_key=True)
+
+
+class InheritedRow(FileRow, table=True):
+    """An artifact of a job's `init_from`, as it was at submit. The two rows share one file."""
+
+    __tablename__ = "inherited"
+    __table_args__ = (_belongs_to("jobs.id"), Index("ix_inherited_file", "file_id"))
+
+    name: str = Field(primary_key=True)
+
+
+class InputRow(Row, table=True):
+    """A dataset or file that a job names. It can be deleted once the job has ended."""
+
+    __tablename__ = "inputs"
+    __table_args__ = (_belongs_to("jobs.id"), Index("ix_inputs_job", "job_id"))
+
+    input_id: str = Field(primary_key=True)
+    job_id: str = Field(primary_key=True)
+
+
+class UploadRow(Row):
+    id: str = Field(primary_key=True)
+    """Ids sort by age."""
+    owner: str
+    name: str
+    created_at: datetime
+
+
+class DatasetRow(UploadRow, table=True):
+    __tablename__ = "datasets"
+
+    status: DatasetStatus = Field(default="processing", sa_type=String)
+    error: DatasetError | None = _document(DatasetError, nullable=True)
+    path: str | None = None
+    stamp: str | None = None
+    """Of a `path` that was converted, as it was then."""
+    manifest: Manifest | None = _document(Manifest, nullable=True)
+    facts: DatasetFacts = _document(DatasetFacts, default_factory=DatasetFacts)
+    file_ids: dict[str, str] = _document(dict[str, str], default_factory=dict)
+    """By the names in the manifest."""
+
+
+class UserFileRow(UploadRow, table=True):
+    __tablename__ = "files"
+
+    file_id: str
+    sha256: str
+    size_bytes: int = Field(sa_type=BigInteger)

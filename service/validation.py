@@ -3,13 +3,15 @@
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from difflib import get_close_matches
-from typing import Any, get_args
+from typing import Any, TypeVar, get_args
 
 from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
-from pydantic import BaseModel
+from pydantic import BaseModel, ValidationError
+from pydantic_core import PydanticSerializationError
 
-from trainport.refusal import suggest
+from service.errors import Rejection
+from trainport.refusal import Refusal, suggest
 from trainport.resources import FieldError
 
 MAX_FIELDS_NAMED = 20
@@ -27,17 +29,43 @@ _SYNONYMS = {
 }
 
 Error = Mapping[str, Any]
+Model = TypeVar("Model", bound=BaseModel)
 
 
 def explain(failure: RequestValidationError, route: APIRoute) -> list[FieldError]:
+    shape = route.body_field.field_info.annotation if route.body_field else None
+    return _explain(failure.errors(), failure.body, shape)
+
+
+def validated(model: type[Model], body: dict[str, Any]) -> Model:
+    """For the routes that read their own body."""
+    try:
+        value = model.model_validate(body)
+        value.model_dump_json()  # An option that is JSON in a string may hold half a character.
+    except ValidationError as failure:
+        errors = [{**error, "loc": ("body", *error["loc"])} for error in failure.errors()]
+        raise invalid(_explain(errors, body, model)) from None
+    except RecursionError:
+        raise Refusal("body", "An option is JSON that is nested too deep. Flatten it.") from None
+    except PydanticSerializationError:
+        raise Refusal("body", "An option has an escape that is not text. Remove it.") from None
+    return value
+
+
+def invalid(errors: list[FieldError]) -> Rejection:
+    detail = " ".join(f"{error.field}: {error.message}" for error in errors)
+    return Rejection(422, "invalid_request", detail, errors)
+
+
+def _explain(failures: Sequence[Error], body: Any, shape: Any) -> list[FieldError]:
     by_field: dict[str, list[Error]] = {}
-    for error in failure.errors():
+    for error in failures:
         source, *location = error["loc"]
-        path = _path_in(failure.body, location, error) if source == "body" else location[:1]
+        path = _path_in(body, location, error) if source == "body" else location[:1]
         field = dotted(path)
         if field in by_field or len(by_field) < MAX_FIELDS_NAMED:
             by_field.setdefault(field, []).append(error)
-    known = list(_fields_of(route.body_field.field_info.annotation)) if route.body_field else []
+    known = list(_fields_of(shape))
     return [
         FieldError(field=field, message=_message(field, errors, known))
         for field, errors in by_field.items()
@@ -92,7 +120,7 @@ def _expectation(error: Error) -> str:
         return f"{_SHOULD_BE}a JSON object"
     if error["type"] == "string_pattern_mismatch" and r"\x00" in error["ctx"]["pattern"]:
         return f"{_SHOULD_BE}free of control characters, such as a newline or NUL"
-    return re.sub(", (unable to|got) .*| after validation", "", error["msg"])
+    return re.sub(", (unable to|got) .*| after validation|^Value error, ", "", error["msg"])
 
 
 def _suggest_field(field: str, known: list[str]) -> str:

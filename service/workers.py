@@ -7,10 +7,11 @@ from typing import Literal
 from sqlalchemy import bindparam
 from sqlmodel import Session, col, select
 
-from service import queue, results
+from service import inputs, queue, results
 from service.change import Change
 from service.errors import Rejection
 from service.leases import Leases
+from service.signals import WORKERS
 from service.tables import AssignmentRow, JobRow, WorkerRow
 from trainport.defaults import strategy_on
 from trainport.protocol import (
@@ -39,13 +40,13 @@ def recognise(session: Session, request: SyncRequest) -> str | None:
             "Install the same release of Trainport on both.",
         )
     worker = _named(session, request.worker.name)
-    if worker and worker.online and _is_same_boot(worker, request.worker) and not request.leaving:
-        return worker.id
-    return None
+    if not worker or not worker.online or not _is_same_boot(worker, request.worker):
+        return None
+    return None if request.leaving or request.sees != worker.sees else worker.id
 
 
 def check_in(change: Change, leases: Leases, request: SyncRequest) -> str:
-    """Record that a worker has come, come back or is leaving. Returns its id."""
+    """Record that a worker has come, come back, seen folders or is leaving. Returns its id."""
     offer = request.worker
     _bury_earlier_boots(change, offer)
     worker = _named(change.session, offer.name)
@@ -62,6 +63,8 @@ def check_in(change: Change, leases: Leases, request: SyncRequest) -> str:
         )
         worker.offer, worker.leaving = offer, False
         change.session.add(worker)
+    if request.sees != worker.sees:
+        worker.sees, change.replan = request.sees, True
     if request.leaving:
         for assignment in _open_assignments(change.session, worker.id):
             if assignment.id not in request.running:
@@ -144,14 +147,15 @@ def _set_state(change: Change, worker: WorkerRow, *, online: bool, leaving: bool
     if (worker.online, worker.leaving) != (online, leaving):
         worker.online, worker.leaving, worker.last_seen_at = online, leaving, change.now
         change.replan = True
-        change.woken.add(("worker", worker.id))
+        change.woken |= {("worker", worker.id), WORKERS}
         change.log_lines.append(f"worker {worker.name} is {status_of(worker)}")
 
 
 def _describe(session: Session, assignment: AssignmentRow, job: JobRow) -> Assignment:
     spec = queue.spec_of(job)
     stored = results.checkpoints(session, job.id) if job.checkpoint else []
-    return Assignment(
+    url = f"/v1/workers/assignments/{assignment.id}"
+    described = Assignment(
         id=assignment.id,
         job_id=job.id,
         attempt=assignment.attempt,
@@ -160,7 +164,7 @@ def _describe(session: Session, assignment: AssignmentRow, job: JobRow) -> Assig
         devices=assignment.devices,
         checkpoints=[
             StoredCheckpoint(
-                url=f"/v1/workers/assignments/{assignment.id}/checkpoints/{row.step}",
+                url=f"{url}/checkpoints/{row.step}",
                 sha256=row.sha256,
                 size_bytes=row.size_bytes,
                 step=row.step,
@@ -169,3 +173,4 @@ def _describe(session: Session, assignment: AssignmentRow, job: JobRow) -> Assig
         ],
         seconds_left=spec.timeout_seconds and max(0, spec.timeout_seconds - job.seconds_used),
     )
+    return described.model_copy(update=inputs.describe(session, job.id, spec, f"{url}/inputs"))

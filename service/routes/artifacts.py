@@ -2,11 +2,13 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Header, Path, Query, Response
+from fastapi import APIRouter, Header, Path, Query, Request, Response
 
-from service import views
+from service import trained, views
+from service.results import ONNX
 from service.routes.common import (
     BINARY,
+    ERRAND_REFUSALS,
     MAX_PAGE,
     NO_SUCH_JOB,
     JobId,
@@ -14,6 +16,7 @@ from service.routes.common import (
     Service,
     download,
     refusals,
+    while_connected,
 )
 from service.routes.strict import StrictRoute
 from trainport.resources import Artifact, Page
@@ -40,10 +43,12 @@ async def list_artifacts(
         200: {"description": "The file. Its `ETag` is its SHA-256.", "content": BINARY},
         304: {"description": "The file still has the ETag that was given."},
         **refusals({404: "`not_found`: there is no such job, or it has no such file."}),
+        **ERRAND_REFUSALS,
     },
 )
 async def download_artifact(
     service: Service,
+    request: Request,
     job_id: JobId,
     name: Annotated[str, Path(description="Such as `model.safetensors`.")],
     known: Annotated[
@@ -52,8 +57,11 @@ async def download_artifact(
 ) -> Response:
     """`model.safetensors` has the weights of the best epoch by validation loss, else of the last.
 
-    `last.safetensors` has the last epoch's, and `model.json` describes the model.
+    `last.safetensors` has the last epoch's, and `model.json` describes the model. `model.onnx` is
+    made at the first request, by a worker with the `onnx` extra, and kept until the weights change.
     """
+    if name == ONNX:
+        await while_connected(request, trained.export_onnx(service, job_id))
     row = await service.read(views.artifact, job_id, name)
     etag = {"ETag": f'"{row.sha256}"'}
     if known and etag["ETag"] in known:

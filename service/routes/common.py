@@ -1,15 +1,21 @@
 """What several routes share."""
 
-from collections.abc import Iterator
+import asyncio
+from collections.abc import Coroutine, Iterator
 from typing import Annotated, Any, BinaryIO
 
 from fastapi import Depends, Path, Query, Request
 from fastapi.responses import StreamingResponse
+from starlette.requests import ClientDisconnect
 
 from service import views
+from service.ingest.limits import MAX_BYTES
+from service.line import MAX_IN_LINE
 from service.problems import MEDIA_TYPE
 from service.runtime import Runtime
 from service.storage import BLOCK_BYTES
+from service.store import Result
+from trainport.protocol import MAX_ERRAND_SECONDS
 
 MAX_PAGE = 1000
 MAX_INTEGER = 2**63 - 1
@@ -51,6 +57,22 @@ def refusals(descriptions: dict[int | str, str]) -> Responses:
 
 
 NO_SUCH_JOB = refusals({404: "`not_found`: there is no such job."})
+UPLOAD_REFUSALS = refusals(
+    {
+        400: "`invalid_form` or `invalid_json`: the body is malformed or cut short.",
+        413: f"`too_large`: a file may have {MAX_BYTES // 2**30} GiB.",
+        507: "`disk_full`: nothing was stored.",
+    }
+)
+ERRAND_REFUSALS = refusals(
+    {
+        409: "`no_model`: the job has no weights yet.",
+        429: f"`busy`: {MAX_IN_LINE} predictions and exports are under way.",
+        502: "`errand_failed`, with the worker's words.",
+        503: "`no_worker`: none is online that has what this needs.",
+        504: f"`errand_timeout`: it took more than {MAX_ERRAND_SECONDS} seconds.",
+    }
+)
 BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
 
@@ -66,3 +88,22 @@ def download(file: BinaryIO, headers: dict[str, str]) -> StreamingResponse:
 
     headers = headers | NO_SNIFFING | {"Content-Length": str(size)}
     return StreamingResponse(blocks(), headers=headers, media_type="application/octet-stream")
+
+
+async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -> Result:
+    """Cancel `work` if the caller hangs up. Any body must have been read."""
+
+    async def hang_up() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    task, gone = asyncio.create_task(work), asyncio.create_task(hang_up())
+    try:
+        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        gone.cancel()
+        task.cancel()
+        await asyncio.wait([task])
+    if task.cancelled():
+        raise ClientDisconnect
+    return task.result()

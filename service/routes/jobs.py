@@ -1,19 +1,18 @@
 """Submitting, finding and steering jobs."""
 
-import secrets
+from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Body, Header, Query, Response
 
-from service import queue, views
+from service import inputs, queue, views
 from service.access import Owner
 from service.openapi import JOB_EXAMPLES, RESUME_EXAMPLES
 from service.routes.common import NO_SUCH_JOB, JobId, Limit, Service, refusals, wait_query
 from service.routes.strict import StrictRoute
 from service.runtime import Runtime
-from trainport.defaults import resolve
 from trainport.resources import AT_REST, DryRun, Job, JobStatus, Page
-from trainport.spec import MAX_SEED, JobSpec, Name, ResumeRequest
+from trainport.spec import JobSpec, Name, ResumeRequest
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"], route_class=StrictRoute)
 
@@ -48,11 +47,19 @@ async def submit_job(
     ] = None,
 ) -> Response:
     """Queue a job. It starts at once if devices are free; if not, `status_reason` says why."""
-    spec = resolve(submitted, drawn_seed=secrets.randbelow(MAX_SEED + 1))
+    check = partial(inputs.check, storage=service.store.storage, root=service.data_root)
     if dry_run:
-        checked = DryRun(spec=spec.model_dump(mode="json"), warnings=[])
-        return Response(checked.model_dump_json(), media_type="application/json")
-    job_id = await service.write(queue.submit, owner, submitted, spec, idempotency_key)
+        checked = await service.read(check, submitted)
+        shown = DryRun(spec=checked.spec.model_dump(mode="json"), warnings=checked.warnings)
+        return Response(shown.model_dump_json(), media_type="application/json")
+    key = idempotency_key
+    # A repeat is answered before the check, as the job's dataset may be gone by now.
+    job_id = key and await service.read(queue.submitted_before, owner, submitted, key)
+    if not job_id:
+        checked = await service.read(check, submitted)
+        job_id = await service.write(
+            queue.submit, owner, submitted, checked.spec, key, checked.warnings
+        )
     job = await _show(service, job_id)
     location = {"Location": f"{router.prefix}/{job_id}"}
     return Response(job.model_dump_json(), 201, location, "application/json")
@@ -121,7 +128,8 @@ async def pause_job(service: Service, job_id: JobId) -> Job:
 
 @router.post(
     "/{job_id}/resume",
-    responses=NO_SUCH_JOB | refusals({409: "`job_active`: pause the job before changing it."}),
+    responses=NO_SUCH_JOB
+    | refusals({409: "`job_active`: pause the job before changing it; or `input_deleted`."}),
 )
 async def resume_job(
     service: Service,

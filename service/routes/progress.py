@@ -1,16 +1,15 @@
 """Following a job: its epochs, events and logs."""
 
-import csv
-import io
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from fastapi.sse import EventSourceResponse, ServerSentEvent
 
 from service import events, logs, views
+from service.csv_text import csv_text
 from service.errors import Rejection
 from service.routes.common import (
     MAX_INTEGER,
@@ -152,11 +151,10 @@ async def _as_csv(
 ) -> AsyncIterator[str]:
     fields = [name for name in Epoch.model_fields if name != "metrics"]
     metrics = list(dict.fromkeys(name for epoch in page.data for name in epoch.metrics))
-    # A spreadsheet would run a name that begins like a formula.
-    yield _csv([fields + [name if name[:1].isalnum() else f"'{name}" for name in metrics]])
+    yield csv_text([fields + metrics])
     with suppress(Rejection):
         while True:
-            yield _csv(
+            yield csv_text(
                 [
                     [*(getattr(epoch, name) for name in fields), *map(epoch.metrics.get, metrics)]
                     for epoch in page.data
@@ -165,9 +163,3 @@ async def _as_csv(
             if not (page.has_more and to_the_end):
                 return
             page = await service.read(views.epochs, job_id, page.data[-1].epoch, MAX_PAGE)
-
-
-def _csv(rows: list[list[Any]]) -> str:
-    text = io.StringIO()
-    csv.writer(text).writerows(rows)
-    return text.getvalue()

@@ -7,31 +7,36 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from sqlmodel import Session
 
-from service import reports, workers
-from service.errors import Rejection, is_disk_full
-from service.routes.common import BINARY, MAX_INTEGER, Service, download, refusals
+from service import inputs, reports, workers
+from service.errors import Rejection
+from service.routes.common import BINARY, MAX_INTEGER, Responses, Service, download, refusals
 from service.routes.strict import StrictRoute
 from service.runtime import Runtime
+from service.signals import ERRANDS
 from service.tables import CheckpointRow
 from trainport.protocol import ReportBatch, SyncReply, SyncRequest
 
 router = APIRouter(prefix="/v1/workers", tags=["Worker protocol"], route_class=StrictRoute)
 
 AssignmentId = Annotated[str, Path(description="The assignment's id.")]
+FileName = Annotated[
+    str, Path(pattern="^[A-Za-z0-9_][A-Za-z0-9._-]{0,199}$", description="The file's name.")
+]
 Sha256 = Annotated[
     str, Query(pattern="^[0-9a-f]{64}$", description="The file's SHA-256, in hexadecimal.")
 ]
 
 _STEP = "The optimizer steps that had been taken."
 _ENDED = refusals({409: "`assignment_ended`: the worker should end its processes."})
-_UPLOAD_REFUSALS = _ENDED | refusals(
+NOT_STORED = refusals(
     {400: "`checksum_mismatch`: send it again.", 507: "`disk_full`: nothing was stored."}
 )
-_FILE_BODY = {"requestBody": {"required": True, "content": BINARY}}
+FILE_BODY = {"requestBody": {"required": True, "content": BINARY}}
+FILE_REPLY: Responses = {200: {"description": "The file.", "content": BINARY}}
 
 
 @router.post("/sync", responses=refusals({409: "`name_taken` or `protocol_mismatch`."}))
-async def sync_worker(service: Service, request: SyncRequest) -> SyncReply:
+async def sync_worker(service: Service, request: SyncRequest, call: Request) -> SyncReply:
     """Register, renew the lease, and learn what to start and to stop."""
     leases = service.store.leases
     deadline = service.deadline(min(request.wait_seconds, leases.seconds / 3))
@@ -39,10 +44,17 @@ async def sync_worker(service: Service, request: SyncRequest) -> SyncReply:
         leases.renew(worker_id)
     else:
         worker_id = await service.write(workers.check_in, leases, request)
-    with service.signals.watch(("worker", worker_id)) as watch:
+    with service.signals.watch(("worker", worker_id), ERRANDS) as watch:
         while reply := await service.read(workers.orders, worker_id, request):
-            if reply.run or reply.stop or reply.kill or not await watch.wait(deadline):
-                return reply
+            # An errand that is handed to a dead worker's call would wait out the lease.
+            if service.errands.any_waiting and await call.is_disconnected():
+                break
+            errands, strays = service.errands.orders(request)
+            look_for = service.store.outlook.folders
+            has_news = reply.run or reply.stop or reply.kill or errands or strays
+            if has_news or set(look_for) - request.sees.keys() or not await watch.wait(deadline):
+                more = {"errands": errands, "kill": reply.kill + strays, "look_for": look_for}
+                return reply.model_copy(update=more)
     return SyncReply()
 
 
@@ -55,8 +67,8 @@ async def send_reports(service: Service, assignment_id: AssignmentId, batch: Rep
 @router.put(
     "/assignments/{assignment_id}/checkpoint",
     status_code=204,
-    responses=_UPLOAD_REFUSALS,
-    openapi_extra=_FILE_BODY,
+    responses=_ENDED | NOT_STORED,
+    openapi_extra=FILE_BODY,
 )
 async def upload_checkpoint(
     service: Service,
@@ -74,7 +86,7 @@ async def upload_checkpoint(
 @router.get(
     "/assignments/{assignment_id}/checkpoints/{step}",
     response_class=Response,
-    responses={200: {"description": "The file.", "content": BINARY}}
+    responses=FILE_REPLY
     | _ENDED
     | refusals({404: "`not_found` or `file_missing`: try the checkpoint before it."}),
 )
@@ -94,19 +106,36 @@ async def download_checkpoint(
     return download(service.store.storage.open(await service.read(find)), {})
 
 
+@router.get(
+    "/assignments/{assignment_id}/inputs/{role}/{name}",
+    response_class=Response,
+    responses=FILE_REPLY | _ENDED,
+)
+async def download_input(
+    service: Service,
+    assignment_id: AssignmentId,
+    role: Annotated[str, Path(description="`dataset`, `validation` or `model`.")],
+    name: FileName,
+) -> Response:
+    """Fetch a file of the job's datasets, or of the model that it starts from."""
+
+    def find(session: Session) -> str:
+        return inputs.file_id(session, reports.standing(session, assignment_id).job_id, role, name)
+
+    return download(service.store.storage.open(await service.read(find)), {})
+
+
 @router.put(
     "/assignments/{assignment_id}/artifacts/{name}",
     status_code=204,
-    responses=_UPLOAD_REFUSALS,
-    openapi_extra=_FILE_BODY,
+    responses=_ENDED | NOT_STORED,
+    openapi_extra=FILE_BODY,
 )
 async def upload_artifact(
     service: Service,
     request: Request,
     assignment_id: AssignmentId,
-    name: Annotated[
-        str, Path(pattern="^[A-Za-z0-9_][A-Za-z0-9._-]{0,199}$", description="The file's name.")
-    ],
+    name: FileName,
     sha256: Sha256,
 ) -> None:
     """Store an artifact, in place of any other of its name."""
@@ -119,10 +148,4 @@ async def _receive(
 ) -> None:
     await service.read(reports.standing, assignment_id)
     upload = await service.store.storage.receive(request.stream(), sha256)
-    try:
-        await service.write(record, assignment_id, upload)
-    except Exception as error:
-        # After any other error the row may yet have been written, so the next sweep decides.
-        if isinstance(error, Rejection) or is_disk_full(error):
-            service.store.storage.remove([upload.file_id])
-        raise
+    await service.record([upload.file_id], record, assignment_id, upload)

@@ -1,5 +1,6 @@
 """A route that reads its body as strict JSON and knows its query parameters."""
 
+import codecs
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -63,7 +64,15 @@ def _check_query(request: Request, known: list[str]) -> None:
             raise Refusal(name, "This query parameter is given twice. Give it once.")
 
 
-async def _read(request: Request, limit: int) -> bytes:
+async def read_json_body(request: Request, limit: int, advice: str) -> bytes:
+    """For the routes that take JSON or a file. `advice` is for a file that was sent bare."""
+    body = await _read(request, limit, f"Send less, or a file. {advice}")
+    if not body.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"[")):
+        raise Rejection(400, "invalid_json", f"The body is not JSON. Is it a file? {advice}")
+    return body
+
+
+async def _read(request: Request, limit: int, mend: str = "Send less.") -> bytes:
     body = bytearray()
     if int(request.headers.get("content-length", 0)) <= limit:
         async for chunk in request.stream():
@@ -72,4 +81,4 @@ async def _read(request: Request, limit: int) -> bytes:
                 break
         else:
             return bytes(body)
-    raise Rejection(413, "too_large", f"The body may have at most {limit // 2**20} MiB. Send less.")
+    raise Rejection(413, "too_large", f"The body may have at most {limit // 2**20} MiB. {mend}")

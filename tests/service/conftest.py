@@ -1,8 +1,10 @@
+import json
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
-from tests.support.cluster import Cluster
+from tests.support.cluster import TINY_JOB, Cluster
 from tests.support.fake_worker import FakeWorker
 
 
@@ -35,10 +37,27 @@ class Service(Cluster):
         return next(w for w in self.get("/v1/workers")["data"] if w["name"] == name)
 
     def files(self):
-        return [path for path in (self.data_dir / "files").rglob("*") if path.is_file()]
+        return list((self.data_dir / "files").glob("*/*"))
+
+    def upload(self, content, filename="data", to="/v1/datasets", params=None, **fields):
+        return self.http.post(to, params=params, files={"file": (filename, content)}, data=fields)
+
+    def dataset(self, content, **fields):
+        reply = self.upload(content, **fields)
+        assert reply.status_code == 201, reply.text
+        return reply.json()["id"]
+
+    def trained(self, worker, card, spec=TINY_JOB):
+        """The id of a job that has ended with this `model.json`."""
+        job_id = self.submit(spec)
+        assignment = worker.take()
+        worker.put_artifact(assignment, "model.safetensors")
+        worker.put_artifact(assignment, "model.json", json.dumps(card).encode())
+        worker.exit(assignment)
+        return job_id
 
     def clear(self):
-        """Take every worker offline and delete every job."""
+        """Take every worker offline and delete every job, dataset and file."""
         for fake in self.fakes:
             fake.call_sync(leaving=True, running=[])
             fake.http.close()
@@ -46,11 +65,16 @@ class Service(Cluster):
         for job in self.get("/v1/jobs", limit=1000)["data"]:
             self.order("cancel", job["id"])
             self.call("DELETE", f"/v1/jobs/{job['id']}")
+        for path in ("/v1/datasets", "/v1/files"):
+            for upload in self.get(path)["data"]:
+                self.call("DELETE", f"{path}/{upload['id']}")
 
 
 @pytest.fixture(scope="session")
 def shared_service(tmp_path_factory):
-    with Service(tmp_path_factory.mktemp("service"), lease_seconds=600) as running:
+    root = tmp_path_factory.mktemp("root")
+    with Service(tmp_path_factory.mktemp("service"), lease_seconds=600, data_root=root) as running:
+        running.root = root
         yield running
 
 
@@ -85,3 +109,11 @@ def refused():
         return problem
 
     return check
+
+
+@pytest.fixture
+def meanwhile():
+    """Makes a call in the background, and returns its future."""
+    pool = ThreadPoolExecutor(80)
+    yield pool.submit
+    pool.shutdown(wait=False)

@@ -1,6 +1,7 @@
 """A worker that trains nothing: a test says, call by call, what it tells the service."""
 
 import hashlib
+import json
 import time
 from collections import Counter
 
@@ -9,7 +10,16 @@ import httpx
 from trainport.protocol import SyncReply
 
 
-def offer(name="fake", devices=2, *, accelerator="cpu", instance=None, boot=None, has_bf16=False):
+def offer(
+    name="fake",
+    devices=2,
+    *,
+    accelerator="cpu",
+    instance=None,
+    boot=None,
+    has_bf16=False,
+    extras=(),
+):
     return {
         "name": name,
         "instance": instance or f"{name}-folder",
@@ -19,6 +29,7 @@ def offer(name="fake", devices=2, *, accelerator="cpu", instance=None, boot=None
         "has_bf16": has_bf16,
         "version": "0",
         "torch_version": "0",
+        "extras": list(extras),
     }
 
 
@@ -51,11 +62,12 @@ class FakeWorker:
         self.offer = offer(*args, **options)
         self.http = httpx.Client(base_url=url, timeout=90, trust_env=False, verify=False)
         self.running = []
+        self.errands = []
         self.reports_sent = Counter()
 
     def call_sync(self, **fields):
         """The raw reply. The worker learns nothing from it, as if it were lost."""
-        body = {"worker": self.offer, "running": self.running} | fields
+        body = {"worker": self.offer, "running": self.running, "errands": self.errands} | fields
         return self.http.post("/v1/workers/sync", json=body)
 
     def sync(self, **fields):
@@ -64,6 +76,8 @@ class FakeWorker:
         reply = SyncReply.model_validate_json(response.content)
         self.running = [other for other in self.running if other not in reply.kill]
         self.running += [assignment.id for assignment in reply.run]
+        self.errands = [other for other in self.errands if other not in reply.kill]
+        self.errands += [errand.id for errand in reply.errands]
         return reply
 
     def take(self):
@@ -73,6 +87,34 @@ class FakeWorker:
                 (assignment,) = run
                 return assignment
         raise TimeoutError("no assignment came")
+
+    def take_errand(self):
+        """Wait for exactly one new errand."""
+        for _ in range(10):
+            if errands := self.sync(wait_seconds=5).errands:
+                (errand,) = errands
+                return errand
+        raise TimeoutError("no errand came")
+
+    def fetch(self, stored):
+        content = self.http.get(stored.url).raise_for_status().content
+        assert hashlib.sha256(content).hexdigest() == stored.sha256
+        assert len(content) == stored.size_bytes
+        return content
+
+    def answer(self, errand, result):
+        """`result` is a file's content, or the rows of a prediction."""
+        if isinstance(result, list):
+            result = "".join(json.dumps(row) + "\n" for row in result).encode()
+        self.errands.remove(errand.id)
+        params = {"sha256": hashlib.sha256(result).hexdigest()}
+        path = f"/v1/workers/errands/{errand.id}/result"
+        return self.http.put(path, params=params, content=result)
+
+    def fail(self, errand, code, message="Scripted."):
+        self.errands.remove(errand.id)
+        error = {"code": code, "message": message}
+        return self.http.post(f"/v1/workers/errands/{errand.id}/failure", json=error)
 
     def call_reports(self, assignment, reports, first=None):
         first = self.reports_sent[assignment.id] if first is None else first

@@ -34,6 +34,9 @@ Text = str | None
 DataDir = Annotated[
     Text, _setting("--data-dir", "DIR", "Where jobs and files are kept.", "your data folder")
 ]
+DataRoot = Annotated[
+    Text, _setting("--data-root", "DIR", "A shared disk whose datasets are read in place.")
+]
 Host = Annotated[Text, _setting("--host", "HOST", "The loopback address to listen on.")]
 Port = Annotated[Text, _setting("--port", "N", "The port; 0 for any free one.")]
 DatabaseUrl = Annotated[
@@ -61,6 +64,7 @@ def up(
     host: Host = None,
     port: Port = None,
     data_dir: DataDir = None,
+    data_root: DataRoot = None,
     database_url: DatabaseUrl = None,
     lease_seconds: LeaseSeconds = None,
     name: Name = None,
@@ -82,6 +86,7 @@ def serve(
     host: Host = None,
     port: Port = None,
     data_dir: DataDir = None,
+    data_root: DataRoot = None,
     database_url: DatabaseUrl = None,
     lease_seconds: LeaseSeconds = None,
 ) -> None:
@@ -93,6 +98,7 @@ def worker(
     context: typer.Context,
     url: Url = DEFAULT_URL,
     data_dir: DataDir = None,
+    data_root: DataRoot = None,
     name: Name = None,
     gpus: Gpus = None,
     cpu_devices: CpuDevices = None,

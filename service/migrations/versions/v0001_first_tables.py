@@ -41,6 +41,7 @@ def upgrade() -> None:
     _create_jobs()
     _create_placements()
     _create_results()
+    _create_uploads()
 
 
 def _create_jobs() -> None:
@@ -54,7 +55,7 @@ def _create_jobs() -> None:
         *_optional(started_at=TIME, finished_at=TIME, retry_at=TIME),
         *_optional(group_id=sa.String, idempotency_key=sa.String, status_reason=sa.String),
         *_required(submitted_spec=sa.Text, spec=sa.Text, progress=sa.Text),
-        *_required(losses=sa.Text, warnings=sa.Text),
+        *_required(losses=sa.Text, warnings=sa.Text, folders=sa.Text),
         *_optional(last_resume=sa.Text, best=sa.Text, checkpoint=sa.Text, error=sa.Text),
         sa.CheckConstraint(
             "status IN ('queued', 'running', 'paused', 'succeeded', 'failed', 'cancelled')",
@@ -82,7 +83,7 @@ def _create_placements() -> None:
     _table(
         "workers",
         ["id"],
-        *_required(id=sa.String, name=sa.String, offer=sa.Text),
+        *_required(id=sa.String, name=sa.String, offer=sa.Text, sees=sa.Text),
         *_required(online=sa.Boolean, leaving=sa.Boolean, last_seen_at=TIME),
         sa.UniqueConstraint("name", name="uq_workers_name"),
     )
@@ -140,4 +141,23 @@ def _create_results() -> None:
         ["job_id", "step"],
         *_required(step=sa.BigInteger, epoch=sa.BigInteger, **file),
     )
-    _table_of_a_job("artifacts", ["job_id", "name"], *_required(name=sa.String, **file))
+    for name in ("artifacts", "inherited"):
+        _table_of_a_job(name, ["job_id", "name"], *_required(name=sa.String, **file))
+        op.create_index(f"ix_{name}_file", name, ["file_id"])
+
+
+def _create_uploads() -> None:
+    upload = {"id": sa.String, "owner": sa.String, "name": sa.String, "created_at": TIME}
+    _table(
+        "datasets",
+        ["id"],
+        *_required(**upload, status=sa.String, facts=sa.Text, file_ids=sa.Text),
+        *_optional(error=sa.Text, path=sa.String, stamp=sa.String, manifest=sa.Text),
+    )
+    _table(
+        "files",
+        ["id"],
+        *_required(**upload, file_id=sa.String, sha256=sa.String, size_bytes=sa.BigInteger),
+    )
+    _table_of_a_job("inputs", ["input_id", "job_id"], *_required(input_id=sa.String))
+    op.create_index("ix_inputs_job", "inputs", ["job_id"])

@@ -1,0 +1,66 @@
+"""Streams a worker's JSON Lines to the caller, as JSON or CSV."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, BinaryIO
+
+from pydantic_core import from_json, to_json
+
+from service.csv_text import csv_text
+from service.errors import quoted
+from trainport.card import Card
+from trainport.data_resources import PredictOptions
+from trainport.refusal import Refusal
+
+_BLOCK_BYTES = 2**16
+
+Row = dict[str, Any]
+
+
+def check_kept_names(options: PredictOptions, card: Card) -> None:
+    taken = {"prediction", "probabilities"}
+    if options.format == "csv":
+        taken = {"prediction", *_probability_columns(card).values()}
+    for name in options.keep:
+        if name in taken:
+            raise Refusal("keep", f"The reply has its own {quoted(name)}. Rename that column.")
+
+
+@dataclass(frozen=True)
+class Reply:
+    card: Card
+    keep: Sequence[str]
+    sent: Sequence[Row] | None = None
+    """For JSON inputs, each row's kept values as they were sent: 7 stays a number."""
+
+    def as_json(self, result: BinaryIO) -> Iterator[bytes]:
+        yield b'{"data":['
+        for index, rows in enumerate(self._blocks(result)):
+            yield b"," * (index > 0) + to_json(rows, inf_nan_mode="null")[1:-1]
+        yield b'],"has_more":false}'
+
+    def as_csv(self, result: BinaryIO) -> Iterator[str]:
+        has_files = self.card.inputs.kind == "images" and self.sent is None
+        names = [*["file"] * has_files, *dict.fromkeys(self.keep), "prediction"]
+        classes = _probability_columns(self.card)
+        yield csv_text([[*names, *classes.values()]])
+        for rows in self._blocks(result):
+            yield csv_text(
+                [*map(row.get, names), *(row["probabilities"][label] for label in classes)]
+                for row in rows
+            )
+
+    def _blocks(self, result: BinaryIO) -> Iterator[list[Row]]:
+        sent = iter(self.sent or ())
+        with result:
+            while lines := result.readlines(_BLOCK_BYTES):
+                rows = []
+                for row in map(from_json, lines):
+                    if self.sent is not None:
+                        row.pop("file", None)
+                    rows.append(row.pop("kept", {}) | next(sent, {}) | row)
+                yield rows
+
+
+def _probability_columns(card: Card) -> dict[str, str]:
+    return {str(label): f"probability_{label}" for label in card.classes or ()}

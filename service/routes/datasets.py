@@ -1,0 +1,144 @@
+"""Users' own data."""
+
+import asyncio
+from contextlib import AsyncExitStack
+from pathlib import Path as FilePath
+from typing import Annotated
+
+from fastapi import APIRouter, Path, Query, Request, Response
+
+from service import data_root, reading, strict_json, uploads, views
+from service.access import Owner
+from service.errors import Rejection
+from service.ingest import IngestRequest
+from service.line import MAX_IN_LINE
+from service.routes.common import UPLOAD_REFUSALS, Limit, Service, refusals, wait_query
+from service.routes.forms import HOW_TO_SEND, documented, is_form, printable_name, receive_form
+from service.routes.strict import MAX_JSON_BYTES, StrictRoute, read_json_body
+from service.runtime import Runtime
+from service.validation import validated
+from trainport.data_resources import Dataset, DatasetRequest
+from trainport.manifest import ReadOptions
+from trainport.refusal import Refusal
+from trainport.resources import Page
+
+router = APIRouter(prefix="/v1/datasets", tags=["Data"], route_class=StrictRoute)
+
+DatasetId = Annotated[str, Path(description="The dataset's id.")]
+Wait = Annotated[float, wait_query("the dataset is ready or has failed")]
+
+_NO_SUCH_DATASET = refusals({404: "`not_found`: there is no such dataset."})
+
+
+@router.post(
+    "",
+    status_code=201,
+    response_description="The dataset is ready. `Location` has its path.",
+    responses={202: {"model": Dataset, "description": "It is still `processing`."}}
+    | UPLOAD_REFUSALS
+    | refusals(
+        {
+            422: "`invalid_request`: the data or an option is at fault. Nothing was kept.",
+            429: f"`busy`: {MAX_IN_LINE} datasets are being received or read.",
+        }
+    ),
+    openapi_extra=documented(
+        DatasetRequest,
+        DatasetRequest,
+        folder={"path": "photos/birds"},
+        table={"path": "sales/2024.csv", "name": "sales", "types": {"zip": "category"}},
+    ),
+)
+async def create_dataset(
+    service: Service, owner: Owner, request: Request, response: Response, wait: Wait = 30
+) -> Dataset:
+    """Upload a `file`, or name a `path` under the service's `--data-root`.
+
+    It may be a table (CSV, TSV, xlsx, Parquet, JSON Lines), a zip, tar or folder of class folders
+    of images, or an `.npz` of `x` and `y`. The reply says what was understood. A folder of images
+    is read in place, and its jobs go to the workers that have it under their own `--data-root`.
+    """
+    async with AsyncExitStack() as stack:
+        stack.enter_context(service.dataset_line.place())
+        folder = await stack.enter_async_context(service.store.storage.scratch())
+        name, path, work = await _receive(service, request, folder)
+        dataset_id = await service.write(uploads.add_dataset, owner, name, path)
+        read = reading.read_dataset(service, dataset_id, work, stack.pop_all(), path is not None)
+        task = asyncio.create_task(read)
+    dataset = await _show(service, dataset_id, wait)
+    if error := dataset.error:
+        await task
+        await service.write(uploads.delete_dataset, dataset_id)
+        if error.code == "disk_full":
+            raise Rejection(507, error.code, error.message)
+        raise Refusal("path" if path and error.field == "file" else error.field, error.message)
+    response.status_code = 201 if dataset.status == "ready" else 202
+    response.headers["Location"] = f"{router.prefix}/{dataset_id}"
+    return dataset
+
+
+@router.get("")
+async def list_datasets(
+    service: Service,
+    after: Annotated[
+        str | None,
+        Query(pattern="^ds_[0-9a-f]{20}$", description="Only those older than this dataset."),
+    ] = None,
+    limit: Limit = 100,
+) -> Page[Dataset]:
+    """The datasets, newest first."""
+    return views.page(await service.read(uploads.datasets, after, limit + 1), limit)
+
+
+@router.get("/{dataset_id}", responses=_NO_SUCH_DATASET)
+async def get_dataset(service: Service, dataset_id: DatasetId, wait: Wait = 0) -> Dataset:
+    """How a dataset stands, and what was understood of it."""
+    return await _show(service, dataset_id, wait)
+
+
+@router.delete(
+    "/{dataset_id}",
+    status_code=204,
+    responses=_NO_SUCH_DATASET | refusals({409: "`in_use`: a job that has not ended uses it."}),
+)
+async def delete_dataset(service: Service, dataset_id: DatasetId) -> None:
+    """Remove a dataset, or stop reading it. Nothing under the data root is touched.
+
+    Its jobs keep their models and can predict, but can no longer be resumed.
+    """
+    await service.write(uploads.delete_dataset, dataset_id)
+    if task := service.readings.get(dataset_id):
+        task.cancel()
+        await asyncio.wait([task])
+
+
+async def _receive(
+    service: Runtime, request: Request, folder: FilePath
+) -> tuple[str, str | None, IngestRequest]:
+    """The dataset's name, its path below the data root, and what there is to read."""
+    source, filename, path = folder / "upload", None, None
+    if is_form(request):
+        form = await receive_form(request, source, DatasetRequest)
+        filename, fields = form.filename, form.fields
+    else:
+        fields = strict_json.parse(await read_json_body(request, MAX_JSON_BYTES, HOW_TO_SEND))
+    asked = validated(DatasetRequest, fields)
+    if asked.path and filename:
+        raise Refusal("path", "A dataset has a `file` or a `path`. Remove one of them.")
+    if asked.path:
+        source, path = await asyncio.to_thread(data_root.locate, service.data_root, asked.path)
+        filename = printable_name(source.name)
+    elif not filename:
+        raise Refusal("file", f"This is required, or else a `path`. {HOW_TO_SEND}")
+    options = ReadOptions.model_validate(asked.model_dump(include=set(ReadOptions.model_fields)))
+    work = IngestRequest(source=source, filename=filename, output=folder, options=options)
+    return asked.name or filename, path, work
+
+
+async def _show(service: Runtime, dataset_id: str, wait: float) -> Dataset:
+    deadline = service.deadline(wait)
+    with service.signals.watch(("status", dataset_id)) as watch:
+        while True:
+            dataset = await service.read(uploads.dataset, dataset_id)
+            if dataset.status != "processing" or not await watch.wait(deadline):
+                return dataset
