@@ -47,13 +47,13 @@ _OWN_MODELS = [
         description="A linear model over a text's words and pairs of words, weighted by rarity.",
         inputs=["text"],
         options={},
-        defaults=_defaults(epochs=20, batch_size=64, lr=0.01),
+        defaults=_defaults(epochs=10, batch_size=64, lr=0.01),
     ),
     ModelInfo(
         name="matrix_factorization",
         description="A vector and a bias for each user and each item.",
         inputs=["ratings"],
-        options={"factors": 32},
+        options={"factors": 32, "regularization": 0.1},
         defaults=_defaults(epochs=20, batch_size=512, lr=0.003),
     ),
     ModelInfo(

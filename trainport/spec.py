@@ -105,6 +105,9 @@ class ModelSpec(Part):
     """`mlp`: whether each hidden layer has BatchNorm."""
     factors: Annotated[int, Field(ge=1, le=1024)] | None = OPTION
     """`matrix_factorization`: the length of each user's and item's vector."""
+    regularization: NonNegative | None = OPTION
+    """`matrix_factorization`: how much the squared length of a rating's two vectors weighs against
+    its error."""
     weights: Literal["none", "imagenet"] | FileId | None = OPTION
     """torchvision's models: start from torchvision's ImageNet weights, or from a safetensors file
     sent to `POST /v1/files`. The last layer is replaced to fit the classes."""

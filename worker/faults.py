@@ -2,9 +2,13 @@
 
 import errno
 import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_SILENT_SERVER_SECONDS = 60
 
 
 class JobFailure(Exception):
@@ -26,3 +30,13 @@ def is_disk_full(error: BaseException) -> bool:
 
 def disk_full_message(folder: Path) -> str:
     return f"The worker's disk is full at {folder}. Free some space there, then resume the job."
+
+
+@contextmanager
+def bounded_silence() -> Iterator[None]:
+    """A download is exempt from the stall limit, and torch's own have no timeout."""
+    socket.setdefaulttimeout(_SILENT_SERVER_SECONDS)
+    try:
+        yield
+    finally:
+        socket.setdefaulttimeout(None)

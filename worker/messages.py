@@ -5,8 +5,37 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+from trainport.manifest import Manifest
 from trainport.protocol import EpochEnded, Exited, Progressed, Started, Warned
 from trainport.spec import Accelerator, ResolvedSpec, Strategy
+from worker.cache import Cache
+
+
+class LocalDataset(BaseModel):
+    manifest: Manifest
+    files: dict[str, Path]
+    folder: Path | None = None
+    """Where the images are, if they are read in place."""
+
+
+class LocalFiles(BaseModel):
+    """What an assignment names, once it has been fetched."""
+
+    checkpoint: Path | None = None
+    dataset: LocalDataset | None = None
+    validation: LocalDataset | None = None
+    weights: Path | None = None
+    parent_card: Path | None = None
+
+
+class ErrandOrder(BaseModel):
+    kind: Literal["predict", "export"]
+    card: Path
+    weights: Path
+    rows: LocalDataset | None
+    keep: list[str]
+    threads: int
+    result: Path
 
 
 class RankOrder(BaseModel):
@@ -19,10 +48,11 @@ class RankOrder(BaseModel):
     devices: int
     rank: int
     threads: int
-    checkpoint: Path | None
+    files: LocalFiles
     scratch_dir: Path
     datasets_dir: Path
-    cache_dir: Path
+    data_root: Path | None
+    cache: Cache
 
     @property
     def world_size(self) -> int:

@@ -130,7 +130,8 @@ class Cluster:
             "data_dir": self.folder / name,
             "datasets_dir": write_fashion_mnist(self.folder / name / "datasets"),
         }
-        env = WORKER_ENV | (env or {})
+        hubs = {"HF_HUB_CACHE": self.folder / name / "hub", "TORCH_HOME": self.folder / name}
+        env = WORKER_ENV | hubs | (env or {})
         if "gpus" not in settings:
             defaults["cpu_devices"] = 3
         worker = Program("worker", self.folder / f"{name}.log", defaults | settings, env, prefix)

@@ -15,6 +15,7 @@ WORKER_ENV = {
     "http_proxy": _NO_PROXY_THERE,
     "https_proxy": _NO_PROXY_THERE,
     "no_proxy": "",
+    "HF_HUB_OFFLINE": "1",
 }
 
 

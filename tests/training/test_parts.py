@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from trainport.card import ImageInputs
 from trainport.defaults import resolve
 from trainport.spec import JobSpec
-from trainport.card import ImageInputs
 from worker.tasks.metrics import classification_metrics, regression_metrics
 from worker.tasks.pixels import Normalizer, augment
 from worker.tasks.split import split_rows

@@ -1,18 +1,24 @@
 """With no GPU at hand, catches a tensor left on the CPU and a step that waits for the device."""
 
+import asyncio
+
 import pytest
 import torch
 import torchvision
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from service.ingest import IngestRequest, run_ingest
+from tests.support.uploads import coloured_images, houses, ratings, reviews, to_csv, zipped
 from tests.support.workers import write_fashion_mnist
+from trainport.card import Card, ImageInputs
 from trainport.catalogue import MODELS
 from trainport.defaults import place, resolve
 from trainport.spec import JobSpec
-from trainport.card import Card, ImageInputs
-from worker.messages import RankOrder
+from worker.cache import Cache
+from worker.messages import LocalDataset, LocalFiles, RankOrder
 from worker.models import build_model
 from worker.tasks import load_task
+from worker.tasks.context import Context
 from worker.tasks.objectives import build_objective
 from worker.training.group import RankGroup
 from worker.training.hardware import CudaHardware, Hardware
@@ -20,6 +26,7 @@ from worker.training.parallel import ParallelModel
 from worker.training.tally import Tally
 from worker.training.updater import Updater
 
+UPLOAD = "ds_" + "0" * 20
 CLASSES = {"name": "synthetic", "classes": 2}
 IMAGES = {"name": "fashion_mnist", "augment": True}
 JOBS = {
@@ -34,6 +41,16 @@ JOBS = {
     "small_cnn": {"dataset": IMAGES},
     "convnet": {"model": "convnet", "dataset": IMAGES},
     "resnet18": {"model": "resnet18", "dataset": IMAGES | {"image_size": 40}},
+    "table": {"dataset": {"id": UPLOAD, "target": "price"}},
+    "text": {"dataset": {"id": UPLOAD, "target": "label", "text": "review"}},
+    "ratings": {"dataset": {"id": UPLOAD, "target": "stars", "user": "who", "item": "what"}},
+    "photos": {"dataset": {"id": UPLOAD, "augment": True}},
+}
+UPLOADS = {
+    "table": to_csv(houses(20)),
+    "text": to_csv(reviews(20, ["good"], ["bad"], ["so", "it"], " ")),
+    "ratings": to_csv(ratings(5, 5)),
+    "photos": zipped(coloured_images(4)),
 }
 
 
@@ -50,9 +67,23 @@ class MetaHardware(Hardware):
         return True
 
 
-@pytest.fixture(params=JOBS)
-def order(request, tmp_path):
-    spec = resolve(JobSpec(**JOBS[request.param], batch_size=8, micro_batch_size=4), drawn_seed=1)
+def ingest(content, folder):
+    (folder / "upload").write_bytes(content)
+    request = IngestRequest(source=folder / "upload", filename="upload", output=folder / "stored")
+    manifest = asyncio.run(run_ingest(request))
+    files = {name: request.output / name for name in manifest.files}
+    return LocalDataset(manifest=manifest, files=files)
+
+
+@pytest.fixture(scope="module", params=JOBS)
+def order(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("order")
+    data = ingest(UPLOADS[request.param], folder) if request.param in UPLOADS else None
+    spec = resolve(
+        JobSpec(**JOBS[request.param], batch_size=8, micro_batch_size=4),
+        drawn_seed=1,
+        manifests={UPLOAD: data.manifest} if data else {},
+    )
     return RankOrder(
         job_id="job",
         spec=place(spec, devices=1, accelerator="cuda", has_bf16=True),
@@ -61,10 +92,12 @@ def order(request, tmp_path):
         devices=1,
         rank=0,
         threads=1,
-        checkpoint=None,
-        scratch_dir=tmp_path,
-        datasets_dir=write_fashion_mnist(tmp_path),
-        cache_dir=tmp_path,
+        files=LocalFiles(dataset=data),
+        scratch_dir=folder,
+        datasets_dir=write_fashion_mnist(folder),
+        data_root=None,
+        # With no room, uploaded images are streamed.
+        cache=Cache(folder=folder / "cache", limit_bytes=0),
     )
 
 
@@ -84,7 +117,7 @@ def test_forward_and_loss_run_on_a_fake_gpu(order, resident, monkeypatch):
             return move(tensor, hardware.device)
 
     monkeypatch.setattr(torch.Tensor, "to", move_and_fake)
-    task = load_task(order, hardware, print)
+    task = load_task(Context(order, hardware, print))
     objective = build_objective(order.spec.loss, task, hardware)
     rows = task.train.rows[:4]
     with fake, torch.no_grad():
@@ -104,7 +137,7 @@ def test_a_whole_step_runs_on_meta(order, monkeypatch):
             torch.optim, name, lambda *args, fused, real=real, **options: real(*args, **options)
         )
     hardware = MetaHardware()
-    task = load_task(order, hardware, print)
+    task = load_task(Context(order, hardware, print))
     objective = build_objective(order.spec.loss, task, hardware)
     model = ParallelModel(build_model(task.card), order.spec, "single", 1, hardware, RankGroup())
     updater = Updater(model.plain, order.spec, "cpu")

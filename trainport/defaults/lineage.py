@@ -5,7 +5,7 @@ from trainport.refusal import Refusal
 from trainport.spec import JobSpec, ModelSpec, ResolvedSpec
 
 _INPUTS = ("features", "text", "user", "item", "image_size")
-_FREE_MODEL_OPTIONS = ("dropout", "freeze")
+_FREE_MODEL_OPTIONS = ("dropout", "freeze", "regularization")
 
 
 def inherit(spec: JobSpec, parent: ResolvedSpec) -> JobSpec:

@@ -7,14 +7,14 @@ from collections.abc import Callable
 from pathlib import Path
 
 from trainport.protocol import Assignment, Exited
-from worker.agent.link import Refused, Revoked
+from worker.agent.fetching import Fetcher
+from worker.agent.link import Revoked
 from worker.agent.outbox import Outbox
 from worker.agent.ranks import STOPPED, Ranks
 from worker.agent.site import Site
 from worker.agent.uploads import Uploads
-from worker.agent.verdict import failure
-from worker.faults import disk_full_message, is_disk_full
-from worker.messages import Control, Finished, RankOrder, encode
+from worker.agent.verdict import blame
+from worker.messages import Control, Finished, LocalFiles, RankOrder, encode
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Attempt:
         self._rank_count = len(assignment.devices) if assignment.strategy == "ddp" else 1
         self._threads = 1
         self._ranks: Ranks | None = None
-        self._preparing: asyncio.Task[Path | None] | None = None
+        self._preparing: asyncio.Task[LocalFiles] | None = None
 
     def use_cores(self, cores: int) -> None:
         self._threads = max(1, cores // self._rank_count)
@@ -70,7 +70,7 @@ class Attempt:
                 if errors.subgroup(Revoked):
                     raise
                 # Unreported, the assignment would be handed to this worker again and again.
-                exited = _explain(errors, self._scratch)
+                exited = blame(errors, self._site.scratch_dir)
             self._outbox.put(exited)
             await self._outbox.flush()
             delivery.cancel()
@@ -79,32 +79,44 @@ class Attempt:
     async def _train_and_upload(self) -> Exited:
         async with asyncio.TaskGroup() as tasks:
             sender = tasks.create_task(self._uploads.send_checkpoints())
-            finished = await self._train()
+            with Fetcher(self._site) as fetch:
+                finished = await self._train(fetch)
             self._release_cores()
             whole = await self._uploads.finish(finished.artifacts, give_up=lambda: self.stopping)
             sender.cancel()
         return finished.exit if whole or finished.exit.error else STOPPED.exit
 
-    async def _train(self) -> Finished:
+    async def _train(self, fetch: Fetcher) -> Finished:
         self._scratch.mkdir()
         if self.stopping:
             return STOPPED
-        self._preparing = asyncio.create_task(self._fetch_checkpoint())
+        self._preparing = asyncio.create_task(self._fetch_files(fetch))
         try:
             await asyncio.wait([self._preparing])
         finally:
             self._preparing.cancel()
         if self._preparing.cancelled():
             return STOPPED
-        checkpoint = self._preparing.result()
+        files = self._preparing.result()
         site, devices = self._site, self.assignment.devices
         environments = [self._environment(rank) for rank in range(self._rank_count)]
         async with site.holding(devices), site.launcher.launch(RANK_ENTRY, environments) as group:
             for rank, process in enumerate(group.processes):
-                process.orders.write(encode(self._order(rank, checkpoint)))
+                process.orders.write(encode(self._order(rank, files)))
             self._ranks = Ranks(self.assignment, group, self._outbox, self._uploads)
             self._steer()
             return await self._ranks.supervise()
+
+    async def _fetch_files(self, fetch: Fetcher) -> LocalFiles:
+        wanted = self.assignment
+        checkpoint = await self._fetch_checkpoint()
+        return LocalFiles(
+            checkpoint=checkpoint,
+            dataset=await fetch.dataset(wanted.dataset) if wanted.dataset else None,
+            validation=await fetch.dataset(wanted.validation) if wanted.validation else None,
+            weights=await fetch.file(wanted.weights) if wanted.weights and not checkpoint else None,
+            parent_card=await fetch.file(wanted.parent_card) if wanted.parent_card else None,
+        )
 
     async def _fetch_checkpoint(self) -> Path | None:
         path = self._scratch / "resume.safetensors"
@@ -128,7 +140,7 @@ class Attempt:
             "TMPDIR": str(self._scratch),
         }
 
-    def _order(self, rank: int, checkpoint: Path | None) -> RankOrder:
+    def _order(self, rank: int, files: LocalFiles) -> RankOrder:
         return RankOrder(
             job_id=self.assignment.job_id,
             spec=self.assignment.spec,
@@ -137,10 +149,11 @@ class Attempt:
             devices=len(self.assignment.devices),
             rank=rank,
             threads=self._threads,
-            checkpoint=checkpoint,
+            files=files,
             scratch_dir=self._scratch,
             datasets_dir=self._site.datasets_dir,
-            cache_dir=self._site.cache_dir,
+            data_root=self._site.data_root,
+            cache=self._site.cache,
         )
 
     def _steer(self) -> None:
@@ -150,15 +163,3 @@ class Attempt:
     def _release_cores(self) -> None:
         self.needs_cores = False
         self._on_change()
-
-
-def _explain(errors: ExceptionGroup[Exception], scratch: Path) -> Exited:
-    error: Exception = errors
-    while isinstance(error, ExceptionGroup):
-        error = error.exceptions[0]
-    if is_disk_full(error):
-        return failure("failed", "disk_full", disk_full_message(scratch.parent)).exit
-    if isinstance(error, Refused):
-        return failure("failed", "training_error", f"The service refused a result: {error}").exit
-    log.error("An attempt failed in the worker itself", exc_info=error)
-    return failure("crashed", "crashed", f"The worker could not run the job: {error!r}").exit

@@ -72,9 +72,8 @@ class Link:
         except ValueError as error:
             raise Unavailable(f"the reply is not one that this worker knows: {error}") from error
 
-    async def report(self, assignment_id: str, batch: bytes) -> None:
-        url = f"/v1/workers/assignments/{assignment_id}/reports"
-        await _retried(lambda: _checked(self._http.post(url, content=batch, headers=_JSON)))
+    async def post(self, url: str, body: bytes) -> None:
+        await _retried(lambda: _checked(self._http.post(url, content=body, headers=_JSON)))
 
     async def upload(self, url: str, path: Path, **params: int) -> None:
         sha256 = await asyncio.to_thread(sha256_of, path)
@@ -96,7 +95,6 @@ class Link:
             with suppress(Revoked):
                 if await _retried(lambda: self._fetch(file.url, path)) == file.sha256:
                     return True
-        path.unlink(missing_ok=True)
         return False
 
     async def _fetch(self, url: str, path: Path) -> str:

@@ -20,7 +20,7 @@ _BUSY_BATCH = 10
 class Outbox:
     def __init__(self, link: Link, assignment_id: str) -> None:
         self._link = link
-        self._assignment_id = assignment_id
+        self._url = f"/v1/workers/assignments/{assignment_id}/reports"
         self._pending: deque[bytes] = deque()
         self._delivered = 0
         self._batch_limit = MAX_REPORTS_PER_BATCH
@@ -60,7 +60,7 @@ class Outbox:
             batch = self._next_batch()
             body = b'{"first":%d,"reports":[%b]}' % (self._delivered, b",".join(batch))
             try:
-                await self._link.report(self._assignment_id, body)
+                await self._link.post(self._url, body)
             except ServiceFull:
                 await asyncio.sleep(1)
                 continue

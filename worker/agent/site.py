@@ -10,6 +10,8 @@ from pathlib import Path
 from worker.agent.devices import Machine
 from worker.agent.launcher import Launcher
 from worker.agent.link import Link
+from worker.cache import Cache
+from worker.data_root import find_folder
 
 
 @dataclass
@@ -19,10 +21,14 @@ class Site:
     launcher: Launcher
     scratch_dir: Path
     datasets_dir: Path
-    cache_dir: Path
+    data_root: Path | None
+    cache: Cache
     _device_locks: defaultdict[int, asyncio.Lock] = field(
         default_factory=lambda: defaultdict(asyncio.Lock)
     )
+
+    def find(self, path: str) -> Path | None:
+        return find_folder(self.data_root, path)
 
     @asynccontextmanager
     async def holding(self, devices: list[int]) -> AsyncIterator[None]:

@@ -10,6 +10,7 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
+from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
@@ -26,11 +27,13 @@ from worker.agent.launcher import ForkServerFailed, Launcher
 from worker.agent.link import Link
 from worker.agent.site import Site
 from worker.agent.sync import Agent
+from worker.cache import Cache
 
 log = logging.getLogger(__name__)
 
 _PROBE_ENTRY = "worker.training.hardware:probe_cuda"
 _PROBE_SECONDS = 120
+_EXTRAS = {"huggingface": ["transformers"], "onnx": ["onnx", "onnxscript", "onnxruntime"]}
 
 
 def main() -> int:
@@ -111,8 +114,13 @@ async def _run(settings: WorkerSettings, machine: Machine, folder: Path) -> None
             has_bf16=all(device.has_bf16 for device in machine.devices),
             version=__version__,
             torch_version=launcher.torch_version,
+            extras=[name for name, needs in _EXTRAS.items() if all(map(find_spec, needs))],
         )
-        site = Site(machine, link, launcher, folder / "scratch", datasets_dir, cache_dir)
+        cache = Cache(folder=cache_dir / "files", limit_bytes=settings.cache_limit)
+        cache.make_room()
+        site = Site(
+            machine, link, launcher, folder / "scratch", datasets_dir, settings.data_root, cache
+        )
         agent = Agent(offer, site, settings.exit_when_idle)
         await agent.run()
 

@@ -4,9 +4,11 @@ import asyncio
 import logging
 import math
 import time
+from collections.abc import Coroutine
 
 from trainport.protocol import Assignment, SyncReply, SyncRequest, WorkerOffer
 from worker.agent.attempt import Attempt
+from worker.agent.errands import run_errand
 from worker.agent.link import Refused, Unavailable, pauses
 from worker.agent.site import Site
 
@@ -25,6 +27,8 @@ class Agent:
         self._idle_since = time.monotonic()
         self._attempts: dict[str, Attempt] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
+        """Of attempts and of errands."""
+        self._look_for: list[str] = []
         self._news = asyncio.Event()
         self._online = False
         self._complaint = ""
@@ -40,8 +44,8 @@ class Agent:
         try:
             await self._poll()
         finally:
-            for assignment_id in list(self._tasks):
-                self._kill(assignment_id)
+            for key in list(self._tasks):
+                self._kill(key)
             if self._tasks:
                 await asyncio.wait(self._tasks.values())
 
@@ -70,14 +74,19 @@ class Agent:
 
     async def _sync(self, *, wait: bool) -> SyncReply | None:
         """None if the request went out of date while the service held it."""
+        self._news.clear()
+        sees = await asyncio.to_thread(self._look) if self._look_for else {}
+        stopping = [key for key, attempt in self._attempts.items() if attempt.stopping]
+        dying = [key for key, task in self._tasks.items() if task.cancelling()]
         request = SyncRequest(
             worker=self._offer,
             running=list(self._attempts),
-            stopping=[key for key, attempt in self._attempts.items() if attempt.stopping],
+            errands=[key for key in self._tasks if key not in self._attempts],
+            stopping=sorted({*stopping, *dying}),
+            sees=sees,
             leaving=self.leaving,
             wait_seconds=max(0, min(_POLL_SECONDS, self._idle_seconds_left())) if wait else 0,
         )
-        self._news.clear()
         call = asyncio.create_task(self._site.link.sync(request))
         news = asyncio.create_task(self._news.wait())
         try:
@@ -87,6 +96,9 @@ class Agent:
             call.cancel()
             news.cancel()
 
+    def _look(self) -> dict[str, bool]:
+        return {path: self._site.find(path) is not None for path in self._look_for}
+
     def _obey(self, reply: SyncReply) -> None:
         if not self._online:
             self._online, self._complaint = True, ""
@@ -94,30 +106,37 @@ class Agent:
             log.info(
                 "%s is online with %d %s devices", offer.name, len(offer.devices), offer.accelerator
             )
-        for assignment_id in reply.kill:
-            self._kill(assignment_id)
+        self._look_for = reply.look_for
+        for key in reply.kill:
+            self._kill(key)
         for assignment_id in reply.stop:
             if attempt := self._attempts.get(assignment_id):
                 attempt.stop()
         for assignment in reply.run:
             if not self.leaving and assignment.id not in self._attempts:
                 self._start(assignment)
+        for errand in reply.errands:
+            if not self.leaving and errand.id not in self._tasks:
+                self._track(errand.id, run_errand(errand, self._site))
 
     def _start(self, assignment: Assignment) -> None:
         attempt = self._attempts[assignment.id] = Attempt(assignment, self._site, self._share_cores)
-        task = self._tasks[assignment.id] = asyncio.create_task(attempt.run())
-        task.add_done_callback(lambda _: self._forget(assignment.id))
+        self._track(assignment.id, attempt.run())
         self._share_cores()
 
-    def _kill(self, assignment_id: str) -> None:
-        task = self._tasks.get(assignment_id)
-        # A second cancellation would cut short the wait for the ranks' death.
+    def _track(self, key: str, work: Coroutine[None, None, None]) -> None:
+        task = self._tasks[key] = asyncio.create_task(work)
+        task.add_done_callback(lambda _: self._forget(key))
+
+    def _kill(self, key: str) -> None:
+        task = self._tasks.get(key)
+        # A second cancellation would cut short the wait for the processes' death.
         if task and not task.cancelling():
-            self._attempts[assignment_id].stopping = True
             task.cancel()
 
-    def _forget(self, assignment_id: str) -> None:
-        del self._attempts[assignment_id], self._tasks[assignment_id]
+    def _forget(self, key: str) -> None:
+        del self._tasks[key]
+        self._attempts.pop(key, None)
         self._idle_since = time.monotonic()
         if not self._attempts and (self.leaving or self._idle_limit < _POLL_SECONDS):
             self._news.set()
@@ -130,7 +149,7 @@ class Agent:
             attempt.use_cores(self._site.machine.cores * len(attempt.assignment.devices) // devices)
 
     def _idle_seconds_left(self) -> float:
-        if self._attempts:
+        if self._tasks:
             return math.inf
         return self._idle_since + self._idle_limit - time.monotonic()
 

@@ -1,17 +1,36 @@
 """Decides from the ranks' last words and exits how an attempt ended, and who was at fault."""
 
+import logging
 import signal
 from contextlib import suppress
 from pathlib import Path
 
 from trainport.protocol import Exited, Outcome
 from trainport.resources import JobError
+from worker.agent.link import Refused
+from worker.faults import JobFailure, disk_full_message, is_disk_full
 from worker.messages import Finished
+
+log = logging.getLogger(__name__)
 
 
 def failure(outcome: Outcome, code: str, message: str, rank: int | None = None) -> Finished:
     error = JobError(code=code, message=message, rank=rank)
     return Finished(exit=Exited(outcome=outcome, error=error))
+
+
+def blame(error: Exception, scratch_dir: Path) -> Exited:
+    """What to report of an exception in the agent itself."""
+    while isinstance(error, ExceptionGroup):
+        error = error.exceptions[0]
+    if isinstance(error, JobFailure):
+        return failure("failed", error.code, str(error)).exit
+    if isinstance(error, Refused):
+        return failure("failed", "training_error", f"The service refused a result: {error}").exit
+    if is_disk_full(error):
+        return failure("failed", "disk_full", disk_full_message(scratch_dir)).exit
+    log.error("Unexpected error", exc_info=error)
+    return failure("crashed", "crashed", f"The worker itself failed: {error!r}").exit
 
 
 class Verdict:

@@ -1,4 +1,7 @@
-"""The networks. A model's name is its module's name, and the module has a `build(card)`."""
+"""The networks. A model's name is its module's name, and the module has a `build(card)`.
+
+A model with a method `penalty(*inputs)` has that sum minimised too, apart from the reported loss.
+"""
 
 import importlib
 import pkgutil

@@ -17,7 +17,8 @@ from worker.processes.launch import MAX_PROCESSES, Launch, exit_after
 
 PRELOAD = [
     "worker.training.rank",
-    # torch imports these on first use, which for the first takes seconds.
+    "worker.errands",
+    # The first optimizer would import this, which takes seconds.
     "torch._dynamo",
 ]
 

@@ -2,7 +2,6 @@
 
 import hashlib
 import shutil
-import socket
 from pathlib import Path
 from typing import Any
 
@@ -10,53 +9,41 @@ import numpy as np
 import torch
 import torchvision
 from filelock import FileLock
-from torch import Tensor
 
-from trainport.card import ImageInputs, Label
 from trainport.catalogue import IMAGE_SETS
 from trainport.files import atomic
-from worker.faults import JobFailure, is_disk_full
-from worker.messages import RankOrder
-from worker.models.torchvision_classifier import needs_rgb
-from worker.tasks.pixels import PixelSource
+from worker.faults import JobFailure, bounded_silence, is_disk_full
+from worker.tasks.context import Context
+from worker.tasks.pixels import PixelFeed, image_inputs
 from worker.tasks.split import split_rows
-from worker.tasks.task import Subset, Task, make_card
-from worker.training.hardware import Hardware
+from worker.tasks.task import Source, Store, Subset, Task, mapped
 
 _CACHE_VERSION = 1
-_SILENT_SERVER_SECONDS = 60
 _ROWS_FOR_STATISTICS = 10_000
 
 
-def load(order: RankOrder, hardware: Hardware) -> Task:
-    spec, dataset = order.spec, order.spec.dataset
+def load(context: Context) -> Task:
+    order, dataset, hardware = context.order, context.spec.dataset, context.hardware
     name = str(dataset.name)
-    folder = _decoded(name, order.datasets_dir, order.cache_dir)
+    folder = _decoded(name, order.datasets_dir, order.cache.folder.parent)
     mean, std = np.load(folder / "statistics.npy").tolist()
-    if len(mean) == 1 and needs_rgb(spec.model.name):
-        mean, std = mean * 3, std * 3
-    size = dataset.image_size or IMAGE_SETS[name].image_size
-    inputs = ImageInputs(channels=len(mean), size=size, crop_size=size, mean=mean, std=std)
+    inputs = image_inputs(context, mean, std, stored_size=IMAGE_SETS[name].image_size)
 
-    def source(part: str) -> PixelSource:
-        pixels, labels = (_mapped(folder / f"{part}-{what}.npy") for what in ("pixels", "labels"))
+    def source(part: str) -> Source:
+        pixels = Store(mapped(folder / f"{part}-pixels.npy"), hardware)
         # A mirrored digit is not that digit.
         augmented, mirror = bool(dataset.augment), name != "mnist"
-        return PixelSource(pixels, labels, inputs, hardware, augmented=augmented, mirror=mirror)
+        feed = PixelFeed(pixels.take, inputs, hardware, augmented=augmented, mirror=mirror)
+        return Source(feed, mapped(folder / f"{part}-labels.npy"), hardware)
 
     training = source("train")
-    train_rows, validation_rows = split_rows(training.targets, spec)
-    validation = Subset(training, validation_rows) if len(validation_rows) else None
+    train_rows, validation_rows = split_rows(training.targets, context.spec)
+    validation = Subset(training, validation_rows)
     if dataset.validation == "held_out":
         test = source("test")
         validation = Subset(test, torch.arange(len(test.targets)))
-    classes: list[Label] = list(range(IMAGE_SETS[name].classes))
-    return Task(make_card(spec, inputs, classes), Subset(training, train_rows), validation)
-
-
-def _mapped(path: Path) -> Tensor:
-    # Copy-on-write, only because torch has no read-only tensors. The ranks share the pages.
-    return torch.from_numpy(np.load(path, mmap_mode="c"))
+    card = context.card(inputs, list(range(IMAGE_SETS[name].classes)))
+    return Task(card, Subset(training, train_rows), validation or None)
 
 
 def _decoded(name: str, root: Path, cache_dir: Path) -> Path:
@@ -92,10 +79,9 @@ def _save(path: Path, array: np.ndarray) -> None:
 
 def _fetch(name: str, root: Path, *, train: bool) -> Any:
     dataset_class = getattr(torchvision.datasets, IMAGE_SETS[name].torchvision_class)
-    # A download is exempt from the stall limit, and torchvision sets no timeout of its own.
-    socket.setdefaulttimeout(_SILENT_SERVER_SECONDS)
     try:
-        return dataset_class(root, train=train, download=True)
+        with bounded_silence():
+            return dataset_class(root, train=train, download=True)
     except Exception as error:
         if is_disk_full(error) or isinstance(error, MemoryError):
             raise
@@ -105,8 +91,6 @@ def _fetch(name: str, root: Path, *, train: bool) -> Any:
             "or start the worker with --datasets-dir at a torchvision root that has them. "
             f"Then resume the job. The cause: {' '.join(str(error).split())}",
         ) from error
-    finally:
-        socket.setdefaulttimeout(None)
 
 
 def _where_to_put(dataset_class: Any, root: Path) -> str:

@@ -32,9 +32,10 @@ class Objective(ABC):
 
 
 class Regression(Objective):
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, target_std: float, device: torch.device) -> None:
         super().__init__(device)
         self._name = name
+        self._target_std = target_std
 
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         # `view_as` and not broadcasting, which would compare every output with every target.
@@ -48,7 +49,8 @@ class Regression(Objective):
         return outputs.flatten()
 
     def metrics(self, summaries: Tensor, targets: Tensor) -> dict[str, float]:
-        return regression_metrics(summaries, targets)
+        errors = regression_metrics(summaries, targets)
+        return {name: error * self._target_std for name, error in errors.items()}
 
 
 class BinaryCrossEntropy(Objective):
@@ -98,7 +100,7 @@ def build_objective(loss: ResolvedLoss, task: Task, hardware: Hardware) -> Objec
         return CrossEntropy(task.card.outputs, weights, smoothing, hardware.device)
     if loss.name == "binary_cross_entropy":
         return BinaryCrossEntropy(hardware.device)
-    return Regression(loss.name, hardware.device)
+    return Regression(loss.name, task.card.target.std, hardware.device)
 
 
 def _class_weights(loss: ResolvedLoss, task: Task) -> Tensor | None:

@@ -1,11 +1,16 @@
 """From stored bytes to a model's input, a whole piece at a time."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from trainport.card import ImageInputs
-from worker.tasks.task import Source, Store
+from trainport.catalogue import TORCHVISION_MODELS
+from worker.models import huggingface, torchvision_classifier
+from worker.tasks.context import Context
+from worker.tasks.task import Feed
 from worker.training.hardware import Hardware
 
 _SHIFT_SHARE = 1 / 8
@@ -23,6 +28,8 @@ class Normalizer:
         """Bytes as [N, H, W, C] become floats as [N, C, H, W], laid out channels-last."""
         size, channels = self._inputs.size, self._inputs.channels
         images = pixels.float()
+        if images.shape[3] > channels:
+            images = images.mean(3, keepdim=True)
         if images.shape[1] != size:
             images = F.interpolate(
                 images.permute(0, 3, 1, 2), size, mode="bilinear", antialias=True
@@ -47,27 +54,46 @@ def augment(pixels: Tensor, *, mirror: bool) -> Tensor:
     return pixels.reshape(-1, channels).index_select(0, sources).view(pixels.shape)
 
 
-class PixelSource(Source):
-    """Decoded square images, as bytes of shape [N, H, W, C]."""
+class PixelFeed(Feed):
+    """Images as bytes of shape [N, H, W, C], which `take_pixels` puts on the device."""
 
     def __init__(
         self,
-        pixels: Tensor,
-        targets: Tensor,
+        take_pixels: Callable[[Tensor], Tensor],
         inputs: ImageInputs,
         hardware: Hardware,
         *,
-        augmented: bool,
+        augmented: bool = False,
         mirror: bool = True,
     ) -> None:
-        super().__init__(targets, hardware)
-        self._pixels = Store(pixels, hardware)
+        self._take_pixels = take_pixels
         self._normalize = Normalizer(inputs, hardware.device)
         self._augmented = augmented
         self._mirror = mirror
 
-    def inputs(self, indices: Tensor, *, training: bool) -> tuple[Tensor, ...]:
-        pixels = self._pixels.take(indices)
+    def take(self, indices: Tensor, *, training: bool) -> tuple[Tensor, ...]:
+        pixels = self._take_pixels(indices)
         if training and self._augmented:
             pixels = augment(pixels, mirror=self._mirror)
         return (self._normalize(pixels),)
+
+
+def image_inputs(
+    context: Context, mean: list[float], std: list[float], *, stored_size: int | None = None
+) -> ImageInputs:
+    """`mean` and `std`, with one value for grey data, count unless trained weights have others."""
+    if inherited := context.inherited(ImageInputs):
+        return inherited
+    model, size = context.spec.model, context.spec.dataset.image_size
+    grey = len(mean) == 1
+    if model.name == "huggingface":
+        usual_size, mean, std = huggingface.image_settings(context.repository)
+        size = size or usual_size
+    elif model.weights not in (None, "none"):
+        mean, std = torchvision_classifier.normalisation(model.name)
+    if len(mean) == 1 and (model.name in TORCHVISION_MODELS or model.repo):
+        mean, std = mean * 3, std * 3
+    assert size is not None
+    return ImageInputs(
+        channels=len(mean), size=size, crop_size=stored_size or size, mean=mean, std=std, grey=grey
+    )

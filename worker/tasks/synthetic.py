@@ -5,11 +5,12 @@ import math
 import torch
 from torch import Tensor
 
-from trainport.card import ArrayInputs, Label
-from trainport.spec import DatasetSpec, ResolvedSpec
+from trainport.card import ArrayInputs
+from trainport.spec import DatasetSpec
+from worker.tasks.arrays import ArrayFeed
+from worker.tasks.context import Context
 from worker.tasks.split import split_rows
-from worker.tasks.task import ArraySource, Subset, Task, make_card
-from worker.training.hardware import Hardware
+from worker.tasks.task import Source, Subset, Task
 from worker.training.seeds import generator
 
 
@@ -24,13 +25,11 @@ def generate(dataset: DatasetSpec) -> tuple[Tensor, Tensor]:
     return inputs, scores.argmax(1) if dataset.classes else scores[:, 0]
 
 
-def load(spec: ResolvedSpec, hardware: Hardware) -> Task:
+def load(context: Context) -> Task:
+    spec, hardware = context.spec, context.hardware
     inputs, targets = generate(spec.dataset)
-    source = ArraySource(inputs, targets, hardware)
+    source = Source(ArrayFeed(inputs, hardware), targets, hardware)
     train, validation = split_rows(targets, spec)
-    classes: list[Label] = list(range(spec.dataset.classes or 0))
-    return Task(
-        card=make_card(spec, ArrayInputs(shape=[inputs.shape[1]]), classes or None),
-        train=Subset(source, train),
-        validation=Subset(source, validation) if len(validation) else None,
-    )
+    classes = range(spec.dataset.classes or 0)
+    card = context.card(ArrayInputs(shape=[inputs.shape[1]]), list(classes) or None)
+    return Task(card, Subset(source, train), Subset(source, validation) or None)

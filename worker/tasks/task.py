@@ -2,12 +2,20 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
+from pathlib import Path
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from trainport.card import ArrayInputs, Card, ImageInputs, Label
-from trainport.spec import ResolvedSpec
+from trainport.card import Card
 from worker.training.hardware import Hardware
+
+
+def mapped(path: Path) -> Tensor:
+    """An `.npy` file as a tensor whose pages all ranks share."""
+    # Copy-on-write, only because torch has no read-only tensors.
+    return torch.from_numpy(np.load(path, mmap_mode="c"))
 
 
 class Store:
@@ -24,30 +32,33 @@ class Store:
         return self._hardware.upload(self._rows.index_select(0, indices))
 
 
-class Source(ABC):
-    """Samples that can be loaded a piece at a time, with tensor operations alone."""
+class Feed(ABC):
+    """Makes a model's arguments for some rows at once, in training and in prediction alike."""
 
-    def __init__(self, targets: Tensor, hardware: Hardware) -> None:
+    reads_ahead = False
+
+    @abstractmethod
+    def take(self, indices: Tensor, *, training: bool) -> tuple[Tensor, ...]:
+        """`indices` are on the CPU, and the result is on the device.
+
+        Random draws come from torch's global generators, which are seeded for each piece.
+        """
+
+    def expect(self, indices: Tensor) -> None:  # noqa: B027
+        """For a feed that `reads_ahead`: these rows will soon be taken."""
+
+
+class Source:
+    """A feed and its targets."""
+
+    def __init__(self, feed: Feed, targets: Tensor, hardware: Hardware) -> None:
+        self.feed = feed
         self.targets = targets
         """On the CPU: class indices, or numbers."""
         self._targets = Store(targets, hardware)
 
     def load(self, indices: Tensor, *, training: bool) -> tuple[tuple[Tensor, ...], Tensor]:
-        """The model's arguments and the targets, on the device. `indices` are on the CPU."""
-        return self.inputs(indices, training=training), self._targets.take(indices)
-
-    @abstractmethod
-    def inputs(self, indices: Tensor, *, training: bool) -> tuple[Tensor, ...]:
-        """Random draws come from torch's global generators, which are seeded for each piece."""
-
-
-class ArraySource(Source):
-    def __init__(self, inputs: Tensor, targets: Tensor, hardware: Hardware) -> None:
-        super().__init__(targets, hardware)
-        self._inputs = Store(inputs, hardware)
-
-    def inputs(self, indices: Tensor, *, training: bool) -> tuple[Tensor, ...]:
-        return (self._inputs.take(indices).float(),)
+        return self.feed.take(indices, training=training), self._targets.take(indices)
 
 
 @dataclass(frozen=True)
@@ -55,16 +66,12 @@ class Subset:
     source: Source
     rows: Tensor
 
+    def __len__(self) -> int:
+        return len(self.rows)
+
 
 @dataclass(frozen=True)
 class Task:
     card: Card
     train: Subset
     validation: Subset | None
-
-
-def make_card(
-    spec: ResolvedSpec, inputs: ArrayInputs | ImageInputs, classes: list[Label] | None
-) -> Card:
-    outputs = len(classes) if classes and spec.loss.name == "cross_entropy" else 1
-    return Card(model=spec.model, task=spec.task, inputs=inputs, outputs=outputs, classes=classes)

@@ -20,6 +20,12 @@ class BatchNorms:
     def __bool__(self) -> bool:
         return bool(self._layers)
 
+    def hold_frozen(self) -> None:
+        """A layer whose weights are frozen keeps the statistics that go with them."""
+        for layer in self._layers:
+            if layer.affine and not layer.weight.requires_grad:
+                layer.eval()
+
     def track(self, tracking: bool) -> None:
         """Whether a training pass updates the running statistics and the batch counter."""
         if tracking != self._tracking:

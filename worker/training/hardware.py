@@ -64,11 +64,11 @@ class Hardware:
             device_id=None if self.device.index is None else self.device,
         )
 
-    def distribute(self, module: nn.Module) -> DistributedDataParallel:
+    def distribute(self, module: nn.Module, *, find_unused: bool) -> DistributedDataParallel:
         # Only piece 0 updates buffers, so there is nothing to send before each forward pass.
         known = inspect.signature(DistributedDataParallel).parameters
         sync = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
-        options: dict[str, Any] = {sync: False}
+        options: dict[str, Any] = {sync: False, "find_unused_parameters": find_unused}
         return DistributedDataParallel(module, gradient_as_bucket_view=True, **options)
 
 

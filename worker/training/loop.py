@@ -67,7 +67,10 @@ class Loop:
             rows = rows[epoch_order(len(rows), spec.seed, state.epochs_done + 1)]
         self.model.train()
         for start in range(sums.batches * spec.batch_size, len(rows), spec.batch_size):
-            batch = rows[start : start + spec.batch_size]
+            end = start + spec.batch_size
+            batch = rows[start:end]
+            if source.feed.reads_ahead:
+                self.model.expect(source, rows[end : end + spec.batch_size])
             local_loss, weight = self.model.backward(
                 source, batch, state.step, self.objective, self.updater.scaler.scale
             )

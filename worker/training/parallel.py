@@ -66,14 +66,16 @@ class ParallelModel:
         if strategy == "dp":
             module = hardware.replicate(module, devices, spec.parallel.dp_api)
         self._local = module
+        self._penalty = getattr(model, "penalty", None)
         self._batch_norms = BatchNorms(module)
         self._exact_sum = ExactGradientSum(model, group) if spec.deterministic else None
         self._ddp: DistributedDataParallel | None = None
         if strategy == "ddp" and not spec.deterministic:
-            self._ddp = hardware.distribute(module)
+            self._ddp = hardware.distribute(module, find_unused=spec.model.name == "huggingface")
 
     def train(self) -> None:
         self._local.train()
+        self._batch_norms.hold_frozen()
 
     def eval(self) -> None:
         """Every rank must enter."""
@@ -83,6 +85,13 @@ class ParallelModel:
     def predict(self, inputs: tuple[Tensor, ...]) -> Tensor:
         outputs: Tensor = self._local(*inputs)
         return outputs
+
+    def expect(self, source: Source, batch: Tensor) -> None:
+        """Let a source that has to read from disk begin on this rank's part of a coming batch."""
+        if len(batch):
+            pieces = cut(batch, self.piece_size)
+            for piece in pieces[self._group.rank :: self._group.size]:
+                source.feed.expect(piece)
 
     def backward(
         self,
@@ -119,7 +128,8 @@ class ParallelModel:
                 with self._ddp.no_sync() if self._ddp and not is_last else nullcontext():
                     inputs, targets = source.load(pieces[index], training=True)
                     loss = objective.loss_sum((self._ddp or self._local)(*inputs), targets)
-                    scale(loss * factor).backward()
+                    total = loss + self._penalty(*inputs) if self._penalty else loss
+                    scale(total * factor).backward()
                 if self._exact_sum:
                     self._exact_sum.take_piece()
                 if factor:

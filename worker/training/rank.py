@@ -15,14 +15,15 @@ from trainport.resources import JobError
 from worker.channel import Channel
 from worker.faults import Diverged
 from worker.messages import Beat, Finished, RankOrder
-from worker.models import build_model
 from worker.tasks import load_task
+from worker.tasks.context import Context
 from worker.tasks.objectives import build_objective
 from worker.training.check_in import CheckIn
 from worker.training.checkpoint import Checkpoint
 from worker.training.failures import explain
 from worker.training.group import RankGroup
 from worker.training.hardware import CudaHardware, Hardware
+from worker.training.initial_model import initial_model
 from worker.training.loop import Loop, Stopped
 from worker.training.parallel import ParallelModel
 from worker.training.reporter import Reporter
@@ -48,9 +49,9 @@ def _prepare(order: RankOrder, channel: Channel) -> Loop:
     spec = order.spec
     hardware = _set_up(order, channel)
     with channel.busy():
-        task = load_task(order, hardware, channel.warn)
-        hardware.seed(spec.seed)
-        model = build_model(task.card)
+        context = Context(order, hardware, channel.warn)
+        task = load_task(context)
+        model = initial_model(task.card, context)
     group = RankGroup(order.rank, order.world_size)
     if order.strategy == "ddp":
         hardware.join_group(order.scratch_dir / "rendezvous", group.rank, group.size)
@@ -59,9 +60,9 @@ def _prepare(order: RankOrder, channel: Channel) -> Loop:
     card = task.card.model_copy(update={"job_id": order.job_id, "spec": spec.model_dump()})
     saver = Saver(model, updater, card, order.scratch_dir, channel)
     state = RunState(epochs=spec.epochs)
-    if order.checkpoint:
+    if order.files.checkpoint:
         with channel.busy():
-            checkpoint = Checkpoint.read(order.checkpoint)
+            checkpoint = Checkpoint.read(order.files.checkpoint)
             saver.restore(checkpoint)
         state = checkpoint.state
         state.aim_for(spec.epochs, spec.early_stopping)

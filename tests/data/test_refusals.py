@@ -1,0 +1,82 @@
+"""A job that cannot work on its data is refused at submit, with the field and the mend."""
+
+import pytest
+
+from trainport.defaults import resolve
+from trainport.manifest import Column, Manifest
+from trainport.refusal import Refusal
+from trainport.spec import JobSpec
+
+ID = "ds_" + "0" * 20
+
+
+def column(name, kind, distinct, **facts):
+    return Column(name=name, type=kind, missing=0, distinct=distinct, **facts)
+
+
+TABLE = Manifest(
+    kind="table",
+    rows=100,
+    columns=[
+        column("id", "number", 100, whole=True, identifier=True),
+        column("price", "number", 90),
+        column("stars", "number", 20, whole=True, values=list(range(20))),
+        column("count", "number", 21, whole=True, values=list(range(21))),
+        column("town", "category", 2, values=["a", "b"]),
+        column("note", "text", 100),
+        column("day", "datetime", 50),
+        column("same", "category", 1, values=["x"]),
+    ],
+)
+
+
+def resolved(dataset, **job):
+    spec = JobSpec(dataset={"id": ID} | dataset, **job)
+    return resolve(spec, drawn_seed=1, manifests={ID: TABLE})
+
+
+@pytest.mark.parametrize(
+    ("dataset", "task", "model"),
+    [
+        ({"target": "stars"}, "classification", "mlp"),
+        ({"target": "count"}, "regression", "mlp"),
+        ({"target": "town", "text": "note"}, "classification", "ngram_bag"),
+        ({"target": "stars", "user": "id", "item": "town"}, "regression", "matrix_factorization"),
+        (
+            {"target": "town", "exclude": ["price", "stars", "count", "day", "same"]},
+            "classification",
+            "ngram_bag",
+        ),
+    ],
+)
+def test_task_and_model_follow_the_data_and_the_result_can_be_posted_again(dataset, task, model):
+    spec = resolved(dataset)
+    assert (spec.task, spec.model.name) == (task, model)
+    assert resolve(JobSpec(**spec.model_dump()), drawn_seed=2, manifests={ID: TABLE}) == spec
+
+
+@pytest.mark.parametrize(
+    ("dataset", "job", "field", "mend"),
+    [
+        ({}, {}, "dataset.target", "Use one of: id, price"),
+        ({"target": "Prize"}, {}, "dataset.target", "Did you mean 'price'?"),
+        ({"target": "day"}, {}, "dataset.target", "Predict a number or a category"),
+        ({"target": "same"}, {}, "dataset.target", "fewer than two"),
+        ({"target": "price"}, {"task": "classification"}, "dataset.target", "Use regression"),
+        ({"target": "town"}, {"task": "regression"}, "dataset.target", "not numbers"),
+        ({"target": "town", "features": ["town"]}, {}, "dataset.features", "is the target"),
+        ({"target": "town", "features": ["note"]}, {}, "dataset.features", "Name it as `text`"),
+        ({"target": "town", "exclude": ["dya"]}, {}, "dataset.exclude", "'day'"),
+        ({"target": "stars", "user": "id"}, {}, "dataset.item", "Name a column"),
+        ({"target": "town", "augment": True}, {}, "dataset.augment", "Remove it"),
+        ({"target": "town", "validation": "held_out"}, {}, "dataset.validation", "fraction"),
+        ({"target": "town"}, {"model": "resnet18"}, "model.name", "linear, mlp"),
+        ({"target": "town", "text": "note"}, {"model": "huggingface"}, "model.repo", "Name a"),
+        ({"target": "town"}, {"loss": {"class_weights": {"c": 2}}}, "loss.class_weights", "a, b"),
+    ],
+)
+def test_refusals(dataset, job, field, mend):
+    with pytest.raises(Refusal) as refused:
+        resolved(dataset, **job)
+    assert refused.value.field == field
+    assert mend in refused.value.message

@@ -1,0 +1,70 @@
+"""Brings the files that a job or an errand names onto this worker."""
+
+import asyncio
+from contextlib import ExitStack
+from pathlib import Path
+
+from trainport.images import fingerprint, list_folder
+from trainport.protocol import StoredDataset, StoredFile
+from worker.agent.site import Site
+from worker.cache import RETRY_SECONDS
+from worker.faults import JobFailure
+from worker.messages import LocalDataset
+
+
+class Fetcher(ExitStack):
+    """What it has fetched stays in the cache at least until it is closed."""
+
+    def __init__(self, site: Site) -> None:
+        super().__init__()
+        self._site = site
+        self.callback(site.cache.make_room)
+
+    async def file(self, file: StoredFile) -> Path:
+        cache = self._site.cache
+        if file.size_bytes > cache.limit_bytes:
+            raise JobFailure(
+                "dataset_unavailable",
+                f"A file of {file.size_bytes:,} bytes does not fit this worker's --cache-limit of "
+                f"{cache.limit_bytes:,}. Raise that, and then resume the job.",
+            )
+        while (entry := cache.claim(file.sha256)) is None:  # noqa: ASYNC110
+            await asyncio.sleep(RETRY_SECONDS)
+        self.callback(entry.close)
+        if not entry.is_ready:
+            cache.make_room(file.size_bytes)
+            await self._download(file, entry.partial)
+            await asyncio.to_thread(entry.publish)
+        return entry.path
+
+    async def dataset(self, dataset: StoredDataset) -> LocalDataset:
+        folder = None
+        if dataset.path is not None:
+            folder = await asyncio.to_thread(self._unchanged_folder, dataset)
+        files = {name: await self.file(file) for name, file in dataset.files.items()}
+        return LocalDataset(manifest=dataset.manifest, files=files, folder=folder)
+
+    async def rows(self, dataset: StoredDataset, scratch: Path) -> LocalDataset:
+        """Rows for one prediction, which are not worth a place in the cache."""
+        files = {name: scratch / file.sha256 for name, file in dataset.files.items()}
+        for name, file in dataset.files.items():
+            await self._download(file, files[name])
+        return LocalDataset(manifest=dataset.manifest, files=files)
+
+    async def _download(self, file: StoredFile, path: Path) -> None:
+        if not await self._site.link.download(file, path):
+            raise JobFailure(
+                "dataset_unavailable",
+                "A file that the job needs is damaged or missing on the service. Check the "
+                "service's disk, and upload it again.",
+            )
+
+    def _unchanged_folder(self, dataset: StoredDataset) -> Path:
+        folder = self._site.find(dataset.path or "")
+        if folder is None:
+            problem = "is not under this worker's --data-root. Mount it, and resume the job."
+        elif fingerprint(list_folder(folder)) != dataset.manifest.fingerprint:
+            problem = "has changed since it was registered. Register it again, for a new job."
+        else:
+            return folder
+        raise JobFailure("dataset_unavailable", f"The folder {dataset.path!r} {problem}")

@@ -1,0 +1,71 @@
+"""The model as an ONNX file, which is handed over only if onnxruntime agrees with torch."""
+
+import importlib
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from trainport.card import Card, NgramInputs, RatingInputs, TokenInputs
+from worker.faults import JobFailure
+
+_MAX_BYTES = 2**31 - 2**24  # What one protobuf message holds.
+_TOLERANCE = 1e-3
+
+
+def export(model: nn.Module, card: Card, path: Path) -> None:
+    if sum(tensor.nbytes for tensor in model.state_dict().values()) > _MAX_BYTES:
+        raise JobFailure("invalid_model", "One ONNX file holds 2 GB at most. Use the safetensors.")
+    traced = _examples(card, rows=2, length=5)
+    axes = {0: "rows"} | ({1: "length"} if card.inputs.kind in ("ngrams", "tokens") else {})
+    torch.onnx.export(
+        _Positional(model).eval(),
+        tuple(traced.values()),
+        path,
+        input_names=list(traced),
+        output_names=["outputs"],
+        dynamic_shapes=(tuple(axes for _ in traced),),
+        dynamo=True,
+        external_data=False,
+        verbose=False,
+    )
+    # Other sizes than were traced, so that a size that got fixed is caught.
+    examples = _examples(card, rows=3, length=7)
+    session = importlib.import_module("onnxruntime").InferenceSession(path)
+    (theirs,) = session.run(None, {name: tensor.numpy() for name, tensor in examples.items()})
+    ours = model(*examples.values())
+    gap = (torch.from_numpy(theirs) - ours).abs().max().item()
+    if not gap <= _TOLERANCE * max(1, ours.abs().max().item()):
+        raise JobFailure(
+            "invalid_model",
+            f"The ONNX model's outputs differ from torch's by {gap:.3g}. Use the safetensors.",
+        )
+
+
+class _Positional(nn.Module):
+    """Gives every model one signature, whatever its own arguments are called."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        outputs: Tensor = self.model(*inputs)
+        return outputs
+
+
+def _examples(card: Card, rows: int, length: int) -> dict[str, Tensor]:
+    match card.inputs:
+        case NgramInputs(vocabulary=vocabulary):
+            ids = torch.randint(1 + len(vocabulary), (rows, length))
+            return {"ids": ids, "weights": torch.rand(rows, length)}
+        case TokenInputs():
+            ids = torch.randint((card.config or {}).get("vocab_size", 2), (rows, length))
+            mask = torch.arange(length) < length - torch.arange(rows).unsqueeze(1)
+            return {"input_ids": ids, "attention_mask": mask.long()}
+        case RatingInputs(users=users, items=items):
+            return {
+                "users": torch.randint(1 + len(users), (rows,)),
+                "items": torch.randint(1 + len(items), (rows,)),
+            }
+    return {"inputs": torch.randn(rows, *card.shape)}

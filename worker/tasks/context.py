@@ -1,0 +1,60 @@
+"""What a task has to go by while it prepares its data."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from trainport.card import Card, Inputs, Label, TargetScale
+from worker.faults import JobFailure
+from worker.messages import RankOrder
+from worker.models import huggingface
+from worker.training.hardware import Hardware
+
+Kind = TypeVar("Kind", bound=Inputs)
+
+
+class Context:
+    def __init__(
+        self, order: RankOrder, hardware: Hardware, warn: Callable[[str, str], None]
+    ) -> None:
+        self.order = order
+        self.spec = order.spec
+        self.hardware = hardware
+        self.warn = warn
+        path = order.files.parent_card
+        self.parent = Card.model_validate_json(path.read_bytes()) if path else None
+        """The card of `init_from`."""
+
+    @cached_property
+    def repository(self) -> Path:
+        """The files of a `huggingface` model."""
+        return huggingface.locate(self.spec.model, self.order.data_root)
+
+    def inherited(self, kind: type[Kind]) -> Kind | None:
+        """The preprocessing of `init_from`, without which its weights would mean nothing."""
+        if self.parent is None:
+            return None
+        if not isinstance(self.parent.inputs, kind):
+            raise JobFailure(
+                "invalid_model",
+                f"The job of init_from learnt from {self.parent.inputs.kind}, and this dataset is "
+                "of another kind. Remove init_from.",
+            )
+        return self.parent.inputs
+
+    def card(
+        self, inputs: Inputs, classes: Sequence[Label] | None, target: TargetScale | None = None
+    ) -> Card:
+        spec, config = self.spec, None
+        if spec.model.name == "huggingface":
+            config = self.parent.config if self.parent else huggingface.read_config(self.repository)
+        return Card(
+            model=spec.model,
+            task=spec.task,
+            outputs=len(classes) if classes and spec.loss.name == "cross_entropy" else 1,
+            classes=list(classes) if classes else None,
+            target=target or TargetScale(),
+            config=config,
+            inputs=inputs,
+        )

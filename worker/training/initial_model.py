@@ -1,0 +1,72 @@
+"""The model as training first meets it: fresh, pretrained, or taken over from another job."""
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor, nn
+
+from trainport.card import Card
+from trainport.defaults.parts import some
+from worker.faults import JobFailure
+from worker.models import build_model, huggingface, torchvision_classifier
+from worker.tasks.context import Context
+
+
+def initial_model(card: Card, context: Context) -> nn.Module:
+    context.hardware.seed(context.spec.seed)
+    model = build_model(card)
+    if context.order.files.checkpoint is None and (trained := _trained_state(card, context)):
+        parent = context.parent
+        has_new_head = parent is not None and (parent.classes, parent.outputs) != (
+            card.classes,
+            card.outputs,
+        )
+        if has_new_head:
+            message = "The classes are not those of init_from, so the last layer starts afresh."
+            context.warn("head_replaced", message)
+        _load(model, trained, new_head=has_new_head, may_lack_head=parent is None)
+    if card.model.freeze:
+        body = getattr(model, "base_model", model)
+        body.requires_grad_(False)
+        _head(model)[1].requires_grad_(True)
+    return model
+
+
+def _trained_state(card: Card, context: Context) -> dict[str, Tensor] | None:
+    if path := context.order.files.weights:
+        try:
+            return load_file(path)
+        except SafetensorError as error:
+            message = f"model.weights is not a whole safetensors file ({error}). Upload it again."
+            raise JobFailure("invalid_model", message) from error
+    if card.model.name == "huggingface":
+        return huggingface.pretrained_state(card, context.repository)
+    if card.model.weights == "imagenet":
+        return torchvision_classifier.download_imagenet_state(card.model.name)
+    return None
+
+
+def _load(
+    model: nn.Module, trained: dict[str, Tensor], *, new_head: bool, may_lack_head: bool
+) -> None:
+    own, (head, _) = model.state_dict(), _head(model)
+    # Weights that were saved from inside DataParallel or DDP have this in front of every name.
+    if all(name.startswith("module.") and name not in own for name in trained):
+        trained = {name.removeprefix("module."): tensor for name, tensor in trained.items()}
+    fitting = {name for name in own if name in trained and trained[name].shape == own[name].shape}
+    in_head = {name for name in own if name.rpartition(".")[0] in (head, "")}
+    optional = {name for name in own if name.endswith(".num_batches_tracked")}
+    if new_head or (may_lack_head and not in_head <= fitting):
+        fitting, optional = fitting - in_head, optional | in_head
+    if unfit := [name for name in own if name not in fitting and name not in optional]:
+        raise JobFailure(
+            "invalid_model",
+            f"The weights do not fit this model and data: they lack {some(unfit)}, or have other "
+            "shapes there. Give weights of the same architecture.",
+        )
+    model.load_state_dict({name: trained[name] for name in fitting}, strict=False)
+
+
+def _head(model: nn.Module) -> tuple[str, nn.Module]:
+    """The last layer that has a weight for each output."""
+    kinds = nn.Linear | nn.Conv2d | nn.Embedding
+    return [(name, layer) for name, layer in model.named_modules() if isinstance(layer, kinds)][-1]
