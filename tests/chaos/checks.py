@@ -48,6 +48,16 @@ def broken_events(job_id, stored, streamed):
         yield f"{job_id} has an epoch twice from one attempt"
 
 
+def lost_progress(job_id, events):
+    """Starting afresh after every fault would give the calm run's weights too."""
+    epochs_safe = 0
+    for event in events:
+        if event.type == "checkpoint":
+            epochs_safe = event.data.epoch
+        elif event.type == "epoch" and event.data.epoch <= epochs_safe:
+            yield f"{job_id} trained epoch {event.data.epoch} again, though a checkpoint held it"
+
+
 def stray_files(folder, temporary_dir):
     """For a cluster that is at rest, and has not swept up by starting again."""
     (files,) = folder.glob("service/files/*")

@@ -29,12 +29,12 @@ def fault(weight):
     return register
 
 
-def draw_faults(random):
+def draw_faults(random, kinds):
     """Each kind once, so that a short run has them all, and then by weight without end."""
-    kinds = list(WEIGHTS)
+    weights = [WEIGHTS[kind] for kind in kinds]
     yield from random.sample(kinds, len(kinds))
     while True:
-        yield from random.sample(kinds, sum(WEIGHTS.values()), counts=WEIGHTS.values())
+        yield from random.sample(kinds, sum(weights), counts=weights)
 
 
 @fault(weight=16)

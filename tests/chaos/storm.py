@@ -12,7 +12,7 @@ from random import Random
 import psutil
 
 from tests.chaos import checks
-from tests.chaos.faults import draw_faults
+from tests.chaos.faults import WEIGHTS, draw_faults
 from tests.chaos.jobs import calm_twin
 from tests.chaos.lab import Lab
 from tests.support.cluster import wait_until
@@ -33,13 +33,13 @@ class Outcome:
     problems: list = field(default_factory=list)
 
 
-def run(folder, *, seed, jobs, faults, on_fault=lambda number, name: None):
+def run(folder, *, seed, jobs, faults, kinds=tuple(WEIGHTS), on_fault=lambda number, name: None):
     """More jobs than asked for are run if the faults would otherwise have nothing to hit."""
     outcome = Outcome()
     with Lab(folder, Random(f"jobs {seed}")) as lab:
         lab.start()
         try:
-            _strike(lab, seed, jobs, faults, outcome.faults, on_fault)
+            _strike(lab, seed, jobs, faults, kinds, outcome.faults, on_fault)
             _let_finish(lab)
             outcome.problems += _judge(lab, outcome)
         except (AssertionError, TimeoutError) as error:
@@ -52,7 +52,7 @@ def run(folder, *, seed, jobs, faults, on_fault=lambda number, name: None):
     return outcome
 
 
-def _strike(lab, seed, jobs, faults, counts, on_fault):
+def _strike(lab, seed, jobs, faults, kinds, counts, on_fault):
     """Go on until enough faults have hit, and the last job has had some."""
     random = Random(f"targets {seed}")
 
@@ -64,7 +64,7 @@ def _strike(lab, seed, jobs, faults, counts, on_fault):
             return fault(lab, random)
         return False
 
-    for number, fault in enumerate(draw_faults(Random(f"faults {seed}")), start=1):
+    for number, fault in enumerate(draw_faults(Random(f"faults {seed}"), kinds), start=1):
         wait_until(lambda: hits(fault), f"a target for {fault.__name__}", _SECONDS_FOR_A_JOB)  # noqa: B023
         counts[fault.__name__] += 1
         on_fault(number, fault.__name__)
@@ -93,6 +93,7 @@ def _judge(lab, outcome):
         events = lab.submitter.events(job_id)
         yield from checks.differences(cluster, job_id, calm_id)
         yield from checks.broken_events(job_id, events, lab.streamed[job_id])
+        yield from checks.lost_progress(job_id, events)
         outcome.epochs += len(cluster.metrics(job_id))
         outcome.attempts.update(
             attempt["end_reason"] for attempt in cluster.job(job_id)["attempts"]

@@ -4,17 +4,26 @@ from random import Random
 
 import psutil
 
-from tests.chaos import checks
-from tests.chaos.faults import WEIGHTS
+from tests.chaos import checks, faults
 from tests.chaos.jobs import calm_twin, draw_job
 from tests.chaos.storm import run
 from trainport import Client
 
+# Each of these costs seconds, so they are left to the full run.
+SLOW_KINDS = {
+    faults.kill_fork_server,
+    faults.kill_worker,
+    faults.terminate_worker,
+    faults.kill_service,
+    faults.freeze_service_beyond_lease,
+}
 
-def test_jobs_come_through_every_kind_of_fault_unchanged(tmp_path):
-    outcome = run(tmp_path, seed=0, jobs=2, faults=len(WEIGHTS))
+
+def test_jobs_come_through_a_storm_of_faults_unchanged(tmp_path):
+    kinds = [kind for kind in faults.WEIGHTS if kind not in SLOW_KINDS]
+    outcome = run(tmp_path, seed=0, jobs=2, faults=len(kinds), kinds=kinds)
     assert outcome.problems == []
-    assert len(outcome.faults) == len(WEIGHTS)
+    assert len(outcome.faults) == len(kinds)
     assert {"crashed", "worker_lost", "paused"} <= set(outcome.attempts)
 
 
@@ -40,6 +49,8 @@ def test_lost_and_doubled_jobs_and_events_are_noticed(cluster):
     epochs = [event for event in events if event.type == "epoch"]
     assert list(checks.broken_events("job", events, events)) == []
     assert len(list(checks.broken_events("job", events + epochs, events))) == 3
+    assert list(checks.lost_progress("job", events)) == []
+    assert list(checks.lost_progress("job", events + epochs))
 
 
 def test_files_and_processes_left_behind_are_noticed(cluster, tmp_path):
