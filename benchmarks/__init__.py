@@ -1,0 +1,1 @@
+"""Trainport, timed from outside and beside what people would otherwise run."""

@@ -1,0 +1,53 @@
+"""Linear(10, 1) on 100 rows and two ranks. Ours: POST to the first epoch in the job's stream, on a
+warm worker. The same as a script: the launch of torchrun to the first printed loss.
+"""
+
+import subprocess
+import sys
+import time
+
+from benchmarks.harness import PEERS, Bench, CannotRun, judge, next_epoch, ratios, show
+from benchmarks.machine import accelerator_for
+from tests.support.cluster import TINY_JOB, Cluster, on
+
+TRIALS = 5
+TARGET = 15
+RANKS = 2
+JOB = TINY_JOB | on("ddp", RANKS) | {"epochs": 10}
+
+
+def run(bench: Bench) -> None:
+    with bench.cluster(RANKS) as cluster:
+        seconds = bench.interleave(
+            {"ours": lambda: _ours(cluster), "torchrun": lambda: _torchrun(bench)}
+        )
+    show("Trainport", seconds["ours"], "s", digits=3)
+    show("torchrun", seconds["torchrun"], "s", digits=3)
+    sooner = show("sooner by", ratios(seconds["torchrun"], seconds["ours"]), "times", digits=1)
+    judge(f"{TARGET} times sooner", met=sooner >= TARGET)
+
+
+def _ours(cluster: Cluster) -> float:
+    began = time.perf_counter()
+    job_id = cluster.submit(JOB)
+    next_epoch(cluster, job_id)
+    seconds = time.perf_counter() - began
+    cluster.wait(job_id)
+    return seconds
+
+
+def _torchrun(bench: Bench) -> float:
+    command = [
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+        *(f"--log-dir={bench.folder}", str(PEERS / "linear_ddp.py"), accelerator_for(RANKS)),
+    ]
+    began = time.perf_counter()
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as torchrun:
+        lines = [(time.perf_counter(), line) for line in torchrun.stdout or ()]
+    for moment, line in lines:
+        if line.startswith("Epoch 1,"):
+            return moment - began
+    raise CannotRun("torchrun printed no loss:\n" + "".join(line for _, line in lines))

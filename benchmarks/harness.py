@@ -1,0 +1,101 @@
+"""What the benchmarks share: a cluster, the data, interleaved trials and the way to print them."""
+
+import gzip
+import json
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+from benchmarks.machine import accelerator_for
+from tests.support.cluster import Cluster, clean_environment
+
+DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
+PEERS = Path(__file__).parent / "peers"
+
+Side = TypeVar("Side")
+Result = TypeVar("Result")
+
+
+class CannotRun(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Bench:
+    folder: Path
+    trials: int
+    datasets_dir: Path | None
+    megabytes: list[int] | None
+
+    @contextmanager
+    def cluster(self, devices: int, **settings: Any) -> Iterator[Cluster]:
+        """A service and one warm worker."""
+        accelerator = accelerator_for(devices)
+        print(f"  on {devices} {accelerator} device{'s' * (devices > 1)}")
+        if accelerator == "cuda":
+            settings["gpus"] = ",".join(map(str, range(devices)))
+        else:
+            settings["cpu_devices"] = devices
+        # The tests' workers have a spy on their path, and no such thing belongs in a measurement.
+        env = {"PYTHONPATH": clean_environment().get("PYTHONPATH", "")}
+        with Cluster(self.folder) as cluster:
+            cluster.add_worker(env=env, **settings)
+            yield cluster
+
+    def fashion_mnist(self) -> Path:
+        """A torchvision root that has it."""
+        root = (self.datasets_dir or self.folder / "datasets").absolute()
+        raw = root / "FashionMNIST" / "raw"
+        if not self.datasets_dir:
+            raw.mkdir(parents=True)
+            for packed in DEBIAN_FASHION_MNIST.glob("*.gz"):
+                (raw / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
+        if len(list(raw.glob("*-ubyte"))) < 4:
+            raise CannotRun(
+                f"Fashion-MNIST is not in {raw if self.datasets_dir else DEBIAN_FASHION_MNIST}. "
+                "Install Debian's dataset-fashion-mnist, or give --datasets-dir a folder with the "
+                "four unpacked files in FashionMNIST/raw."
+            )
+        return root
+
+    def interleave(self, sides: Mapping[Side, Callable[[], Result]]) -> dict[Side, list[Result]]:
+        """The sides take turns, in alternating order, so that a drift favours none of them."""
+        results: dict[Side, list[Result]] = {side: [] for side in sides}
+        for trial in range(self.trials):
+            for side in list(sides)[:: -1 if trial % 2 else 1]:
+                results[side].append(sides[side]())
+        return results
+
+
+def next_epoch(
+    cluster: Cluster, job_id: str, *, attempt: int = 1, after: int = 0
+) -> dict[str, Any]:
+    """The attempt's first epoch event past `after`, as soon as the job's stream has it."""
+    headers = {"Last-Event-ID": str(after)}
+    with cluster.http.stream("GET", f"/v1/jobs/{job_id}/stream", headers=headers) as reply:
+        for line in reply.raise_for_status().iter_lines():
+            if line.startswith("data:"):
+                event: dict[str, Any] = json.loads(line.removeprefix("data:"))
+                if event["type"] == "epoch" and event["attempt"] == attempt:
+                    return event
+    raise CannotRun(f"the job ended without that epoch: {cluster.job(job_id)['error']}")
+
+
+def show(label: str, values: Sequence[float], unit: str, digits: int = 2) -> float:
+    """Print the median and the spread, and return the median."""
+    median = statistics.median(values)
+    spread = f"{min(values):,.{digits}f} to {max(values):,.{digits}f}"
+    print(f"  {label:<44}{median:>10,.{digits}f} {unit} ({spread})", flush=True)
+    return median
+
+
+def judge(target: str, *, met: bool) -> None:
+    print(f"  target, {target}: {'met' if met else 'MISSED'}", flush=True)
+
+
+def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
+    """Within each round of trials."""
+    return [above / below for above, below in zip(numerators, denominators, strict=True)]
