@@ -16,7 +16,12 @@ async def _identify_caller() -> str:
     return "local"
 
 
+async def _identify_worker() -> str | None:
+    return None
+
+
 Owner = Annotated[str, Depends(_identify_caller)]
+WorkerKeyId = Annotated[str | None, Depends(_identify_worker)]
 
 
 def is_loopback(host: str) -> bool:

@@ -15,10 +15,13 @@ from service.routes import (
     predict,
     progress,
     protocol,
+    sync,
 )
 from service.routes.common import refusals
 from service.runtime import Runtime
 from trainport.version import __version__
+
+_ROUTES = (jobs, progress, artifacts, predict, datasets, files, cluster, sync, protocol, errands)
 
 
 def create_app(runtime: Runtime) -> FastAPI:
@@ -37,6 +40,6 @@ def create_app(runtime: Runtime) -> FastAPI:
     app.add_middleware(LocalOnly)
     problems.install(app)
     openapi.complete_schemas(app)
-    for routes in (jobs, progress, artifacts, predict, datasets, files, cluster, protocol, errands):
+    for routes in _ROUTES:
         app.include_router(routes.router)
     return app

@@ -50,6 +50,8 @@ def submit(
     spec: ResolvedSpec,
     key: str | None = None,
     warnings: Sequence[JobWarning] = (),
+    *,
+    by_admin: bool = True,
 ) -> str:
     """Queue a job and return its id. A repeated idempotency `key` returns the first job's id."""
     if key is not None and (earlier := submitted_before(change.session, owner, submitted, key)):
@@ -60,6 +62,7 @@ def submit(
     job = JobRow(
         id=next_id(change, JobRow, "job"),
         owner=owner,
+        by_admin=by_admin,
         idempotency_key=key,
         submitted_spec=submitted.model_dump(mode="json", exclude_unset=True),
         niceness=-spec.priority,

@@ -30,7 +30,7 @@ _OPEN = select(AssignmentRow).where(
 )
 
 
-def recognise(session: Session, request: SyncRequest) -> str | None:
+def recognise(session: Session, request: SyncRequest, key_id: str | None = None) -> str | None:
     """The caller's id, or None if the call has news for `check_in` to record."""
     if request.protocol != PROTOCOL_VERSION:
         raise Rejection(
@@ -42,10 +42,13 @@ def recognise(session: Session, request: SyncRequest) -> str | None:
     worker = _named(session, request.worker.name)
     if not worker or not worker.online or not _is_same_boot(worker, request.worker):
         return None
-    return None if request.leaving or request.sees != worker.sees else worker.id
+    is_news = request.leaving or request.sees != worker.sees or key_id != worker.key_id
+    return None if is_news else worker.id
 
 
-def check_in(change: Change, leases: Leases, request: SyncRequest) -> str:
+def check_in(
+    change: Change, leases: Leases, request: SyncRequest, key_id: str | None = None
+) -> str:
     """Record that a worker has come, come back, seen folders or is leaving. Returns its id."""
     offer = request.worker
     _bury_earlier_boots(change, offer)
@@ -63,6 +66,7 @@ def check_in(change: Change, leases: Leases, request: SyncRequest) -> str:
         )
         worker.offer, worker.leaving = offer, False
         change.session.add(worker)
+    worker.key_id = key_id
     if request.sees != worker.sees:
         worker.sees, change.replan = request.sees, True
     if request.leaving:

@@ -64,6 +64,8 @@ class WorkerOffer(Resource):
     """The version of torch."""
     extras: Annotated[list[Name], Field(max_length=20)] = []
     """The optional parts that are installed: `huggingface`, `onnx`."""
+    allows_code: bool = False
+    """Whether it runs users' code."""
 
 
 class SyncRequest(Resource):
@@ -147,6 +149,8 @@ class Assignment(Resource):
     `model.weights`."""
     parent_card: StoredFile | None = None
     """The `model.json` of `init_from` as it was at submit."""
+    bundles: dict[str, StoredFile] = {}
+    """The archives that the spec names as a `bundle`, by their ids."""
     seconds_left: float | None = None
     """What remains of the job's `timeout_seconds`."""
 

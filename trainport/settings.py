@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from platformdirs import user_data_path
-from pydantic import AfterValidator, ByteSize, Field
+from pydantic import AfterValidator, ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from trainport.spec import DeviceCount, Name
@@ -21,6 +21,7 @@ class _Settings(BaseSettings):
     data_dir: Folder = Field(default_factory=lambda: user_data_path("trainport"))
     data_root: Folder | None = None
     """A shared disk from which datasets may be registered by path."""
+    allow_code: bool = False
 
 
 class ServiceSettings(_Settings):
@@ -29,10 +30,15 @@ class ServiceSettings(_Settings):
     database_url: str | None = None
     """By default a SQLite file in `data_dir`."""
     lease_seconds: Annotated[float, Field(ge=1, le=3600)] = 30
+    allow_webhooks_to: str | None = None
+    """Networks, with commas between, that webhooks may reach though they are not public."""
 
 
 class WorkerSettings(_Settings):
     url: Annotated[str, Field(pattern=r"^https?://\S+$")] = DEFAULT_URL
+    api_key: SecretStr | None = None
+    advertise_host: Name | None = None
+    """The address at which other workers' ranks reach this one."""
     name: Name = Field(default_factory=socket.gethostname)
     gpus: Annotated[str, Field(pattern=r"^\d+(,\d+)*$")] | None = None
     """Indices among the GPUs that CUDA_VISIBLE_DEVICES leaves visible."""

@@ -24,7 +24,7 @@ MAX_FEATURES = 20_000
 MAX_SEED = 2**32 - 1  # torch's CPU generator reads only 32 bits of a seed.
 
 TaskName = Literal["classification", "regression"]
-LossName = Literal["cross_entropy", "binary_cross_entropy", "mse", "l1", "huber"]
+LossName = Literal["cross_entropy", "binary_cross_entropy", "mse", "l1", "huber", "custom"]
 OptimizerName = Literal["sgd", "adam", "adamw"]
 Strategy = Literal["single", "dp", "ddp"]
 Precision = Literal["fp32", "bf16", "fp16"]
@@ -217,13 +217,19 @@ class ParallelSpec(Part):
     DistributedDataParallel: a process for each device. `auto` is `single` on one device and `ddp`
     on more."""
     devices: DeviceCount | Literal["all"] | None = None
-    """How many devices, or `all` of one worker. By default 1, and `all` for `dp` and `ddp`."""
+    """How many devices in all, or `all` of each of its workers. By default 1, and `all` for `dp`
+    and `ddp`."""
     accelerator: Literal["auto", "cuda", "cpu"] = "auto"
     """The kind of device. `auto` waits for a GPU if a worker that is online has one."""
     workers: Annotated[list[Name], Field(min_length=1, max_length=100)] | None = None
     """The names of the workers that may run the job (default: any)."""
     device_ids: Annotated[list[DeviceIndex], Field(min_length=1, max_length=64)] | None = None
     """Exactly which devices, as indices into a worker's list of devices."""
+    nodes: Annotated[int, Field(ge=1, le=64)] = 1
+    """`ddp`: over how many workers the devices are spread. They may give unequal numbers."""
+    min_devices: DeviceCount | None = None
+    """`ddp`: after a worker is lost, go on with what is left if that is at least this many devices,
+    on fewer workers if need be. The result stays the same. By default the job waits for all."""
     dp_api: Literal["module", "functional"] = "module"
     """`dp` on GPUs: `torch.nn.DataParallel`, or the `torch.nn.parallel.data_parallel` function."""
 
@@ -300,6 +306,13 @@ class JobSpec(Strict):
     or compiling does not count."""
     checkpoint_every_seconds: Annotated[float, Field(ge=0.1, le=1e9)] = 60
     """The time between checkpoints."""
+    webhook: Annotated[str, Field(max_length=2000, pattern=r"^https?://[!-~]+$")] | None = None
+    """A URL that is sent a signed POST when the job ends."""
+
+    @property
+    def runs_code(self) -> bool:
+        """Whether any part of the job is the user's own code."""
+        return any(part and part.name == "custom" for part in (self.model, self.dataset, self.loss))
 
 
 class ResolvedOptimizer(OptimizerSpec):

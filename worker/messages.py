@@ -26,6 +26,8 @@ class LocalFiles(BaseModel):
     validation: LocalDataset | None = None
     weights: Path | None = None
     parent_card: Path | None = None
+    bundles: dict[str, Path] = {}
+    """The archives of the user's code, by their ids."""
 
 
 class ErrandOrder(BaseModel):
@@ -47,6 +49,7 @@ class RankOrder(BaseModel):
     accelerator: Accelerator
     devices: int
     rank: int
+    local_rank: int
     threads: int
     files: LocalFiles
     scratch_dir: Path

@@ -1,4 +1,4 @@
-"""The routes that workers call. `trainport.protocol` defines them."""
+"""The routes through which a worker runs an assignment. `trainport.protocol` defines them."""
 
 from collections.abc import Callable
 from functools import partial
@@ -7,14 +7,13 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from sqlmodel import Session
 
-from service import inputs, reports, workers
+from service import inputs, reports
 from service.errors import Rejection
 from service.routes.common import BINARY, MAX_INTEGER, Responses, Service, download, refusals
 from service.routes.strict import StrictRoute
 from service.runtime import Runtime
-from service.signals import ERRANDS
 from service.tables import CheckpointRow
-from trainport.protocol import ReportBatch, SyncReply, SyncRequest
+from trainport.protocol import ReportBatch
 
 router = APIRouter(prefix="/v1/workers", tags=["Worker protocol"], route_class=StrictRoute)
 
@@ -33,29 +32,6 @@ NOT_STORED = refusals(
 )
 FILE_BODY = {"requestBody": {"required": True, "content": BINARY}}
 FILE_REPLY: Responses = {200: {"description": "The file.", "content": BINARY}}
-
-
-@router.post("/sync", responses=refusals({409: "`name_taken` or `protocol_mismatch`."}))
-async def sync_worker(service: Service, request: SyncRequest, call: Request) -> SyncReply:
-    """Register, renew the lease, and learn what to start and to stop."""
-    leases = service.store.leases
-    deadline = service.deadline(min(request.wait_seconds, leases.seconds / 3))
-    if worker_id := await service.read(workers.recognise, request):
-        leases.renew(worker_id)
-    else:
-        worker_id = await service.write(workers.check_in, leases, request)
-    with service.signals.watch(("worker", worker_id), ERRANDS) as watch:
-        while reply := await service.read(workers.orders, worker_id, request):
-            # An errand that is handed to a dead worker's call would wait out the lease.
-            if service.errands.any_waiting and await call.is_disconnected():
-                break
-            errands, strays = service.errands.orders(request)
-            look_for = service.store.outlook.folders
-            has_news = reply.run or reply.stop or reply.kill or errands or strays
-            if has_news or set(look_for) - request.sees.keys() or not await watch.wait(deadline):
-                more = {"errands": errands, "kill": reply.kill + strays, "look_for": look_for}
-                return reply.model_copy(update=more)
-    return SyncReply()
 
 
 @router.post("/assignments/{assignment_id}/reports", status_code=204, responses=_ENDED)

@@ -17,7 +17,11 @@ HOUSES = houses(2500)
 STRANGERS = houses(20, seed=1)
 SHORT = {"optimizer": {"name": "sgd", "lr": 0.05}, "epochs": 1, "batch_size": 101, "seed": 1}
 ENGLISH = reviews(
-    300, ["great", "lovely"], ["awful", "dull"], ["the", "a", "film", "was", "plot", "it", "so"], " "
+    300,
+    ["great", "lovely"],
+    ["awful", "dull"],
+    ["the", "a", "film", "was", "plot", "it", "so"],
+    " ",
 )
 CHINESE = reviews(300, ["好吃", "很快"], ["难喝", "太慢"], list("的了外卖我们今天是送"), "")
 

@@ -85,6 +85,7 @@ def order(request, tmp_path_factory):
         manifests={UPLOAD: data.manifest} if data else {},
     )
     return RankOrder(
+        local_rank=0,
         job_id="job",
         spec=place(spec, devices=1, accelerator="cuda", has_bf16=True),
         strategy="single",

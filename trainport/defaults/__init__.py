@@ -1,5 +1,6 @@
 """Pure functions that complete a job's spec: at submit, at its first placement and at a resume."""
 
-from trainport.defaults.job import place, resolve, revise, strategy_on
+from trainport.defaults.job import resolve, revise
+from trainport.defaults.parallel import place, strategy_on
 
 __all__ = ["place", "resolve", "revise", "strategy_on"]

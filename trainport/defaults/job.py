@@ -8,23 +8,19 @@ from trainport.catalogue import MODELS
 from trainport.defaults.built_in import resolve_built_in
 from trainport.defaults.lineage import check_lineage, inherit
 from trainport.defaults.model import fit_image_size, resolve_model
+from trainport.defaults.parallel import resolve_parallel
 from trainport.defaults.parts import Data, given, refuse_other_options
 from trainport.defaults.uploads import resolve_upload
 from trainport.manifest import Manifest
 from trainport.refusal import Refusal, suggest
 from trainport.resources import JobWarning, ModelInfo
 from trainport.spec import (
-    Accelerator,
     JobSpec,
     LossSpec,
     OptimizerSpec,
-    ParallelSpec,
-    Precision,
-    ResolvedParallel,
     ResolvedSpec,
     ResumeRequest,
     ScheduleSpec,
-    Strategy,
 )
 
 DETERMINISTIC_PIECES = 8
@@ -73,7 +69,7 @@ def resolve(
         "loss": _loss(spec.loss, data),
         "optimizer": _optimizer(spec.optimizer, info),
         "schedule": _schedule(spec.schedule, epochs),
-        "parallel": _parallel(spec.parallel, spec),
+        "parallel": resolve_parallel(spec.parallel, spec),
         "epochs": epochs,
         "batch_size": batch_size,
         "micro_batch_size": _micro_batch_size(spec, batch_size),
@@ -87,31 +83,11 @@ def resolve(
     return resolved
 
 
-def strategy_on(parallel: ParallelSpec, devices: int) -> Strategy:
-    if parallel.strategy == "auto":
-        return "single" if devices == 1 else "ddp"
-    return parallel.strategy
-
-
-def place(
-    spec: ResolvedSpec, *, devices: int, accelerator: Accelerator, has_bf16: bool
-) -> ResolvedSpec:
-    """Fill in what depends on the hardware. What an earlier placement decided stays."""
-    ranks = devices if strategy_on(spec.parallel, devices) == "ddp" else 1
-    best: Precision = "bf16" if has_bf16 else "fp16" if accelerator == "cuda" else "fp32"
-    decided = {
-        "parallel": spec.parallel.model_copy(update={"devices": devices}),
-        "micro_batch_size": spec.micro_batch_size or math.ceil(spec.batch_size / ranks),
-        "precision": best if spec.precision == "auto" else spec.precision,
-    }
-    return spec.model_copy(update=decided)
-
-
 def revise(spec: ResolvedSpec, changes: ResumeRequest) -> ResolvedSpec:
     """The spec with which a job resumes, or `Refusal`."""
     if changes.epochs is not None and changes.epochs < spec.epochs:
         raise Refusal("epochs", f"This is the new total, so give at least {spec.epochs}.")
-    parallel = _parallel(changes.parallel, spec) if changes.parallel else spec.parallel
+    parallel = resolve_parallel(changes.parallel, spec) if changes.parallel else spec.parallel
     return spec.model_copy(update={"parallel": parallel, "epochs": changes.epochs or spec.epochs})
 
 
@@ -160,25 +136,6 @@ def _schedule(schedule: ScheduleSpec, epochs: int) -> dict[str, Any]:
         options = {}
     refuse_other_options("schedule", schedule, ["name", "warmup_steps", *options], schedule.name)
     return options | given(schedule)
-
-
-def _parallel(parallel: ParallelSpec, job: JobSpec) -> ResolvedParallel:
-    devices = parallel.devices
-    if ids := parallel.device_ids:
-        if len(set(ids)) < len(ids):
-            raise Refusal("parallel.device_ids", "A device is named twice. Name each once.")
-        if devices not in (None, len(ids)):
-            raise Refusal(
-                "parallel.devices", f"device_ids names {len(ids)} devices. Remove `devices`."
-            )
-        devices = len(ids)
-    devices = devices or ("all" if parallel.strategy in ("dp", "ddp") else 1)
-    if parallel.strategy == "single" and devices != 1:
-        raise Refusal("parallel.strategy", "single runs on one device. Use ddp or dp for more.")
-    if parallel.strategy == "dp" and (job.compile or job.deterministic):
-        wish = "compile" if job.compile else "deterministic"
-        raise Refusal("parallel.strategy", f"dp cannot run with `{wish}`. Use ddp.")
-    return ResolvedParallel.model_validate(dict(parallel) | {"devices": devices})
 
 
 def _micro_batch_size(spec: JobSpec, batch_size: int) -> int | None:

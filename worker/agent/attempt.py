@@ -116,6 +116,7 @@ class Attempt:
             validation=await fetch.dataset(wanted.validation) if wanted.validation else None,
             weights=await fetch.file(wanted.weights) if wanted.weights and not checkpoint else None,
             parent_card=await fetch.file(wanted.parent_card) if wanted.parent_card else None,
+            bundles={key: await fetch.file(file) for key, file in wanted.bundles.items()},
         )
 
     async def _fetch_checkpoint(self) -> Path | None:
@@ -148,6 +149,7 @@ class Attempt:
             accelerator=self._site.machine.accelerator,
             devices=len(self.assignment.devices),
             rank=rank,
+            local_rank=rank,
             threads=self._threads,
             files=files,
             scratch_dir=self._scratch,

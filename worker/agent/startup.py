@@ -115,6 +115,7 @@ async def _run(settings: WorkerSettings, machine: Machine, folder: Path) -> None
             version=__version__,
             torch_version=launcher.torch_version,
             extras=[name for name, needs in _EXTRAS.items() if all(map(find_spec, needs))],
+            allows_code=settings.allow_code,
         )
         cache = Cache(folder=cache_dir / "files", limit_bytes=settings.cache_limit)
         cache.make_room()

@@ -22,7 +22,7 @@ class MatrixFactorization(nn.Module):
         return ratings
 
     def penalty(self, users: Tensor, items: Tensor) -> Tensor:
-        """For each rating and not each step, as weight decay would be, so it suits any data size."""
+        """For each rating, where weight decay is for each step, so it suits any data size."""
         vectors: Tensor = self.user_factors(users).square() + self.item_factors(items).square()
         return self._regularization * vectors.sum()
 

@@ -7,7 +7,6 @@ import shutil
 import socket
 from collections.abc import Callable, Sequence
 from datetime import timedelta
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -52,12 +51,10 @@ class Hardware:
     def replicate(self, module: nn.Module, devices: int, api: str) -> nn.Module:
         return CpuReplicas(module, devices)
 
-    def join_group(self, store: Path, rank: int, world_size: int) -> None:
-        # The ranks share a machine, so they meet in a file and listen on loopback alone.
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+    def join_group(self, store: dist.Store, rank: int, world_size: int) -> None:
         dist.init_process_group(
             self.backend,
-            store=dist.FileStore(str(store), world_size),  # type: ignore[attr-defined]
+            store=store,
             rank=rank,
             world_size=world_size,
             timeout=_NEVER,
@@ -113,7 +110,7 @@ class CudaHardware(Hardware):
         wrapper = nn.DataParallel if api == "module" else FunctionalDataParallel
         return wrapper(module, device_ids=list(range(devices)))
 
-    def join_group(self, store: Path, rank: int, world_size: int) -> None:
+    def join_group(self, store: dist.Store, rank: int, world_size: int) -> None:
         free_bytes = shutil.disk_usage("/dev/shm").free
         if world_size > 1 and free_bytes < _SHARED_MEMORY_FOR_NCCL_BYTES:
             os.environ["NCCL_SHM_DISABLE"] = "1"

@@ -18,10 +18,10 @@ from worker.messages import Beat, Finished, RankOrder
 from worker.tasks import load_task
 from worker.tasks.context import Context
 from worker.tasks.objectives import build_objective
+from worker.training import rendezvous
 from worker.training.check_in import CheckIn
 from worker.training.checkpoint import Checkpoint
 from worker.training.failures import explain
-from worker.training.group import RankGroup
 from worker.training.hardware import CudaHardware, Hardware
 from worker.training.initial_model import initial_model
 from worker.training.loop import Loop, Stopped
@@ -52,9 +52,7 @@ def _prepare(order: RankOrder, channel: Channel) -> Loop:
         context = Context(order, hardware, channel.warn)
         task = load_task(context)
         model = initial_model(task.card, context)
-    group = RankGroup(order.rank, order.world_size)
-    if order.strategy == "ddp":
-        hardware.join_group(order.scratch_dir / "rendezvous", group.rank, group.size)
+    group = rendezvous.join(order, hardware, channel)
     parallel = ParallelModel(model, spec, order.strategy, order.devices, hardware, group)
     updater = Updater(model, spec, hardware.device.type)
     card = task.card.model_copy(update={"job_id": order.job_id, "spec": spec.model_dump()})
@@ -88,7 +86,9 @@ def _prepare(order: RankOrder, channel: Channel) -> Loop:
 def _set_up(order: RankOrder, channel: Channel) -> Hardware:
     deterministic = order.spec.deterministic
     torch.set_num_threads(1 if deterministic else order.threads)
-    hardware = CudaHardware(order.rank, channel.warn) if order.accelerator == "cuda" else Hardware()
+    hardware = (
+        CudaHardware(order.local_rank, channel.warn) if order.accelerator == "cuda" else Hardware()
+    )
     hardware.configure(deterministic=deterministic)
     if deterministic:
         _use_deterministic_kernels(channel)

@@ -1,0 +1,37 @@
+"""The long poll through which a worker learns what to do."""
+
+from fastapi import APIRouter, Request
+
+from service import workers
+from service.access import WorkerKeyId
+from service.routes.common import Service, refusals
+from service.routes.strict import StrictRoute
+from service.signals import ERRANDS
+from trainport.protocol import SyncReply, SyncRequest
+
+router = APIRouter(prefix="/v1/workers", tags=["Worker protocol"], route_class=StrictRoute)
+
+
+@router.post("/sync", responses=refusals({409: "`name_taken` or `protocol_mismatch`."}))
+async def sync_worker(
+    service: Service, key_id: WorkerKeyId, request: SyncRequest, call: Request
+) -> SyncReply:
+    """Register, renew the lease, and learn what to start and to stop."""
+    leases = service.store.leases
+    deadline = service.deadline(min(request.wait_seconds, leases.seconds / 3))
+    if worker_id := await service.read(workers.recognise, request, key_id):
+        leases.renew(worker_id)
+    else:
+        worker_id = await service.write(workers.check_in, leases, request, key_id)
+    with service.signals.watch(("worker", worker_id), ERRANDS) as watch:
+        while reply := await service.read(workers.orders, worker_id, request):
+            # An errand that is handed to a dead worker's call would wait out the lease.
+            if service.errands.any_waiting and await call.is_disconnected():
+                break
+            errands, strays = service.errands.orders(request)
+            look_for = service.store.outlook.folders
+            has_news = reply.run or reply.stop or reply.kill or errands or strays
+            if has_news or set(look_for) - request.sees.keys() or not await watch.wait(deadline):
+                more = {"errands": errands, "kill": reply.kill + strays, "look_for": look_for}
+                return reply.model_copy(update=more)
+    return SyncReply()

@@ -1,0 +1,40 @@
+"""What the database holds. A change here needs a migration; a test compares the two."""
+
+from service.tables import webhooks
+from service.tables.base import InstallationRow, Row
+from service.tables.cluster import AssignmentRow, AttemptRow, WorkerRow
+from service.tables.jobs import JobRow, TagRow
+from service.tables.keys import KeyRow
+from service.tables.results import (
+    ArtifactRow,
+    CheckpointRow,
+    EpochRow,
+    EventRow,
+    FileRow,
+    InheritedRow,
+    LogRow,
+)
+from service.tables.uploads import DatasetRow, InputRow, UploadRow, UserFileRow
+
+__all__ = [
+    "ArtifactRow",
+    "AssignmentRow",
+    "AttemptRow",
+    "CheckpointRow",
+    "DatasetRow",
+    "EpochRow",
+    "EventRow",
+    "FileRow",
+    "InheritedRow",
+    "InputRow",
+    "InstallationRow",
+    "JobRow",
+    "KeyRow",
+    "LogRow",
+    "Row",
+    "TagRow",
+    "UploadRow",
+    "UserFileRow",
+    "WorkerRow",
+    "webhooks",
+]

@@ -1,0 +1,103 @@
+"""Jobs, as they wait and as they stand."""
+
+from datetime import datetime
+
+from sqlalchemy import (
+    BigInteger,
+    CheckConstraint,
+    Column,
+    Double,
+    Index,
+    String,
+    UniqueConstraint,
+    text,
+)
+from sqlmodel import Field
+
+from service.tables.base import Json, Row, belongs_to, document
+from trainport.resources import (
+    Checkpoint,
+    Epoch,
+    EpochLoss,
+    JobError,
+    JobStatus,
+    JobWarning,
+    Progress,
+)
+
+_job_status = Column("status", String, nullable=False)
+_backs_off = text("retry_at IS NOT NULL")
+
+
+class JobRow(Row, table=True):
+    __tablename__ = "jobs"
+    __table_args__ = (
+        CheckConstraint(
+            "status IN ('queued', 'running', 'paused', 'succeeded', 'failed', 'cancelled')",
+            name="status",
+        ),
+        CheckConstraint(
+            "(finished_at IS NOT NULL) = (status IN ('succeeded', 'failed', 'cancelled'))",
+            name="finished_when_ended",
+        ),
+        UniqueConstraint("owner", "idempotency_key"),
+        Index("ix_jobs_status", "status", "id"),
+        Index("ix_jobs_owner", "owner", "id"),
+        Index("ix_jobs_owner_status", "owner", "status", "id"),
+        Index("ix_jobs_queue", "status", "lane", "niceness", "id", "retry_at"),
+        Index("ix_jobs_retry", "retry_at", sqlite_where=_backs_off, postgresql_where=_backs_off),
+    )
+    # Makes every UPDATE of a job conditional on the status that was read.
+    __mapper_args__ = {"version_id_col": _job_status, "version_id_generator": False}
+
+    id: str = Field(primary_key=True)
+    """Ids sort by age."""
+    owner: str
+    by_admin: bool = False
+    """Only then does a priority above 0 outrank the jobs of other owners."""
+    group_id: str | None = None
+    idempotency_key: str | None = None
+    submitted_spec: Json = document(Json)
+    spec: Json = document(Json)
+    last_resume: Json | None = document(Json, nullable=True)
+
+    status: JobStatus = Field(default=None, sa_column=_job_status)
+    """Unset only until `service.queue` first moves the job."""
+    desired: JobStatus = Field(default="running", sa_type=String)
+    """`running`, or what the job is to become once its attempt has stopped."""
+    status_reason: str | None = None
+    error: JobError | None = document(JobError, nullable=True)
+    lane: str = ""
+    """The owner and the demand. Jobs in one lane can only start in order."""
+    folders: list[str] = document(list[str], default_factory=list)
+    """What it reads in place, below the data root."""
+    niceness: int
+    """The priority negated, so that one ascending index gives a lane's order."""
+    retry_at: datetime | None = None
+
+    attempt: int = 0
+    most_ranks: int = 0
+    faults: int = 0
+    faults_since_checkpoint: int = 0
+    seconds_used: float = Field(default=0.0, sa_type=Double)
+    last_event_id: int = Field(default=0, sa_type=BigInteger)
+    last_log_id: int = Field(default=0, sa_type=BigInteger)
+
+    # A summary of other tables, so that showing a job need not search them.
+    progress: Progress = document(Progress)
+    losses: list[EpochLoss] = document(list[EpochLoss], default_factory=list)
+    best: Epoch | None = document(Epoch, nullable=True)
+    checkpoint: Checkpoint | None = document(Checkpoint, nullable=True)
+    warnings: list[JobWarning] = document(list[JobWarning], default_factory=list)
+
+    created_at: datetime
+    started_at: datetime | None = None
+    finished_at: datetime | None = None
+
+
+class TagRow(Row, table=True):
+    __tablename__ = "tags"
+    __table_args__ = (belongs_to("jobs.id"), Index("ix_tags_job", "job_id"))
+
+    tag: str = Field(primary_key=True)
+    job_id: str = Field(primary_key=True)
