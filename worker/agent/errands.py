@@ -17,7 +17,7 @@ ERRAND_ENTRY = "worker.errands:main"
 _OUTPUT_BYTES_SHOWN = 500
 
 
-async def run_errand(errand: Errand, site: Site) -> None:
+async def run_errand(errand: Errand, site: Site, allows_code: bool = False) -> None:
     scratch = site.scratch_dir / errand.id
     url = f"/v1/workers/errands/{errand.id}"
     try:

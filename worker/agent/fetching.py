@@ -5,11 +5,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from trainport.images import fingerprint, list_folder
-from trainport.protocol import StoredDataset, StoredFile
+from trainport.protocol import Assignment, StoredDataset, StoredFile
 from worker.agent.site import Site
 from worker.cache import RETRY_SECONDS
 from worker.faults import JobFailure
-from worker.messages import LocalDataset
+from worker.messages import LocalDataset, LocalFiles
 
 
 class Fetcher(ExitStack):
@@ -19,6 +19,19 @@ class Fetcher(ExitStack):
         super().__init__()
         self._site = site
         self.callback(site.cache.make_room)
+
+    async def job_files(self, job: Assignment, checkpoint: Path | None = None) -> LocalFiles:
+        return LocalFiles(
+            checkpoint=checkpoint,
+            dataset=await self.dataset(job.dataset) if job.dataset else None,
+            validation=await self.dataset(job.validation) if job.validation else None,
+            weights=await self.file(job.weights) if job.weights and not checkpoint else None,
+            parent_card=await self.file(job.parent_card) if job.parent_card else None,
+            bundles=await self.files(job.bundles),
+        )
+
+    async def files(self, files: dict[str, StoredFile]) -> dict[str, Path]:
+        return {name: await self.file(file) for name, file in files.items()}
 
     async def file(self, file: StoredFile) -> Path:
         cache = self._site.cache
@@ -41,7 +54,7 @@ class Fetcher(ExitStack):
         folder = None
         if dataset.path is not None:
             folder = await asyncio.to_thread(self._unchanged_folder, dataset)
-        files = {name: await self.file(file) for name, file in dataset.files.items()}
+        files = await self.files(dataset.files)
         return LocalDataset(manifest=dataset.manifest, files=files, folder=folder)
 
     async def rows(self, dataset: StoredDataset, scratch: Path) -> LocalDataset:

@@ -11,6 +11,7 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from worker.agent.credentials import split_environment
 from worker.processes.launch import DUMP_COMMAND, Launch
 
 log = logging.getLogger(__name__)
@@ -78,7 +79,8 @@ class Launcher:
     def __init__(self, cache_dir: Path) -> None:
         self.torch_version = ""
         self.spawn = False
-        self._environment = _fork_server_environment(cache_dir)
+        inherited, self._credentials = split_environment(os.environ)
+        self._environment = _fork_server_environment(inherited, cache_dir)
         self._server: asyncio.subprocess.Process | None = None
         self._socket: socket.socket | None = None
         self._lock = asyncio.Lock()
@@ -110,8 +112,15 @@ class Launcher:
             await self._server.wait()
 
     @asynccontextmanager
-    async def launch(self, entry: str, environments: list[dict[str, str]]) -> AsyncIterator[Group]:
-        """Run a process for each environment. None of them outlives the block."""
+    async def launch(
+        self, entry: str, environments: list[dict[str, str]], *, with_credentials: bool = False
+    ) -> AsyncIterator[Group]:
+        """Run a process for each environment. None of them outlives the block.
+
+        `with_credentials` adds the operator's own, such as HF_TOKEN. It is not for users' code.
+        """
+        if with_credentials:
+            environments = [self._credentials | environment for environment in environments]
         request = Launch(entry=entry, environments=environments, spawn=self.spawn)
         for _ in range(3):
             server = await self.warm()
@@ -184,10 +193,7 @@ async def _connect(server: socket.socket, request: Launch, our_ends: ExitStack) 
     return group
 
 
-def _fork_server_environment(cache_dir: Path) -> dict[str, str]:
-    inherited = {
-        key: value for key, value in os.environ.items() if not key.startswith("TRAINPORT_")
-    }
+def _fork_server_environment(inherited: dict[str, str], cache_dir: Path) -> dict[str, str]:
     return (
         {"TORCHINDUCTOR_CACHE_DIR": str(cache_dir / "compiled")}
         | inherited

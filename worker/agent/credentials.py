@@ -1,0 +1,20 @@
+"""Tells the operator's credentials from the rest of the worker's environment."""
+
+import re
+from collections.abc import Mapping
+
+_SECRET_NAME = re.compile(
+    r"(^|_)(KEYS?|APIKEY|TOKEN|AUTH|PASS|JWT|COOKIE|DSN)(_|$)|SECRET|PASSW|CREDENTIAL", re.I
+)
+_URL_WITH_LOGIN = re.compile(r"://[^/\s]*@")
+
+
+def split_environment(environment: Mapping[str, str]) -> tuple[dict[str, str], dict[str, str]]:
+    """The harmless variables, and the credentials. The worker's own settings are in neither."""
+    harmless: dict[str, str] = {}
+    credentials: dict[str, str] = {}
+    for name, value in environment.items():
+        if not name.startswith("TRAINPORT_"):
+            is_secret = _SECRET_NAME.search(name) or _URL_WITH_LOGIN.search(value)
+            (credentials if is_secret else harmless)[name] = value
+    return harmless, credentials
