@@ -18,7 +18,7 @@ serve: install ## Run the service and a worker
 	@exec $(BIN)/trainport up $(ARGS)
 
 test: install ## Run the tests that need no GPU
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
 check: install ## Check style, types and imports
 	$(BIN)/ruff check

@@ -1,23 +1,26 @@
-"""Opens the database, for this process alone, and brings its schema up to date."""
+"""Opens the database: for the one service that may run on it, or for a program beside that."""
 
-import sqlite3
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from alembic import command
 from alembic.config import Config
 from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
-from filelock import FileLock, Timeout
-from sqlalchemy import URL, Connection, Engine, create_engine, event, make_url
+from sqlalchemy import Connection, Engine, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
+from service.backends import Backend
+from service.backends.sqlite import Sqlite
 from service.errors import CannotStart
 from trainport.settings import ServiceSettings
 
 READERS = 4
+RESTORING = "restore.unfinished"
+"""Lies in the data folder until a restore is whole."""
 _MIGRATIONS = Path(__file__).with_name("migrations")
 
 
@@ -27,79 +30,119 @@ class Database:
     """For one thread at a time, so that writes queue in order and never meet a lock."""
     reader: Engine
     """Each transaction sees one snapshot, and blocks no writer."""
+    backend: Backend
 
 
 @contextmanager
 def open_database(settings: ServiceSettings) -> Iterator[Database]:
-    path = _file_of(settings)
-    with ExitStack() as stack:
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(f"{path}.lock", timeout=0))
-            writer = _engine(path, "BEGIN IMMEDIATE", connections=1)
-            reader = _engine(path, "BEGIN", connections=READERS)
-            stack.callback(writer.dispose)
-            stack.callback(reader.dispose)
-            with writer.begin() as connection:
-                _migrate(connection, path)
-        except Timeout:
-            raise CannotStart(
-                f"Another service is using {path}. Stop it, or give another --data-dir."
-            ) from None
-        except (OSError, DBAPIError) as error:
-            cause = error.orig if isinstance(error, DBAPIError) else error
-            raise CannotStart(
-                f"The database {path} cannot be opened: {cause}. Mend that, or give another "
-                "--data-dir."
-            ) from None
-        yield Database(writer, reader)
+    """For the service: shuts out a second one, and brings the schema up to date."""
+    with _opened(settings, alone=True) as database:
+        with _explained(database.backend), database.backend.migrating(database.writer) as link:
+            migrate(link)
+        yield database
 
 
-def _file_of(settings: ServiceSettings) -> Path:
+@contextmanager
+def visit_database(settings: ServiceSettings) -> Iterator[Database]:
+    """For another program, whether or not a service runs.
+
+    It makes the tables if there are none. It never changes a schema, as a service may be using it.
+    """
+    with _opened(settings, alone=False) as database, _explained(database.backend):
+        with database.backend.migrating(database.writer) as connection:
+            if schema_of(connection) is None:
+                migrate(connection)
+            elif schema_of(connection) != newest_schema():
+                raise CannotStart(
+                    f"{database.backend.name} has the schema of an older release. Start the "
+                    "service of this release once, which upgrades it."
+                )
+        yield database
+
+
+@contextmanager
+def connect(settings: ServiceSettings, *, alone: bool) -> Iterator[Database]:
+    """The database as it is, with any schema or none. Its errors become `CannotStart`."""
+    with _opened(settings, alone=alone) as database, _explained(database.backend):
+        yield database
+
+
+def backend_of(settings: ServiceSettings) -> Backend:
     if settings.database_url is None:
-        return (settings.data_dir / "service.db").resolve()
-    mend = "Give --database-url as sqlite:////path/to/file.db, or leave it out."
+        return Sqlite(settings.data_dir / "service.db")
+    mend = (
+        "Give --database-url as postgresql://USER:PASSWORD@HOST/NAME or sqlite:////path/to/file.db"
+        ", or leave it out."
+    )
     try:
         url = make_url(settings.database_url)
     except (ArgumentError, ValueError):
         raise CannotStart(f"The database URL is not a URL. {mend}") from None
+    if url.get_backend_name() in ("postgresql", "postgres"):
+        if find_spec("psycopg") is None:
+            raise CannotStart("PostgreSQL needs an extra: pip install 'trainport[postgres]'.")
+        from service.backends.postgres import Postgres
+
+        return Postgres(url)
     if url.get_backend_name() != "sqlite":
-        raise CannotStart(f"{url.get_backend_name()} is not supported yet, only SQLite. {mend}")
+        raise CannotStart(f"{url.get_backend_name()} is not supported. {mend}")
     if not url.database or url.database == ":memory:" or url.query:
-        raise CannotStart(f"The database must be a plain file, with no options. {mend}")
-    return Path(url.database).expanduser().resolve()
+        raise CannotStart(f"An SQLite database must be a plain file, with no options. {mend}")
+    return Sqlite(Path(url.database).expanduser())
 
 
-def _engine(path: Path, begin: str, *, connections: int) -> Engine:
-    engine = create_engine(
-        URL.create("sqlite", database=str(path)),
-        pool_size=connections,
-        max_overflow=0,
-        # The driver's own BEGIN comes too late. The timeout is for other programs' locks.
-        connect_args={"isolation_level": None, "timeout": 60},
-    )
-
-    @event.listens_for(engine, "connect")
-    def configure(connection: sqlite3.Connection, _: object) -> None:
-        connection.execute("PRAGMA journal_mode = WAL")
-        connection.execute("PRAGMA synchronous = FULL")
-        connection.execute("PRAGMA foreign_keys = ON")
-
-    @event.listens_for(engine, "begin")
-    def begin_transaction(connection: Connection) -> None:
-        connection.exec_driver_sql(begin)
-
-    return engine
+def schema_of(connection: Connection) -> str | None:
+    """The database's revision, which this release knows; None if it has no tables yet."""
+    revision = MigrationContext.configure(connection).get_current_revision()
+    if revision is not None:
+        require_known(revision, "The database")
+    return revision
 
 
-def _migrate(connection: Connection, path: Path) -> None:
+def require_known(revision: str, what: str) -> None:
+    if revision not in {script.revision for script in _scripts().walk_revisions()}:
+        raise CannotStart(
+            f"{what} was written by a newer release of Trainport (schema {revision}). "
+            "Upgrade Trainport."
+        )
+
+
+def newest_schema() -> str | None:
+    return _scripts().get_current_head()
+
+
+def migrate(connection: Connection, revision: str = "head") -> None:
+    schema_of(connection)
+    command.upgrade(_config(connection), revision)
+
+
+@contextmanager
+def _opened(settings: ServiceSettings, *, alone: bool) -> Iterator[Database]:
+    backend = backend_of(settings)
+    with ExitStack() as stack:
+        with _explained(backend):
+            if (settings.data_dir / RESTORING).exists():
+                raise CannotStart(
+                    f"A restore into {settings.data_dir} has not finished. If it was interrupted, "
+                    "empty the folder and restore again."
+                )
+            writer, reader = stack.enter_context(backend.engines(READERS, alone=alone))
+        yield Database(writer, reader, backend)
+
+
+@contextmanager
+def _explained(backend: Backend) -> Iterator[None]:
+    try:
+        yield
+    except DBAPIError as error:
+        raise backend.cannot_open(error.orig or error) from None
+
+
+def _scripts() -> ScriptDirectory:
+    return ScriptDirectory.from_config(_config(None))
+
+
+def _config(connection: Connection | None) -> Config:
     config = Config(attributes={"connection": connection})
     config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
-    known = {script.revision for script in ScriptDirectory.from_config(config).walk_revisions()}
-    current = MigrationContext.configure(connection).get_current_revision()
-    if current is not None and current not in known:
-        raise CannotStart(
-            f"{path} was written by a newer release of Trainport (schema {current}). "
-            "Upgrade Trainport, or give another --data-dir."
-        )
-    command.upgrade(config, "head")
+    return config

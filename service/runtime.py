@@ -2,9 +2,10 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
+from contextvars import copy_context
 from functools import partial
 from typing import Concatenate
 from weakref import WeakValueDictionary
@@ -12,6 +13,7 @@ from weakref import WeakValueDictionary
 from sqlmodel import Session
 
 from service import uploads
+from service.backends import DatabaseAway
 from service.change import Change
 from service.database import READERS, Database
 from service.errands import Errands
@@ -25,12 +27,14 @@ from trainport.settings import ServiceSettings
 logger = logging.getLogger(__name__)
 
 MAX_TICK_SECONDS = 0.25
+MAX_RESTART_SECONDS = 30
 
 
 class Runtime:
     _loop: asyncio.AbstractEventLoop
 
     def __init__(self, database: Database, settings: ServiceSettings) -> None:
+        self.settings = settings
         self.signals = Signals()
         self.store = Store(database, settings.data_dir, settings.lease_seconds, Clock(), self._wake)
         self.data_root = settings.data_root
@@ -42,6 +46,11 @@ class Runtime:
         self.exports: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._writer = ThreadPoolExecutor(1, "write")
         self._readers = ThreadPoolExecutor(READERS, "read")
+        self._chores: list[Callable[[Runtime], Awaitable[None]]] = []
+
+    def keep_running(self, chore: Callable[["Runtime"], Awaitable[None]]) -> None:
+        """Run `chore` from the app's start to its end. If it fails, log that and start it again."""
+        self._chores.append(chore)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -49,10 +58,11 @@ class Runtime:
         with self._writer, self._readers:
             await self.write(uploads.fail_unfinished)
             keeper = asyncio.create_task(self._keep_time(healthy=await self._try_pass(True)))
+            chores = [asyncio.create_task(self._persist(chore)) for chore in self._chores]
             try:
                 yield
             finally:
-                tasks = [keeper, *self.readings.values()]
+                tasks = [keeper, *chores, *self.readings.values()]
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
@@ -64,7 +74,7 @@ class Runtime:
         **kwargs: Arguments.kwargs,
     ) -> Result:
         call = partial(self.store.read, query, *args, **kwargs)
-        return await self._loop.run_in_executor(self._readers, call)
+        return await self._loop.run_in_executor(self._readers, copy_context().run, call)
 
     async def write(
         self,
@@ -73,7 +83,7 @@ class Runtime:
         **kwargs: Arguments.kwargs,
     ) -> Result:
         call = partial(self.store.write, action, *args, **kwargs)
-        return await self._loop.run_in_executor(self._writer, call)
+        return await self._loop.run_in_executor(self._writer, copy_context().run, call)
 
     async def record(
         self,
@@ -88,7 +98,8 @@ class Runtime:
             return await asyncio.shield(self.write(action, *args, **kwargs))
         except Exception as error:
             # After any other error the row may yet have been written, so the next sweep decides.
-            if isinstance(error, Rejection) or is_disk_full(error):
+            is_refused = isinstance(error, Rejection) and not isinstance(error, DatabaseAway)
+            if is_refused or is_disk_full(error):
                 self.store.storage.remove(file_ids)
             raise
 
@@ -99,6 +110,21 @@ class Runtime:
         # From the writer's thread, so that a request that is cancelled still wakes the others.
         if topics:
             self._loop.call_soon_threadsafe(self.signals.wake, topics)
+
+    async def _persist(self, chore: Callable[["Runtime"], Awaitable[None]]) -> None:
+        pause = 1
+        while True:
+            began = self._loop.time()
+            try:
+                return await chore(self)
+            except DatabaseAway:  # The store has logged it.
+                pause = 1
+            except Exception:
+                is_fresh = self._loop.time() - began > MAX_RESTART_SECONDS
+                pause = 1 if is_fresh else min(2 * pause, MAX_RESTART_SECONDS)
+                name = getattr(chore, "__qualname__", chore)
+                logger.exception("%s failed; starting it again in %d s", name, pause)
+            await asyncio.sleep(pause)
 
     async def _keep_time(self, healthy: bool) -> None:
         tick = min(MAX_TICK_SECONDS, self.store.leases.seconds / 10)
@@ -111,6 +137,8 @@ class Runtime:
         """A pass that fails stays due. Only the first failure in a row is logged."""
         try:
             await self._loop.run_in_executor(self._writer, self.store.run_pass)
+        except DatabaseAway:  # The store has logged it.
+            return was_healthy
         except Exception as error:
             if was_healthy and is_disk_full(error):
                 logger.error("the disk is full: lost jobs wait until there is room")

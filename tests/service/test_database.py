@@ -86,12 +86,13 @@ def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
 @pytest.mark.parametrize(
     ("url", "advice"),
     [
-        ("postgresql://user:secret@localhost/db", "not supported yet"),
+        ("mysql://user:secret@localhost/db", "not supported"),
+        ("postgresql://user:very@secret@localhost/db", "%40"),
         ("sqlite://", "plain file"),
         ("secret.db", "not a URL"),
     ],
 )
-def test_only_an_sqlite_file_is_taken_and_the_url_is_never_shown(url, advice):
+def test_a_url_that_cannot_be_used_is_refused_and_never_shown(url, advice):
     message = refusal(database_url=url)
     assert advice in message
     assert "secret" not in message
