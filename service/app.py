@@ -4,7 +4,7 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
 from service import openapi, problems
-from service.access import LocalOnly
+from service.access.local import LocalOnly
 from service.routes import (
     artifacts,
     cluster,
@@ -15,16 +15,30 @@ from service.routes import (
     predict,
     progress,
     protocol,
+    submit,
     sync,
 )
 from service.routes.common import refusals
 from service.runtime import Runtime
+from trainport.settings import ServiceSettings
 from trainport.version import __version__
 
-_ROUTES = (jobs, progress, artifacts, predict, datasets, files, cluster, sync, protocol, errands)
+_ROUTES = (
+    submit,
+    jobs,
+    progress,
+    artifacts,
+    predict,
+    datasets,
+    files,
+    cluster,
+    sync,
+    protocol,
+    errands,
+)
 
 
-def create_app(runtime: Runtime) -> FastAPI:
+def create_app(runtime: Runtime, settings: ServiceSettings) -> FastAPI:
     app = FastAPIOffline(
         title="Trainport",
         version=__version__,
@@ -36,7 +50,7 @@ def create_app(runtime: Runtime) -> FastAPI:
         responses=refusals({"4XX": "The request was refused. `detail` says what to do."}),
         lifespan=lambda _: runtime.running(),
     )
-    app.state.runtime = runtime
+    app.state.runtime, app.state.settings = runtime, settings
     app.add_middleware(LocalOnly)
     problems.install(app)
     openapi.complete_schemas(app)

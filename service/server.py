@@ -9,7 +9,7 @@ from types import FrameType
 import uvicorn
 from pydantic import ValidationError
 
-from service.access import is_loopback
+from service.access.local import is_loopback
 from service.app import create_app
 from service.database import open_database
 from service.errors import CannotStart
@@ -35,13 +35,15 @@ def read_settings() -> ServiceSettings:
 
 def serve(settings: ServiceSettings) -> None:
     with _listen(settings.host, settings.port) as listener, open_database(settings) as database:
-        _Server(Runtime(database, settings), listener).run([listener])
+        _Server(Runtime(database, settings), settings, listener).run([listener])
 
 
 class _Server(uvicorn.Server):
-    def __init__(self, runtime: Runtime, listener: socket.socket) -> None:
+    def __init__(
+        self, runtime: Runtime, settings: ServiceSettings, listener: socket.socket
+    ) -> None:
         config = uvicorn.Config(
-            create_app(runtime),
+            create_app(runtime, settings),
             loop="uvloop",  # It sets TCP_NODELAY on every socket that it accepts.
             http="httptools",
             ws="none",

@@ -5,7 +5,9 @@ from typing import Annotated
 from fastapi import APIRouter, Header, Path, Query, Request, Response
 
 from service import trained, views
-from service.results import ONNX
+from service.access import CodePermit
+from service.access.code import CODE_REFUSAL
+from service.results import ONNX, has_artifact
 from service.routes.common import (
     BINARY,
     ERRAND_REFUSALS,
@@ -43,11 +45,13 @@ async def list_artifacts(
         200: {"description": "The file. Its `ETag` is its SHA-256.", "content": BINARY},
         304: {"description": "The file still has the ETag that was given."},
         **refusals({404: "`not_found`: there is no such job, or it has no such file."}),
+        **CODE_REFUSAL,
         **ERRAND_REFUSALS,
     },
 )
 async def download_artifact(
     service: Service,
+    permit: CodePermit,
     request: Request,
     job_id: JobId,
     name: Annotated[str, Path(description="Such as `model.safetensors`.")],
@@ -60,7 +64,8 @@ async def download_artifact(
     `last.safetensors` has the last epoch's, and `model.json` describes the model. `model.onnx` is
     made at the first request, by a worker with the `onnx` extra, and kept until the weights change.
     """
-    if name == ONNX:
+    if name == ONNX and not await service.read(has_artifact, job_id, ONNX):
+        await permit.check_job(job_id)
         await while_connected(request, trained.export_onnx(service, job_id))
     row = await service.read(views.artifact, job_id, name)
     etag = {"ETag": f'"{row.sha256}"'}

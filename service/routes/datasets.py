@@ -8,7 +8,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from service import data_root, reading, strict_json, uploads, views
-from service.access import Owner
+from service.access import Caller
 from service.errors import Rejection
 from service.ingest import IngestRequest
 from service.line import MAX_IN_LINE
@@ -50,7 +50,7 @@ _NO_SUCH_DATASET = refusals({404: "`not_found`: there is no such dataset."})
     ),
 )
 async def create_dataset(
-    service: Service, owner: Owner, request: Request, response: Response, wait: Wait = 30
+    service: Service, caller: Caller, request: Request, response: Response, wait: Wait = 30
 ) -> Dataset:
     """Upload a `file`, or name a `path` under the service's `--data-root`.
 
@@ -62,7 +62,7 @@ async def create_dataset(
         stack.enter_context(service.dataset_line.place())
         folder = await stack.enter_async_context(service.store.storage.scratch())
         name, path, work = await _receive(service, request, folder)
-        dataset_id = await service.write(uploads.add_dataset, owner, name, path)
+        dataset_id = await service.write(uploads.add_dataset, caller.owner, name, path)
         read = reading.read_dataset(service, dataset_id, work, stack.pop_all(), path is not None)
         task = asyncio.create_task(read)
     dataset = await _show(service, dataset_id, wait)
@@ -101,11 +101,12 @@ async def get_dataset(service: Service, dataset_id: DatasetId, wait: Wait = 0) -
     status_code=204,
     responses=_NO_SUCH_DATASET | refusals({409: "`in_use`: a job that has not ended uses it."}),
 )
-async def delete_dataset(service: Service, dataset_id: DatasetId) -> None:
+async def delete_dataset(service: Service, caller: Caller, dataset_id: DatasetId) -> None:
     """Remove a dataset, or stop reading it. Nothing under the data root is touched.
 
     Its jobs keep their models and can predict, but can no longer be resumed.
     """
+    caller.require_owner((await service.read(uploads.dataset, dataset_id)).owner, dataset_id)
     await service.write(uploads.delete_dataset, dataset_id)
     if task := service.readings.get(dataset_id):
         task.cancel()

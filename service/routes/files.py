@@ -6,7 +6,7 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from service import uploads, views
-from service.access import Owner
+from service.access import Caller
 from service.routes.common import UPLOAD_REFUSALS, Limit, Service, refusals
 from service.routes.forms import HOW_TO_SEND, Form, documented, is_form, receive_form
 from service.routes.strict import StrictRoute
@@ -31,7 +31,9 @@ _NO_SUCH_FILE = refusals({404: "`not_found`: there is no such file."})
     responses=UPLOAD_REFUSALS,
     openapi_extra=documented(FileRequest),
 )
-async def create_file(service: Service, owner: Owner, request: Request, response: Response) -> File:
+async def create_file(
+    service: Service, caller: Caller, request: Request, response: Response
+) -> File:
     """Upload a file. The id of a safetensors file can be a job's `model.weights`."""
     storage = service.store.storage
     async with storage.scratch() as folder:
@@ -44,7 +46,7 @@ async def create_file(service: Service, owner: Owner, request: Request, response
             raise Refusal("file", "The file is empty. Check that it was saved.")
         sha256 = await asyncio.to_thread(sha256_of, path)
         upload = Upload(await asyncio.to_thread(storage.adopt, path), sha256, size)
-    file = await service.record([upload.file_id], uploads.add_file, owner, name, upload)
+    file = await service.record([upload.file_id], uploads.add_file, caller.owner, name, upload)
     response.headers["Location"] = f"{router.prefix}/{file.id}"
     return file
 
@@ -73,6 +75,7 @@ async def get_file(service: Service, file_id: FileId) -> File:
     status_code=204,
     responses=_NO_SUCH_FILE | refusals({409: "`in_use`: a job that has not ended uses it."}),
 )
-async def delete_file(service: Service, file_id: FileId) -> None:
+async def delete_file(service: Service, caller: Caller, file_id: FileId) -> None:
     """Remove a file. The jobs that began from it can no longer be resumed."""
+    caller.require_owner((await service.read(uploads.file, file_id)).owner, file_id)
     await service.write(uploads.delete_file, file_id)

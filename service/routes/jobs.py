@@ -1,68 +1,19 @@
-"""Submitting, finding and steering jobs."""
+"""Finding and steering jobs."""
 
-from functools import partial
 from typing import Annotated
 
-from fastapi import APIRouter, Body, Header, Query, Response
+from fastapi import APIRouter, Body, Query
 
-from service import inputs, queue, views
-from service.access import Owner
-from service.openapi import JOB_EXAMPLES, RESUME_EXAMPLES
+from service import queue, quotas, views
+from service.access import CodePermit, OwnJobId
+from service.openapi import RESUME_EXAMPLES
 from service.routes.common import NO_SUCH_JOB, JobId, Limit, Service, refusals, wait_query
 from service.routes.strict import StrictRoute
 from service.runtime import Runtime
-from trainport.resources import AT_REST, DryRun, Job, JobStatus, Page
-from trainport.spec import JobSpec, Name, ResumeRequest
+from trainport.resources import AT_REST, Job, JobStatus, Page
+from trainport.spec import Name, ResumeRequest
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"], route_class=StrictRoute)
-
-
-@router.post(
-    "",
-    status_code=201,
-    response_model=Job,
-    response_description="The job. `Location` has its path.",
-    responses={200: {"model": DryRun, "description": "A dry run found nothing wrong."}}
-    | refusals(
-        {
-            422: "`invalid_request`, with the fields at fault; or `idempotency_key_reused`.",
-            429: f"`queue_full`: {queue.MAX_QUEUED_JOBS:,} jobs are queued.",
-        }
-    ),
-)
-async def submit_job(
-    service: Service,
-    owner: Owner,
-    submitted: Annotated[JobSpec, Body(openapi_examples=JOB_EXAMPLES)],
-    dry_run: Annotated[
-        bool, Query(description="Check the job and fill in its defaults, but queue nothing.")
-    ] = False,
-    idempotency_key: Annotated[
-        Name | None,
-        Header(
-            alias="Idempotency-Key",
-            description="Any text of your own. The same key with the same body returns the job "
-            "that the first call made, so the call is safe to repeat.",
-        ),
-    ] = None,
-) -> Response:
-    """Queue a job. It starts at once if devices are free; if not, `status_reason` says why."""
-    check = partial(inputs.check, storage=service.store.storage, root=service.data_root)
-    if dry_run:
-        checked = await service.read(check, submitted)
-        shown = DryRun(spec=checked.spec.model_dump(mode="json"), warnings=checked.warnings)
-        return Response(shown.model_dump_json(), media_type="application/json")
-    key = idempotency_key
-    # A repeat is answered before the check, as the job's dataset may be gone by now.
-    job_id = key and await service.read(queue.submitted_before, owner, submitted, key)
-    if not job_id:
-        checked = await service.read(check, submitted)
-        job_id = await service.write(
-            queue.submit, owner, submitted, checked.spec, key, checked.warnings
-        )
-    job = await _show(service, job_id)
-    location = {"Location": f"{router.prefix}/{job_id}"}
-    return Response(job.model_dump_json(), 201, location, "application/json")
 
 
 @router.get("")
@@ -106,7 +57,7 @@ async def get_job(
 
 
 @router.post("/{job_id}/cancel", responses=NO_SUCH_JOB)
-async def cancel_job(service: Service, job_id: JobId) -> Job:
+async def cancel_job(service: Service, job_id: OwnJobId) -> Job:
     """End a job. A running one stays `running` until its worker has stopped it, with a checkpoint.
 
     A job that has already ended is left as it is.
@@ -116,7 +67,7 @@ async def cancel_job(service: Service, job_id: JobId) -> Job:
 
 
 @router.post("/{job_id}/pause", responses=NO_SUCH_JOB)
-async def pause_job(service: Service, job_id: JobId) -> Job:
+async def pause_job(service: Service, job_id: OwnJobId) -> Job:
     """Free a job's devices until it is resumed.
 
     A running job stays `running` until its worker has stored a checkpoint. One that has ended, or
@@ -133,7 +84,8 @@ async def pause_job(service: Service, job_id: JobId) -> Job:
 )
 async def resume_job(
     service: Service,
-    job_id: JobId,
+    permit: CodePermit,
+    job_id: OwnJobId,
     changes: Annotated[ResumeRequest | None, Body(openapi_examples=RESUME_EXAMPLES)] = None,
 ) -> Job:
     """Queue a paused or ended job again, to go on from its newest checkpoint.
@@ -141,6 +93,10 @@ async def resume_job(
     `max_attempts` and `timeout_seconds` count anew. A job that succeeded goes on only when given
     more `epochs`. For a running job, this withdraws a pause that is still pending.
     """
+    await permit.check_job(job_id)
+    if changes and changes.parallel:
+        owner = (await _show(service, job_id)).owner
+        await service.read(quotas.require_room, owner, changes.parallel)
     await service.write(queue.resume, job_id, changes or ResumeRequest())
     return await _show(service, job_id)
 
@@ -150,7 +106,7 @@ async def resume_job(
     status_code=204,
     responses=NO_SUCH_JOB | refusals({409: "`job_active`: cancel the job first."}),
 )
-async def delete_job(service: Service, job_id: JobId) -> None:
+async def delete_job(service: Service, job_id: OwnJobId) -> None:
     """Remove an ended job for good, with its events, logs, checkpoints and artifacts."""
     await service.write(queue.delete, job_id)
 

@@ -9,6 +9,8 @@ from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
 from service import strict_json, trained
+from service.access import CodePermit
+from service.access.code import CODE_REFUSAL
 from service.predictions.json_inputs import write_inputs
 from service.predictions.reply import Reply, Row, check_kept_names
 from service.predictions.rows import read_rows
@@ -52,6 +54,7 @@ class _Asked:
     response_description="One for each row, in order. Images from a file also have `file`.",
     responses={200: {"content": {"text/csv": {}}}}
     | NO_SUCH_JOB
+    | CODE_REFUSAL
     | UPLOAD_REFUSALS
     | ERRAND_REFUSALS
     | refusals({422: "`invalid_request`: the rows do not fit the model."}),
@@ -65,6 +68,7 @@ class _Asked:
 )
 async def predict(
     service: Service,
+    permit: CodePermit,
     request: Request,
     job_id: JobId,
     keep: Annotated[
@@ -80,6 +84,7 @@ async def predict(
     `.npz` with `x`. A worker computes the answer on its CPU, even while its devices are busy.
     """
     query = {name: value for name, value in {"keep": keep, "format": form}.items() if value}
+    await permit.check_job(job_id)
     with service.errand_line.place():
         async with trained.opened(service, job_id, "predict") as model:
             source = model.folder / "upload"

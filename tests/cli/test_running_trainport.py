@@ -42,7 +42,7 @@ def test_each_setting_is_a_flag_and_each_flag_a_setting():
     service, worker = ServiceSettings.model_fields.keys(), WorkerSettings.model_fields.keys()
     assert flags(programs.serve) == service
     assert flags(programs.worker) == worker
-    assert flags(programs.up) == (service | worker) - {"url"}
+    assert flags(programs.up) == (service | worker) - {"url", "api_key"}
 
 
 def test_a_bad_setting_is_named_before_anything_starts(tmp_path):

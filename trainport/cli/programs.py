@@ -18,8 +18,10 @@ _FORMATS = {
     "gpus": "Give indices with commas between, such as 0,1",
     "url": "Write it as http://HOST:PORT",
     "name": "Give 1 to 200 printable characters",
+    "advertise_host": "Give a host name or an address",
     "cache_limit": "Give a size such as 20GB",
 }
+_SECRETS = ("api_key", "database_url", "url")  # A URL may hold a password.
 
 
 def _setting(name: str, metavar: str, help: str, default: str | bool = False) -> Any:
@@ -37,7 +39,10 @@ DataDir = Annotated[
 DataRoot = Annotated[
     Text, _setting("--data-root", "DIR", "A shared disk whose datasets are read in place.")
 ]
-Host = Annotated[Text, _setting("--host", "HOST", "The loopback address to listen on.")]
+Host = Annotated[
+    Text,
+    _setting("--host", "HOST", "The address to listen on. Until a key is made, only loopback."),
+]
 Port = Annotated[Text, _setting("--port", "N", "The port; 0 for any free one.")]
 DatabaseUrl = Annotated[
     Text, _setting("--database-url", "URL", "The database.", "SQLite in the data folder")
@@ -57,6 +62,16 @@ CacheLimit = Annotated[
 ExitWhenIdle = Annotated[
     Text, _setting("--exit-when-idle", "SECONDS", "Exit after this long without a job.")
 ]
+AllowCode = Annotated[
+    bool, flag("--allow-code", help="Let jobs run users' code: a shell as the worker's account.")
+]
+AllowWebhooksTo = Annotated[
+    Text, _setting("--allow-webhooks-to", "NETWORKS", "Private networks that webhooks may reach.")
+]
+WorkerKey = Annotated[Text, _setting("--api-key", "KEY", "A key made with --role worker.")]
+AdvertiseHost = Annotated[
+    Text, _setting("--advertise-host", "HOST", "Where other workers' ranks reach this machine.")
+]
 
 
 def up(
@@ -67,16 +82,19 @@ def up(
     data_root: DataRoot = None,
     database_url: DatabaseUrl = None,
     lease_seconds: LeaseSeconds = None,
+    allow_code: AllowCode = False,
+    allow_webhooks_to: AllowWebhooksTo = None,
     name: Name = None,
     gpus: Gpus = None,
     cpu_devices: CpuDevices = None,
     datasets_dir: DatasetsDir = None,
     cache_limit: CacheLimit = None,
+    advertise_host: AdvertiseHost = None,
     exit_when_idle: ExitWhenIdle = None,
 ) -> None:
     """Run the service and one worker. Ctrl-C checkpoints the jobs and ends both."""
     # The worker's address is known only once the service listens; until then any will do.
-    flags = context.params | {"url": DEFAULT_URL}
+    flags = context.params | {"url": DEFAULT_URL, "api_key": None}
     service, worker = _environment(ServiceSettings, flags), _environment(WorkerSettings, flags)
     raise typer.Exit(run_together(service, worker, worker_may_leave=exit_when_idle is not None))
 
@@ -89,6 +107,8 @@ def serve(
     data_root: DataRoot = None,
     database_url: DatabaseUrl = None,
     lease_seconds: LeaseSeconds = None,
+    allow_code: AllowCode = False,
+    allow_webhooks_to: AllowWebhooksTo = None,
 ) -> None:
     """Run the service alone: the API and the queue."""
     _become("service", _environment(ServiceSettings, context.params))
@@ -97,6 +117,7 @@ def serve(
 def worker(
     context: typer.Context,
     url: Url = DEFAULT_URL,
+    api_key: WorkerKey = None,
     data_dir: DataDir = None,
     data_root: DataRoot = None,
     name: Name = None,
@@ -104,6 +125,8 @@ def worker(
     cpu_devices: CpuDevices = None,
     datasets_dir: DatasetsDir = None,
     cache_limit: CacheLimit = None,
+    advertise_host: AdvertiseHost = None,
+    allow_code: AllowCode = False,
     exit_when_idle: ExitWhenIdle = None,
 ) -> None:
     """Run a worker alone: it trains a service's jobs on this machine's devices."""
@@ -123,7 +146,7 @@ def _environment(settings: type[BaseSettings], flags: dict[str, Any]) -> dict[st
     except ValidationError as error:
         faults = (_describe(str(e["loc"][0]), e["input"], e["msg"]) for e in error.errors())
         raise Failure("\n".join(faults)) from error
-    environment = os.environ | {variable_for(name): value for name, value in given.items()}
+    environment = os.environ | {variable_for(name): str(value) for name, value in given.items()}
     if "PYTHONPATH" in environment:
         environment["PYTHONPATH"] = _without_current_folder(environment["PYTHONPATH"])
     return environment
@@ -131,7 +154,8 @@ def _environment(settings: type[BaseSettings], flags: dict[str, Any]) -> dict[st
 
 def _describe(name: str, value: object, message: str) -> str:
     where = f"--{name.replace('_', '-')} (or {variable_for(name)})"
-    return f"{where} cannot be {value!r}. {_FORMATS.get(name, message)}."
+    fault = "is not valid" if name in _SECRETS else f"cannot be {value!r}"
+    return f"{where} {fault}. {_FORMATS.get(name, message)}."
 
 
 def _without_current_folder(python_path: str) -> str:

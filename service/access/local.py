@@ -1,27 +1,13 @@
 """Who may call. The service is open, so it keeps to its own machine and away from web pages."""
 
 from ipaddress import ip_address
-from typing import Annotated
 from urllib.parse import urlsplit
 
-from fastapi import Depends
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from service.errors import Rejection, quoted
 from service.problems import problem_response
-
-
-async def _identify_caller() -> str:
-    return "local"
-
-
-async def _identify_worker() -> str | None:
-    return None
-
-
-Owner = Annotated[str, Depends(_identify_caller)]
-WorkerKeyId = Annotated[str | None, Depends(_identify_worker)]
 
 
 def is_loopback(host: str) -> bool:

@@ -1,0 +1,80 @@
+"""Submitting a job."""
+
+from typing import Annotated
+
+from fastapi import APIRouter, Body, Header, Query, Response
+
+from service import inputs, queue, quotas, views
+from service.access import Caller, CodePermit
+from service.access.code import CODE_REFUSAL
+from service.openapi import JOB_EXAMPLES
+from service.routes.common import Service, refusals
+from service.routes.strict import StrictRoute
+from trainport.resources import DryRun, Job
+from trainport.spec import JobSpec, Name
+
+router = APIRouter(prefix="/v1/jobs", tags=["Jobs"], route_class=StrictRoute)
+
+
+@router.post(
+    "",
+    status_code=201,
+    response_model=Job,
+    response_description="The job. `Location` has its path.",
+    responses={200: {"model": DryRun, "description": "A dry run found nothing wrong."}}
+    | CODE_REFUSAL
+    | refusals(
+        {
+            422: "`invalid_request`, with the fields at fault; or `idempotency_key_reused`.",
+            429: f"`queue_full`: {queue.MAX_QUEUED_JOBS:,} jobs are queued.",
+        }
+    ),
+)
+async def submit_job(
+    service: Service,
+    caller: Caller,
+    permit: CodePermit,
+    submitted: Annotated[JobSpec, Body(openapi_examples=JOB_EXAMPLES)],
+    dry_run: Annotated[
+        bool, Query(description="Check the job and fill in its defaults, but queue nothing.")
+    ] = False,
+    idempotency_key: Annotated[
+        Name | None,
+        Header(
+            alias="Idempotency-Key",
+            description="Any text of your own. The same key with the same body returns the job "
+            "that the first call made, so the call is safe to repeat.",
+        ),
+    ] = None,
+) -> Response:
+    """Queue a job. It starts at once if devices are free; if not, `status_reason` says why."""
+    permit.check_submit(submitted)
+
+    async def check() -> inputs.Checked:
+        storage, root = service.store.storage, service.data_root
+        checked = await service.read(inputs.check, submitted, storage=storage, root=root)
+        permit.check_submit(checked.spec)  # `init_from` may have brought code with it.
+        await service.read(quotas.require_room, caller.owner, checked.spec.parallel)
+        return checked
+
+    if dry_run:
+        checked = await check()
+        shown = DryRun(spec=checked.spec.model_dump(mode="json"), warnings=checked.warnings)
+        return Response(shown.model_dump_json(), media_type="application/json")
+    owner, key = caller.owner, idempotency_key
+    # A repeat is answered before the check, as the job's dataset may be gone by now.
+    job_id = key and await service.read(queue.submitted_before, owner, submitted, key)
+    if not job_id:
+        checked = await check()
+        job_id = await service.write(
+            queue.submit,
+            owner,
+            submitted,
+            checked.spec,
+            key,
+            checked.warnings,
+            by_admin=caller.is_admin,
+        )
+    job = await service.read(views.job, service.store.outlook, job_id)
+    location = {"Location": f"{router.prefix}/{job_id}"}
+    return Response(job.model_dump_json(), 201, location, "application/json")
