@@ -63,6 +63,7 @@ def submit(
         id=next_id(change, JobRow, "job"),
         owner=owner,
         by_admin=by_admin,
+        unchecked=spec.runs_code,
         idempotency_key=key,
         submitted_spec=submitted.model_dump(mode="json", exclude_unset=True),
         niceness=-spec.priority,
@@ -139,6 +140,13 @@ def lose(change: Change, assignment: AssignmentRow, cause: str) -> None:
     """End an attempt whose worker is gone."""
     error = JobError(code="worker_lost", message=cause)
     _count_fault(change, _end_attempt(change, assignment, "worker_lost", error), error)
+
+
+def fail_waiting(change: Change, job_id: str, error: JobError) -> None:
+    """Fail a job, unless it has left the queue or been deleted meanwhile."""
+    job = change.session.get(JobRow, job_id)
+    if job and job.status == "queued":
+        _move(change, job, "failed", error=error)
 
 
 def end_back_offs(change: Change) -> None:
@@ -224,6 +232,7 @@ def _move(
     job.error = error if status == "failed" else None
     job.finished_at = change.now if status in ENDED else None
     job.retry_at = None
+    job.unchecked &= status == "queued"
     if job.progress.eta_seconds is not None:
         job.progress = job.progress.model_copy(update={"eta_seconds": None})
     events.emit(

@@ -26,7 +26,11 @@ from trainport.resources import (
 )
 
 _job_status = Column("status", String, nullable=False)
-_backs_off = text("retry_at IS NOT NULL")
+
+
+def _index_where(name: str, column: str, condition: str) -> Index:
+    """Holds only the few rows that meet the condition. A query must spell it the same way."""
+    return Index(name, column, sqlite_where=text(condition), postgresql_where=text(condition))
 
 
 class JobRow(Row, table=True):
@@ -45,7 +49,8 @@ class JobRow(Row, table=True):
         Index("ix_jobs_owner", "owner", "id"),
         Index("ix_jobs_owner_status", "owner", "status", "id"),
         Index("ix_jobs_queue", "status", "lane", "niceness", "id", "retry_at"),
-        Index("ix_jobs_retry", "retry_at", sqlite_where=_backs_off, postgresql_where=_backs_off),
+        _index_where("ix_jobs_retry", "retry_at", "retry_at IS NOT NULL"),
+        _index_where("ix_jobs_unchecked", "id", "unchecked"),
     )
     # Makes every UPDATE of a job conditional on the status that was read.
     __mapper_args__ = {"version_id_col": _job_status, "version_id_generator": False}
@@ -74,6 +79,8 @@ class JobRow(Row, table=True):
     niceness: int
     """The priority negated, so that one ascending index gives a lane's order."""
     retry_at: datetime | None = None
+    unchecked: bool = False
+    """It runs code that has yet to be checked. Select by `text("unchecked")`, for the index."""
 
     attempt: int = 0
     most_ranks: int = 0

@@ -5,6 +5,7 @@ import pytest
 from service import queue
 from tests.service.bench import LEASE_SECONDS, Bench
 from tests.support.fake_worker import exited, offer
+from trainport.resources import JobError
 from trainport.spec import ResumeRequest
 
 WORKER = offer(boot=1)
@@ -86,3 +87,12 @@ def test_setting_the_wall_clock_neither_ends_a_lease_nor_reorders_jobs(bench, ju
         (second, "running"),
         (first, "running"),
     ]
+
+
+def test_a_late_check_fails_a_job_only_if_it_still_waits(bench):
+    begun, waiting = bench.submit(), bench.submit(parallel={"devices": 2})
+    wait_for_assignment(bench)
+    for job_id in (begun, waiting, "job_deleted"):
+        bench.store.write(queue.fail_waiting, job_id, JobError(code="user_code", message="No."))
+    assert bench.job(begun).status == "running"
+    assert (bench.job(waiting).status, bench.job(waiting).error.code) == ("failed", "user_code")

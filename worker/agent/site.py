@@ -23,6 +23,7 @@ class Site:
     datasets_dir: Path
     data_root: Path | None
     cache: Cache
+    advertise_host: str | None = None
     _device_locks: defaultdict[int, asyncio.Lock] = field(
         default_factory=lambda: defaultdict(asyncio.Lock)
     )
