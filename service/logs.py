@@ -53,7 +53,7 @@ def append(change: Change, job: JobRow, assignment: AssignmentRow, reports: list
 def find_tail(session: Session, job_id: str, rank: int | None, lines: int) -> Cursor:
     """Where the last `lines` lines begin."""
     rows = select(LogRow.id, LogRow.text).where(*_of(job_id, rank)).order_by(col(LogRow.id).desc())
-    with session.connection().execute(rows) as newest_first:
+    with session.connection().execute(rows.limit(max(lines, 1))) as newest_first:
         for row_id, text in newest_first:
             lines -= text.count("\n")
             if lines <= 0:
@@ -71,6 +71,7 @@ def read(session: Session, job_id: str, rank: int | None, cursor: Cursor) -> Exc
         select(LogRow.id, LogRow.rank, LogRow.text)
         .where(*_of(job_id, rank), col(LogRow.id) > cursor.after)
         .order_by(col(LogRow.id))
+        .limit(_PAGE_ROWS)
     )
     parts: list[str] = []
     size, skip, last = 0, cursor.skip_lines, job.last_log_id

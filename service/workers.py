@@ -53,6 +53,9 @@ def check_in(
     offer = request.worker
     _bury_earlier_boots(change, offer)
     worker = _named(change.session, offer.name)
+    if worker and _is_same_boot(worker, offer) and worker.key_id not in (None, key_id):
+        detail = f"The worker {offer.name!r} began with another key. Restart it to change its key."
+        raise Rejection(409, "name_taken", detail)
     if worker is None or not _is_same_boot(worker, offer):
         if worker and worker.online:
             raise Rejection(

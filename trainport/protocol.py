@@ -123,23 +123,11 @@ class StoredDataset(Resource):
     """For a folder that is read in place, where it lies under the data root."""
 
 
-class Assignment(Resource):
-    """One worker's part in one attempt."""
+class JobInputs(Resource):
+    """A job's spec, and the files that it names."""
 
-    id: str
-    """Names the assignment in every write, and so the attempt."""
-    job_id: str
-    """The job."""
-    attempt: int
-    """The attempt's number."""
     spec: ResolvedSpec
-    """The job's spec, with `micro_batch_size` and `precision` decided."""
-    strategy: Strategy
-    """The strategy, with `auto` decided."""
-    devices: list[int]
-    """Indices into the worker's devices."""
-    checkpoints: list[StoredCheckpoint] = []
-    """Newest first. The worker resumes from the first that is whole."""
+    """The job's spec. In an assignment, `micro_batch_size` and `precision` are decided."""
     dataset: StoredDataset | None = None
     """The upload of `dataset.id`."""
     validation: StoredDataset | None = None
@@ -151,6 +139,23 @@ class Assignment(Resource):
     """The `model.json` of `init_from` as it was at submit."""
     bundles: dict[str, StoredFile] = {}
     """The archives that the spec names as a `bundle`, by their ids."""
+
+
+class Assignment(JobInputs):
+    """One worker's part in one attempt."""
+
+    id: str
+    """Names the assignment in every write, and so the attempt."""
+    job_id: str
+    """The job."""
+    attempt: int
+    """The attempt's number."""
+    strategy: Strategy
+    """The strategy, with `auto` decided."""
+    devices: list[int]
+    """Indices into the worker's devices."""
+    checkpoints: list[StoredCheckpoint] = []
+    """Newest first. The worker resumes from the first that is whole."""
     seconds_left: float | None = None
     """What remains of the job's `timeout_seconds`."""
 
@@ -165,16 +170,22 @@ class Errand(Resource):
 
     id: str
     """Names the errand in its writes."""
-    kind: Literal["predict", "export"]
+    kind: Literal["predict", "export", "check"]
     """What to do."""
-    card: StoredFile
+    card: StoredFile | None = None
     """The job's `model.json`."""
-    weights: StoredFile
+    weights: StoredFile | None = None
     """The job's `model.safetensors`."""
     rows: StoredDataset | None = None
     """`predict`: what to predict for."""
     keep: list[str] = []
     """`predict`: columns of the rows to copy into the result."""
+    json_rows: StoredFile | None = None
+    """`predict`, for a custom dataset: the inputs as a JSON list, in place of `rows`."""
+    bundles: dict[str, StoredFile] = {}
+    """The archive of a custom model's code, by its id."""
+    job: JobInputs | None = None
+    """`check`: the job. The result is a `DryRun` in JSON."""
 
 
 class SyncReply(Resource):

@@ -119,8 +119,9 @@ class JobError(Resource):
     """Why a job or an attempt failed."""
 
     code: str
-    """`diverged`, `out_of_memory`, `invalid_model`, `dataset_unavailable`, `worker_lost`,
-    `crashed`, `stalled`, `timeout`, `disk_full` or `training_error`. More may be added."""
+    """`diverged`, `out_of_memory`, `invalid_model`, `user_code`, `dataset_unavailable`,
+    `worker_lost`, `unreachable`, `crashed`, `stalled`, `timeout`, `disk_full` or `training_error`.
+    More may be added."""
     message: str
     """What happened and what to do about it."""
     rank: int | None = None
@@ -223,6 +224,19 @@ class Job(Resource):
     """When it ended."""
 
 
+class Check(Resource):
+    """What one small batch, forward and backward, showed of a job's own code."""
+
+    parameters: int
+    """The model's parameters, tied ones counted once."""
+    trainable_parameters: int
+    """Those that training changes."""
+    input_shapes: list[list[int]]
+    """Of each tensor that the model was given."""
+    output_shapes: list[list[int]]
+    """Of each tensor that it returned."""
+
+
 class DryRun(Resource):
     """What a job would be, had it been submitted."""
 
@@ -230,6 +244,8 @@ class DryRun(Resource):
     """The `JobSpec` with every default filled in."""
     warnings: list[JobWarning]
     """What the job would warn of from the start."""
+    check: Check | None = None
+    """Null for a job without code of its own, or if a warning says that it was not checked."""
 
 
 class StatusChange(Resource):

@@ -35,27 +35,34 @@ class ErrandOrder(BaseModel):
     card: Path
     weights: Path
     rows: LocalDataset | None
+    json_rows: Path | None = None
+    bundles: dict[str, Path] = {}
     keep: list[str]
     threads: int
     result: Path
 
 
-class RankOrder(BaseModel):
-    """The first line that a rank reads."""
+class JobOrder(BaseModel):
+    """All that is needed to load a job's data and model."""
 
-    job_id: str
     spec: ResolvedSpec
-    strategy: Strategy
-    accelerator: Accelerator
-    devices: int
-    rank: int
-    local_rank: int
     threads: int
     files: LocalFiles
     scratch_dir: Path
     datasets_dir: Path
     data_root: Path | None
     cache: Cache
+
+
+class RankOrder(JobOrder):
+    """The first line that a rank reads."""
+
+    job_id: str
+    strategy: Strategy
+    accelerator: Accelerator
+    devices: int
+    rank: int
+    local_rank: int
 
     @property
     def world_size(self) -> int:

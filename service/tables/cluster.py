@@ -37,7 +37,7 @@ class WorkerRow(Row, table=True):
 
 class AttemptRow(Row, table=True):
     __tablename__ = "attempts"
-    __table_args__ = (belongs_to("jobs.id"),)
+    __table_args__ = (belongs_to("jobs.id"), Index("ix_attempts_end_reason", "end_reason"))
 
     job_id: str = Field(primary_key=True)
     number: int = Field(primary_key=True)

@@ -13,7 +13,7 @@ from worker.agent.outbox import Outbox
 from worker.agent.ranks import STOPPED, Ranks
 from worker.agent.site import Site
 from worker.agent.uploads import Uploads
-from worker.agent.verdict import blame
+from worker.agent.verdict import blame, failure
 from worker.messages import Control, Finished, LocalFiles, RankOrder, encode
 
 log = logging.getLogger(__name__)
@@ -22,12 +22,15 @@ RANK_ENTRY = "worker.training.rank:main"
 
 
 class Attempt:
-    def __init__(self, assignment: Assignment, site: Site, on_change: Callable[[], None]) -> None:
+    def __init__(
+        self, assignment: Assignment, site: Site, on_change: Callable[[], None], allows_code: bool
+    ) -> None:
         """`on_change` is called when the attempt no longer needs its cores."""
         self.assignment = assignment
         self.stopping = False
         self.needs_cores = True
         self._site = site
+        self._allows_code = allows_code
         self._on_change = on_change
         self._scratch = site.scratch_dir / assignment.id
         self._outbox = Outbox(site.link, assignment.id)
@@ -87,6 +90,9 @@ class Attempt:
         return finished.exit if whole or finished.exit.error else STOPPED.exit
 
     async def _train(self, fetch: Fetcher) -> Finished:
+        if self.assignment.spec.runs_code and not self._allows_code:
+            message = "This worker runs no users' code. Start it with --allow-code."
+            return failure("failed", "user_code", message)
         self._scratch.mkdir()
         if self.stopping:
             return STOPPED
@@ -100,7 +106,9 @@ class Attempt:
         files = self._preparing.result()
         site, devices = self._site, self.assignment.devices
         environments = [self._environment(rank) for rank in range(self._rank_count)]
-        async with site.holding(devices), site.launcher.launch(RANK_ENTRY, environments) as group:
+        trusted = not self.assignment.spec.runs_code
+        launch = site.launcher.launch(RANK_ENTRY, environments, with_credentials=trusted)
+        async with site.holding(devices), launch as group:
             for rank, process in enumerate(group.processes):
                 process.orders.write(encode(self._order(rank, files)))
             self._ranks = Ranks(self.assignment, group, self._outbox, self._uploads)
@@ -108,16 +116,7 @@ class Attempt:
             return await self._ranks.supervise()
 
     async def _fetch_files(self, fetch: Fetcher) -> LocalFiles:
-        wanted = self.assignment
-        checkpoint = await self._fetch_checkpoint()
-        return LocalFiles(
-            checkpoint=checkpoint,
-            dataset=await fetch.dataset(wanted.dataset) if wanted.dataset else None,
-            validation=await fetch.dataset(wanted.validation) if wanted.validation else None,
-            weights=await fetch.file(wanted.weights) if wanted.weights and not checkpoint else None,
-            parent_card=await fetch.file(wanted.parent_card) if wanted.parent_card else None,
-            bundles={key: await fetch.file(file) for key, file in wanted.bundles.items()},
-        )
+        return await fetch.job_files(self.assignment, await self._fetch_checkpoint())
 
     async def _fetch_checkpoint(self) -> Path | None:
         path = self._scratch / "resume.safetensors"

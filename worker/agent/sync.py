@@ -117,10 +117,11 @@ class Agent:
                 self._start(assignment)
         for errand in reply.errands:
             if not self.leaving and errand.id not in self._tasks:
-                self._track(errand.id, run_errand(errand, self._site))
+                self._track(errand.id, run_errand(errand, self._site, self._offer.allows_code))
 
     def _start(self, assignment: Assignment) -> None:
-        attempt = self._attempts[assignment.id] = Attempt(assignment, self._site, self._share_cores)
+        attempt = Attempt(assignment, self._site, self._share_cores, self._offer.allows_code)
+        self._attempts[assignment.id] = attempt
         self._track(assignment.id, attempt.run())
         self._share_cores()
 
