@@ -3,23 +3,27 @@
 import ipaddress
 import logging
 import random
+import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import httpx
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, SecretStr, ValidationError
 
 from trainport.errors import ServiceUnreachable, TrainportError
 from trainport.resources import Problem
 from trainport.version import __version__
 
+DEFAULT_URL = "http://127.0.0.1:8000"
 CONNECT_SECONDS = 5
 FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 2.0
 UNMENTIONED_OUTAGE_SECONDS = 0.5
 PASSING_STATUSES = frozenset({502, 503, 504})
+# The service's own verdicts under those statuses, which another try would only repeat.
+LASTING_CODES = frozenset({"no_worker", "errand_failed", "errand_timeout"})
 
 Result = TypeVar("Result")
 Model = TypeVar("Model", bound=BaseModel)
@@ -74,16 +78,33 @@ def persist(attempt: Callable[[], Result], seconds: float) -> Result:
             return result
 
 
+class _Bearer(httpx.Auth):
+    def __init__(self, key: str) -> None:
+        self._key = SecretStr(key.strip())
+        # Checked here, as the HTTP library would quote a header that it cannot send.
+        if not re.fullmatch("[!-~]+", self._key.get_secret_value()):
+            raise TrainportError(
+                "invalid_api_key",
+                "The API key is blank, or holds a space or a character that no key has. "
+                "Give it as `trainport keys create` printed it.",
+            )
+
+    def auth_flow(self, request: httpx.Request) -> Generator[httpx.Request, httpx.Response, None]:
+        request.headers["Authorization"] = f"Bearer {self._key.get_secret_value()}"
+        yield request
+
+
 class Connection:
     """Single requests. Each gives a good reply, an `Interruption` or a `TrainportError`."""
 
-    def __init__(self, url: str, timeout: float) -> None:
+    def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         base = _parse_url(url)
         self.url = str(base.copy_with(userinfo=b"")).rstrip("/")
         self._timeout = timeout
         self._ever_connected = False
         self._http = httpx.Client(
             base_url=base,
+            auth=_Bearer(api_key) if api_key else None,
             headers={"User-Agent": f"trainport/{__version__}"},
             # With a transport of our own, httpx leaves the environment's proxies aside.
             transport=httpx.HTTPTransport() if _is_this_machine(base.host) else None,
@@ -112,7 +133,8 @@ class Connection:
                 self._ever_connected = True
                 if not reply.is_success:
                     error = self._refusal(reply)
-                    raise Interruption(error) if reply.status_code in PASSING_STATUSES else error
+                    may_pass = error.status in PASSING_STATUSES and error.code not in LASTING_CODES
+                    raise Interruption(error) if may_pass else error
                 yield reply
         except httpx.RequestError as cause:
             raise self._failure(cause) from cause

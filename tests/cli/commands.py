@@ -1,11 +1,17 @@
 """Running the `trainport` command as a user would."""
 
+import io
+import os
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from pathlib import Path
+from unittest.mock import patch
+
+import pytest
 
 from tests.support.cluster import clean_environment, wait_until
+from trainport import cli
 
 BIN = Path(sys.executable).parent
 ROOT = Path(__file__).parents[2]
@@ -21,6 +27,23 @@ def run(*arguments, env=None, expect=0, **options):
     )
     assert result.returncode == expect, result.stdout + result.stderr
     return result
+
+
+def call(*arguments, env=None, expect=0, input="", cwd="."):
+    """As `run`, but in this process, which saves the time of starting one."""
+    stdout, stderr = io.StringIO(), io.StringIO()
+    content = input.encode() if isinstance(input, str) else input
+    with (
+        patch.dict(os.environ, clean_environment() | (env or {}), clear=True),
+        patch("sys.stdin", io.TextIOWrapper(io.BytesIO(content))),
+        chdir(cwd),
+        redirect_stdout(stdout),
+        redirect_stderr(stderr),
+        pytest.raises(SystemExit) as ended,
+    ):
+        cli.run(list(map(str, arguments)))
+    assert ended.value.code == expect, stdout.getvalue() + stderr.getvalue()
+    return subprocess.CompletedProcess(arguments, expect, stdout.getvalue(), stderr.getvalue())
 
 
 @contextmanager

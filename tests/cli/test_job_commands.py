@@ -10,20 +10,10 @@ from contextlib import suppress
 
 import pytest
 
-from tests.cli.commands import BIN, run, started
+from tests.cli.commands import BIN, call, run, started
 from tests.client.stand_ins import serving, unused_port
 from tests.support.cluster import ENDLESS_JOB, TINY_JOB, clean_environment, wait_until
 from trainport import Client, __version__
-
-
-@pytest.fixture
-def trainport(cluster):
-    def command(*arguments, **options):
-        result = run(*arguments, env={"TRAINPORT_URL": cluster.url}, **options)
-        assert result.returncode == 1 or "Traceback" not in result.stderr
-        return result
-
-    return command
 
 
 @pytest.fixture
@@ -184,5 +174,5 @@ def test_workers_and_models_are_listed(trainport):
 
 
 def test_a_missing_service_exits_with_3_and_says_how_to_start_one():
-    result = run("jobs", "--url", f"http://127.0.0.1:{unused_port()}", expect=3)
+    result = call("jobs", "--url", f"http://127.0.0.1:{unused_port()}", expect=3)
     assert re.fullmatch(r"Error: .*`trainport up`.*\n", result.stderr)

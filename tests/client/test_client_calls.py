@@ -90,8 +90,8 @@ def test_lists_run_on_past_their_first_page(client, cluster, finished, monkeypat
         return [client.models(), *(fetch(finished) for fetch in of_job)]
 
     whole = lists()
-    monkeypatch.setattr("trainport.client.PAGE_SIZE", 2)
-    monkeypatch.setattr("trainport.client.JOBS_PAGE_SIZE", 2)
+    monkeypatch.setattr("trainport.client.base.PAGE_SIZE", 2)
+    monkeypatch.setattr("trainport.client.jobs.JOBS_PAGE_SIZE", 2)
     assert min(map(len, whole)) > 2
     assert lists() == whole
     assert [job.id for job in client.jobs(tag=tag, status="cancelled")] == ids[::-1]

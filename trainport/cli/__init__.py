@@ -3,29 +3,45 @@
 import io
 import logging
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
-from trainport.cli import cluster, jobs, programs, results
 from trainport.cli.output import ExitCode, Failure, NoteHandler, complain
 from trainport.errors import ServiceUnreachable, TrainportError
 from trainport.version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+# Each panel of the help with its commands, as `module.name`: a function, or a Typer of several.
+COMMANDS = {
+    "Run Trainport": ["programs.up", "programs.serve", "programs.worker"],
+    "Jobs": [
+        "jobs.submit",
+        "jobs.jobs",
+        "jobs.status",
+        "jobs.watch",
+        "jobs.pause",
+        "jobs.resume",
+        "jobs.cancel",
+    ],
+    "Results": ["results.logs", "results.download", "results.delete"],
+    "The cluster": ["cluster.models", "cluster.workers"],
+}
 
 
-def _add(panel: str, *commands: Callable[..., None]) -> None:
-    for command in commands:
-        app.command(rich_help_panel=panel)(command)
-
-
-_add("Run Trainport", programs.up, programs.serve, programs.worker)
-_add("Jobs", jobs.submit, jobs.jobs, jobs.status, jobs.watch, jobs.pause, jobs.resume, jobs.cancel)
-_add("Results", results.logs, results.download, results.delete)
-_add("The cluster", cluster.models)
-app.add_typer(cluster.workers_app, name="workers", rich_help_panel="The cluster")
+def build_app(asked: str | None = None) -> typer.Typer:
+    """With only the command that is `asked` for, if it exists, since imports slow every start."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    known = [(panel, *entry.split(".")) for panel in COMMANDS for entry in COMMANDS[panel]]
+    for panel, module, name in [entry for entry in known if entry[2] == asked] or known:
+        command = getattr(import_module(f"{__name__}.{module}"), name)
+        if isinstance(command, typer.Typer):
+            app.add_typer(command, name=name, rich_help_panel=panel)
+        else:
+            app.command(name, rich_help_panel=panel)(command)
+    return app
 
 
 def _print_version(asked: bool) -> None:
@@ -34,7 +50,6 @@ def _print_version(asked: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool,
@@ -47,15 +62,22 @@ def _root(
     """
 
 
-def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
-    log = logging.getLogger("trainport")
+def run(arguments: Sequence[str]) -> None:
+    """Carry out a command line, and end with `SystemExit`."""
+    log, notes = logging.getLogger("trainport"), NoteHandler()
     log.setLevel(logging.INFO)
-    log.addHandler(NoteHandler())
+    log.addHandler(notes)
     try:
-        app(prog_name="trainport")
+        build_app(next(iter(arguments), None))(arguments, prog_name="trainport")
     except (Failure, TrainportError, OSError, UnicodeError) as error:
         complain(str(error))
         unreachable = isinstance(error, ServiceUnreachable)
         sys.exit(ExitCode.UNREACHABLE if unreachable else ExitCode.REFUSED)
+    finally:
+        log.removeHandler(notes)
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
+    run(sys.argv[1:])

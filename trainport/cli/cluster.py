@@ -1,25 +1,34 @@
 """The commands that show what a cluster has."""
 
 from collections import Counter
+from typing import Annotated
 
 import typer
 
-from trainport.cli.options import Json, Url
-from trainport.cli.output import err, print_json, print_table, say
+from trainport.cli.connected import connected
+from trainport.cli.options import ApiKey, Json, Url
+from trainport.cli.output import err, out, print_json, print_table, say
 from trainport.cli.views import ago
 from trainport.client import Client
+from trainport.connection import DEFAULT_URL
 from trainport.resources import ModelInfo, Worker
-from trainport.settings import DEFAULT_URL
 
-workers_app = typer.Typer(subcommand_metavar="")
+WorkerName = Annotated[str, typer.Argument(metavar="NAME", help="The worker's name.")]
+
+workers = typer.Typer(subcommand_metavar="[drain|undrain NAME]")
 
 
-@workers_app.callback(invoke_without_command=True)
-def workers(context: typer.Context, as_json: Json = False, url: Url = DEFAULT_URL) -> None:
+@workers.callback(invoke_without_command=True)
+def _list_workers(
+    context: typer.Context, as_json: Json = False, url: Url = DEFAULT_URL, api_key: ApiKey = None
+) -> None:
     """List the workers and their devices."""
     if context.invoked_subcommand:
+        # A flag before `drain` counts too. Else the call would go to another service unnoticed.
+        inherited = {"url": url, "api_key": api_key, "as_json": as_json}
+        context.default_map = {context.invoked_subcommand: inherited}
         return
-    with Client(url) as client:
+    with Client(url, api_key=api_key) as client:
         found = client.workers()
     if as_json:
         print_json(found)
@@ -30,15 +39,38 @@ def workers(context: typer.Context, as_json: Json = False, url: Url = DEFAULT_UR
         say(err, "No workers. Start one with `trainport worker`.")
 
 
-def models(as_json: Json = False, url: Url = DEFAULT_URL) -> None:
+@workers.command()
+@connected
+def drain(client: Client, name: WorkerName, as_json: Json = False) -> None:
+    """Give a worker no new jobs."""
+    _report(client.drain(name), as_json)
+
+
+@workers.command()
+@connected
+def undrain(client: Client, name: WorkerName, as_json: Json = False) -> None:
+    """Let a drained worker take jobs again."""
+    _report(client.undrain(name), as_json)
+
+
+@connected
+def models(client: Client, as_json: Json = False) -> None:
     """List the models that can be trained, with their defaults."""
-    with Client(url) as client:
-        found = client.models()
+    found = client.models()
     if as_json:
         print_json(found)
     else:
         headers = ["NAME", "INPUTS", "EPOCHS", "BATCH", "OPTIMIZER"]
         print_table(headers, map(_model_row, found), wrap=["INPUTS"])
+
+
+def _report(worker: Worker, as_json: bool) -> None:
+    if as_json:
+        print_json(worker)
+        return
+    held = dict.fromkeys(device.job_id for device in worker.devices if device.job_id)
+    running = f", and runs {', '.join(held)}" if held else ""
+    say(out, f"{worker.name} is {worker.status}{running}")
 
 
 def _worker_row(worker: Worker) -> list[str]:

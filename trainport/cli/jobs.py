@@ -1,23 +1,24 @@
 """The commands that submit, list and steer jobs."""
 
-from collections.abc import Callable
 from itertools import islice
 from typing import Annotated, Any, Literal
 
 import typer
 
 from trainport.cli import views, watching
-from trainport.cli.options import JobId, Json, Url, Watch, flag
+from trainport.cli.connected import connected
+from trainport.cli.options import JobId, Json, Watch, flag
 from trainport.cli.output import ExitCode, Failure, err, out, print_json, say
 from trainport.cli.spec_file import read_spec
 from trainport.client import Client
 from trainport.resources import AT_REST, Job, JobStatus
-from trainport.settings import DEFAULT_URL
 
 NoWait = Annotated[bool, flag("--no-wait", help="Return at once, while the job is still stopping.")]
 
 
+@connected
 def submit(
+    client: Client,
     spec: Annotated[
         str, typer.Argument(metavar="SPEC", help="A JSON or YAML file, or - for standard input.")
     ],
@@ -26,11 +27,10 @@ def submit(
         bool, flag("--dry-run", help="Check the spec and show its defaults; queue nothing.")
     ] = False,
     as_json: Json = False,
-    url: Url = DEFAULT_URL,
 ) -> None:
     """Submit a job, and print its id."""
     document = read_spec(spec)
-    with Client(url) as client, document.locating_refusals():
+    with document.locating_refusals():
         if dry_run:
             checked = client.dry_run(document.values)
             print_json(checked if as_json else checked.spec)
@@ -40,7 +40,9 @@ def submit(
             _report_queued(client, client.submit(document.values), watch, as_json)
 
 
+@connected
 def jobs(
+    client: Client,
     status: Annotated[JobStatus | None, flag("--status", help="Only jobs in this state.")] = None,
     tag: Annotated[str | None, flag("--tag", help="Only jobs with this tag.")] = None,
     owner: Annotated[str | None, flag("--owner", help="Only this owner's jobs.")] = None,
@@ -48,13 +50,11 @@ def jobs(
         int, flag("--limit", "-n", min=0, max=10**9, metavar="N", help="The most; 0 for all.")
     ] = 50,
     as_json: Json = False,
-    url: Url = DEFAULT_URL,
 ) -> None:
     """List jobs, newest first."""
-    with Client(url) as client:
-        remaining = client.jobs(status=status, tag=tag, owner=owner)
-        found = list(islice(remaining, limit or None))
-        has_more = next(remaining, None) is not None
+    remaining = client.jobs(status=status, tag=tag, owner=owner)
+    found = list(islice(remaining, limit or None))
+    has_more = next(remaining, None) is not None
     if as_json:
         print_json(found)
     elif found:
@@ -65,42 +65,42 @@ def jobs(
         say(err, f"These are the newest {limit}. --limit 0 shows all.", "dim")
 
 
-def status(job_id: JobId, as_json: Json = False, url: Url = DEFAULT_URL) -> None:
+@connected
+def status(client: Client, job_id: JobId, as_json: Json = False) -> None:
     """Show how a job stands. Exits with 1 if it has failed."""
-    with Client(url) as client:
-        job = client.job(job_id)
+    job = client.job(job_id)
     (print_json if as_json else views.print_job)(job)
     raise typer.Exit(ExitCode.FAILED if job.status == "failed" else ExitCode.OK)
 
 
-def watch(job_id: JobId, as_json: Json = False, url: Url = DEFAULT_URL) -> None:
+@connected
+def watch(client: Client, job_id: JobId, as_json: Json = False) -> None:
     """Show a job's losses until it ends. Ctrl-C leaves it running."""
-    with Client(url) as client:
-        if as_json:
-            with watching.detachable(client, job_id):
-                for event in client.stream(job_id):
-                    print_json(event, indent=None)
-                job = client.wait(job_id)
-        else:
-            job = watching.follow(client, client.job(job_id), out)
+    if as_json:
+        with watching.detachable(client, job_id):
+            for event in client.stream(job_id):
+                print_json(event, indent=None)
+            job = client.wait(job_id)
+    else:
+        job = watching.follow(client, client.job(job_id), out)
     raise typer.Exit(watching.exit_code(job))
 
 
-def cancel(
-    job_id: JobId, no_wait: NoWait = False, as_json: Json = False, url: Url = DEFAULT_URL
-) -> None:
+@connected
+def cancel(client: Client, job_id: JobId, no_wait: NoWait = False, as_json: Json = False) -> None:
     """End a job. It keeps its checkpoint, and can be resumed."""
-    _stop(Client.cancel, job_id, no_wait, as_json, url)
+    _stop(client, client.cancel(job_id), no_wait, as_json)
 
 
-def pause(
-    job_id: JobId, no_wait: NoWait = False, as_json: Json = False, url: Url = DEFAULT_URL
-) -> None:
+@connected
+def pause(client: Client, job_id: JobId, no_wait: NoWait = False, as_json: Json = False) -> None:
     """Checkpoint a job and free its devices."""
-    _stop(Client.pause, job_id, no_wait, as_json, url)
+    _stop(client, client.pause(job_id), no_wait, as_json)
 
 
+@connected
 def resume(
+    client: Client,
     job_id: JobId,
     epochs: Annotated[
         int | None, flag("--epochs", metavar="N", help="A higher total of epochs.")
@@ -113,19 +113,17 @@ def resume(
     ] = None,
     watch: Watch = False,
     as_json: Json = False,
-    url: Url = DEFAULT_URL,
 ) -> None:
     """Go on with a paused or ended job, from its checkpoint."""
     if devices not in (None, "all") and not str(devices).isdecimal():
         raise Failure(f"--devices takes a number or `all`, not {devices!r}.")
-    with Client(url) as client:
-        parallel = None
-        if strategy or devices:
-            parallel = _changed_parallel(client.job(job_id).spec["parallel"], strategy, devices)
-        job = client.resume(job_id, epochs=epochs, parallel=parallel)
-        if job.status == "succeeded":
-            say(err, f"It has done its {job.progress.epochs} epochs. For more, give --epochs.")
-        _report_queued(client, job, watch, as_json)
+    parallel = None
+    if strategy or devices:
+        parallel = _changed_parallel(client.job(job_id).spec["parallel"], strategy, devices)
+    job = client.resume(job_id, epochs=epochs, parallel=parallel)
+    if job.status == "succeeded":
+        say(err, f"It has done its {job.progress.epochs} epochs. For more, give --epochs.")
+    _report_queued(client, job, watch, as_json)
 
 
 def _changed_parallel(
@@ -152,14 +150,10 @@ def _report_queued(client: Client, job: Job, watch: bool, as_json: bool) -> None
     raise typer.Exit(watching.exit_code(job))
 
 
-def _stop(
-    ask: Callable[[Client, str], Job], job_id: str, no_wait: bool, as_json: bool, url: str
-) -> None:
-    with Client(url) as client:
-        job = ask(client, job_id)
-        if job.status not in AT_REST and not no_wait:
-            with err.status("Waiting for the job to checkpoint and stop"):
-                job = client.wait(job_id)
+def _stop(client: Client, job: Job, no_wait: bool, as_json: bool) -> None:
+    if job.status not in AT_REST and not no_wait:
+        with err.status("Waiting for the job to checkpoint and stop"):
+            job = client.wait(job.id)
     if as_json:
         print_json(job)
     else:

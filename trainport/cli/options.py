@@ -18,5 +18,14 @@ def flag(name: str, *aliases: str, help: str, **options: Any) -> Any:
 
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
 Url = Annotated[str, flag("--url", metavar="URL", help="The service's address.")]
+ApiKey = Annotated[
+    str | None,
+    flag(
+        "--api-key",
+        metavar="KEY",
+        show_default=False,
+        help="Your key. TRAINPORT_API_KEY keeps it out of the list of processes.",
+    ),
+]
 Json = Annotated[bool, flag("--json", help="Print JSON, for scripts.")]
 Watch = Annotated[bool, flag("--watch", "-w", help="Show the losses until the job ends.")]

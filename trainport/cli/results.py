@@ -6,17 +6,19 @@ from typing import Annotated
 
 import typer
 
-from trainport.cli.options import JobId, Json, Url, flag
+from trainport.cli.connected import connected
+from trainport.cli.options import JobId, Json, flag
 from trainport.cli.output import Failure, harmless, out, print_json, say
 from trainport.cli.watching import command_for
 from trainport.client import Client
 from trainport.resources import ENDED
-from trainport.settings import DEFAULT_URL
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
 
 
+@connected
 def logs(
+    client: Client,
     job_id: JobId,
     follow: Annotated[bool, flag("--follow", "-f", help="Go on until the job ends.")] = False,
     tail: Annotated[
@@ -24,24 +26,24 @@ def logs(
     ] = None,
     rank: Annotated[int | None, flag("--rank", min=0, metavar="N", help="Only this rank.")] = None,
     as_json: Json = False,
-    url: Url = DEFAULT_URL,
 ) -> None:
     """Print what a job's ranks have printed."""
-    with Client(url) as client:
-        pieces = (
-            client.follow_logs(job_id, rank=rank, tail=tail)
-            if follow
-            else [client.logs(job_id, rank=rank, tail=tail)]
-        )
-        for text in pieces:
-            if as_json:
-                print_json({"text": text}, indent=None)
-            else:
-                lines = re.sub(r"\r\n?", "\n", _COLOUR.sub("", text))
-                print(harmless(lines), end="", flush=True)
+    pieces = (
+        client.follow_logs(job_id, rank=rank, tail=tail)
+        if follow
+        else [client.logs(job_id, rank=rank, tail=tail)]
+    )
+    for text in pieces:
+        if as_json:
+            print_json({"text": text}, indent=None)
+        else:
+            lines = re.sub(r"\r\n?", "\n", _COLOUR.sub("", text))
+            print(harmless(lines), end="", flush=True)
 
 
+@connected
 def download(
+    client: Client,
     job_id: JobId,
     names: Annotated[
         list[str] | None,
@@ -52,35 +54,33 @@ def download(
         flag("--output", "-o", metavar="DIR", help="The folder; by default one named as the job."),
     ] = None,
     as_json: Json = False,
-    url: Url = DEFAULT_URL,
 ) -> None:
     """Save a job's weights and other artifacts, checked against their hashes."""
     saved = []
-    with Client(url) as client:
-        job = client.job(job_id)
-        names = names or [artifact.name for artifact in client.artifacts(job_id)]
-        if not names:
-            raise Failure(f"{job.id} has no artifacts. Its status is {job.status}.")
-        folder = output or _inside(Path(), job.id)
-        if folder.exists() and not folder.is_dir():
-            raise Failure(f"{folder} is a file. Give a folder as --output.")
-        for name in names:
-            path = client.download(job_id, name, to=_inside(folder, name))
-            saved.append({"name": name, "path": str(path), "size_bytes": path.stat().st_size})
-            if not as_json:
-                say(out, str(path))
+    job = client.job(job_id)
+    names = names or [artifact.name for artifact in client.artifacts(job_id)]
+    if not names:
+        raise Failure(f"{job.id} has no artifacts. Its status is {job.status}.")
+    folder = output or _inside(Path(), job.id)
+    if folder.exists() and not folder.is_dir():
+        raise Failure(f"{folder} is a file. Give a folder as --output.")
+    for name in names:
+        path = client.download(job_id, name, to=_inside(folder, name))
+        saved.append({"name": name, "path": str(path), "size_bytes": path.stat().st_size})
+        if not as_json:
+            say(out, str(path))
     if as_json:
         print_json(saved)
 
 
-def delete(job_id: JobId, as_json: Json = False, url: Url = DEFAULT_URL) -> None:
+@connected
+def delete(client: Client, job_id: JobId, as_json: Json = False) -> None:
     """Remove an ended job, with its logs, checkpoints and artifacts."""
-    with Client(url) as client:
-        job = client.job(job_id)
-        if job.status not in ENDED:
-            cancel = command_for(client, "cancel", job.id)
-            raise Failure(f"{job.id} is {job.status}. End it first: {cancel}")
-        client.delete(job_id)
+    job = client.job(job_id)
+    if job.status not in ENDED:
+        cancel = command_for(client, "cancel", job.id)
+        raise Failure(f"{job.id} is {job.status}. End it first: {cancel}")
+    client.delete(job_id)
     if as_json:
         print_json({"id": job_id, "deleted": True})
     else:

@@ -14,9 +14,9 @@ from rich.progress import Progress as Bar
 from trainport.cli import views
 from trainport.cli.output import ExitCode, err, say
 from trainport.client import Client
+from trainport.connection import DEFAULT_URL
 from trainport.errors import ServiceUnreachable, TrainportError
 from trainport.resources import Epoch, Event, Job, Progress, StatusEvent
-from trainport.settings import DEFAULT_URL
 
 COLUMN_WIDTH = 8
 QUEUE_POLL_SECONDS = 1

@@ -1,0 +1,30 @@
+"""Gives a command a client, and the flags that say where and as whom it calls."""
+
+from collections.abc import Callable
+from functools import wraps
+from inspect import Parameter, signature
+from typing import Any, Concatenate
+
+from trainport.cli.options import ApiKey, Url
+from trainport.client import Client
+from trainport.connection import DEFAULT_URL
+
+_FLAGS = [
+    Parameter("url", Parameter.KEYWORD_ONLY, default=DEFAULT_URL, annotation=Url),
+    Parameter("api_key", Parameter.KEYWORD_ONLY, default=None, annotation=ApiKey),
+]
+
+
+def connected(command: Callable[Concatenate[Client, ...], None]) -> Callable[..., None]:
+    """Typer sees `--url` and `--api-key` in place of the command's first parameter."""
+
+    @wraps(command)
+    def run(*, url: str, api_key: str | None, **arguments: Any) -> None:
+        with Client(url, api_key=api_key) as client:
+            command(client, **arguments)
+
+    own = signature(command)
+    parameters = [*list(own.parameters.values())[1:], *_FLAGS]
+    run.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    return run
