@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
-from pydantic import ConfigDict, Field, field_validator
+from pydantic import ConfigDict, Field, JsonValue, field_validator
 
 from trainport.manifest import ColumnType, DataKind, ReadOptions
 from trainport.resources import JobWarning, Measure, Resource
@@ -65,8 +65,9 @@ class Prediction(Resource):
 
     model_config = ConfigDict(extra="allow")
 
-    prediction: int | Measure | str
-    """The likeliest class, or the number in the target's own units."""
+    prediction: JsonValue
+    """The likeliest class, or the number in the target's own units. A custom model may give any
+    JSON value, such as nested lists."""
     probabilities: dict[str, Measure] | None = None
     """For classes: the probability of each, by its label."""
 

@@ -25,7 +25,8 @@ COMMANDS = {
         "jobs.resume",
         "jobs.cancel",
     ],
-    "Results": ["results.logs", "results.download", "results.delete"],
+    "Data": ["data.upload", "data.datasets", "data.files"],
+    "Results": ["results.logs", "predicting.predict", "results.download", "results.delete"],
     "The cluster": ["cluster.models", "cluster.workers"],
 }
 

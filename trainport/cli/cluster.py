@@ -15,7 +15,7 @@ from trainport.resources import ModelInfo, Worker
 
 WorkerName = Annotated[str, typer.Argument(metavar="NAME", help="The worker's name.")]
 
-workers = typer.Typer(subcommand_metavar="[drain|undrain NAME]")
+workers = typer.Typer(subcommand_metavar="[drain|undrain|remove NAME]")
 
 
 @workers.callback(invoke_without_command=True)
@@ -51,6 +51,14 @@ def drain(client: Client, name: WorkerName, as_json: Json = False) -> None:
 def undrain(client: Client, name: WorkerName, as_json: Json = False) -> None:
     """Let a drained worker take jobs again."""
     _report(client.undrain(name), as_json)
+
+
+@workers.command()
+@connected
+def remove(client: Client, name: WorkerName, as_json: Json = False) -> None:
+    """Forget a worker that is offline."""
+    client.remove_worker(name)
+    print_json({"name": name, "deleted": True}) if as_json else say(out, f"{name} removed")
 
 
 @connected

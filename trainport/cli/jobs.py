@@ -1,15 +1,14 @@
 """The commands that submit, list and steer jobs."""
 
-from itertools import islice
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 
-from trainport.cli import views, watching
+from trainport.cli import transfer, views, watching
 from trainport.cli.connected import connected
-from trainport.cli.options import JobId, Json, Watch, flag
-from trainport.cli.output import ExitCode, Failure, err, out, print_json, say
-from trainport.cli.spec_file import read_spec
+from trainport.cli.options import JobId, Json, Limit, Watch, flag
+from trainport.cli.output import ExitCode, Failure, err, out, print_json, print_newest, say
 from trainport.client import Client
 from trainport.resources import AT_REST, Job, JobStatus
 
@@ -23,21 +22,35 @@ def submit(
         str, typer.Argument(metavar="SPEC", help="A JSON or YAML file, or - for standard input.")
     ],
     watch: Watch = False,
+    bundle: Annotated[
+        Path | None,
+        flag(
+            "--bundle", metavar="DIR", help="A folder of code for the custom parts or the script."
+        ),
+    ] = None,
     dry_run: Annotated[
         bool, flag("--dry-run", help="Check the spec and show its defaults; queue nothing.")
     ] = False,
     as_json: Json = False,
 ) -> None:
     """Submit a job, and print its id."""
+    # Here, so that the other commands start without YAML.
+    from trainport.cli.code_files import with_code
+    from trainport.cli.spec_file import read_spec
+
     document = read_spec(spec)
+    values = with_code(document)
+    if bundle:
+        with transfer.sending("Packing", "Storing") as show:
+            values = client.with_bundle(values, bundle, on_progress=show)
     with document.locating_refusals():
         if dry_run:
-            checked = client.dry_run(document.values)
+            checked = client.dry_run(values)
             print_json(checked if as_json else checked.spec)
             for warning in [] if as_json else checked.warnings:
                 say(err, f"warning: {warning.message}", "yellow")
         else:
-            _report_queued(client, client.submit(document.values), watch, as_json)
+            _report_queued(client, client.submit(values), watch, as_json)
 
 
 @connected
@@ -46,23 +59,12 @@ def jobs(
     status: Annotated[JobStatus | None, flag("--status", help="Only jobs in this state.")] = None,
     tag: Annotated[str | None, flag("--tag", help="Only jobs with this tag.")] = None,
     owner: Annotated[str | None, flag("--owner", help="Only this owner's jobs.")] = None,
-    limit: Annotated[
-        int, flag("--limit", "-n", min=0, max=10**9, metavar="N", help="The most; 0 for all.")
-    ] = 50,
+    limit: Limit = 50,
     as_json: Json = False,
 ) -> None:
     """List jobs, newest first."""
-    remaining = client.jobs(status=status, tag=tag, owner=owner)
-    found = list(islice(remaining, limit or None))
-    has_more = next(remaining, None) is not None
-    if as_json:
-        print_json(found)
-    elif found:
-        views.print_jobs(found)
-    else:
-        say(err, "No jobs.")
-    if has_more:
-        say(err, f"These are the newest {limit}. --limit 0 shows all.", "dim")
+    found = client.jobs(status=status, tag=tag, owner=owner)
+    print_newest(found, limit, as_json, views.print_jobs, "No jobs.")
 
 
 @connected

@@ -28,4 +28,7 @@ ApiKey = Annotated[
     ),
 ]
 Json = Annotated[bool, flag("--json", help="Print JSON, for scripts.")]
+Limit = Annotated[
+    int, flag("--limit", "-n", min=0, max=10**9, metavar="N", help="The most; 0 for all.")
+]
 Watch = Annotated[bool, flag("--watch", "-w", help="Show the losses until the job ends.")]

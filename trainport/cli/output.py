@@ -5,8 +5,10 @@ import logging
 import re
 import sys
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from enum import IntEnum
+from itertools import islice
+from typing import TypeVar
 
 from pydantic_core import to_jsonable_python
 from rich.console import Console
@@ -17,6 +19,9 @@ PIPED_WIDTH = 10_000
 
 # Control characters but newline and tab, and those that break lines or reorder text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
+
+
+Item = TypeVar("Item")
 
 
 class ExitCode(IntEnum):
@@ -64,18 +69,40 @@ def print_table(
     headers: Sequence[str], rows: Iterable[Sequence[str | Text]], *, wrap: Sequence[str] = ()
 ) -> None:
     """Only the columns in `wrap` give way in a narrow terminal, so that ids stay whole."""
-    columns = (Column(header, no_wrap=header not in wrap, overflow="fold") for header in headers)
-    table = Table(*columns, box=None, pad_edge=False, show_header=bool(headers[0]))
+    columns = (
+        Column(Text(_one_line(header)), no_wrap=header not in wrap, overflow="fold")
+        for header in headers
+    )
+    table = Table(*columns, box=None, pad_edge=False, show_header=any(map(str.strip, headers)))
     for row in rows:
-        table.add_row(*(Text(harmless(cell)) if isinstance(cell, str) else cell for cell in row))
+        table.add_row(*(Text(_one_line(cell)) if isinstance(cell, str) else cell for cell in row))
     for line in out.render_lines(table, pad=False):
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
         out.print(text, soft_wrap=True)
 
 
+def _one_line(cell: str) -> str:
+    """A line break in a cell would pass for another row."""
+    return harmless(cell).replace("\n", "\\n")
+
+
+def print_newest(
+    items: Iterator[Item], limit: int, as_json: bool, show: Callable[[list[Item]], None], none: str
+) -> None:
+    found = list(islice(items, limit or None))
+    if as_json:
+        print_json(found)
+    elif found:
+        show(found)
+    else:
+        say(err, none)
+    if next(items, None) is not None:
+        say(err, f"These are the newest {limit}. --limit 0 shows all.", "dim")
+
+
 class NoteHandler(logging.Handler):
-    """Shows the client's notes on outages."""
+    """Shows the client's notes, such as on an outage or a file that it leaves out."""
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.thread != threading.main_thread().ident:  # It would only say the same again.

@@ -5,10 +5,11 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated
 
 import typer
+from rich.text import Text
 
 from trainport.cli.connected import connected
 from trainport.cli.options import JobId, Json, flag
-from trainport.cli.output import Failure, harmless, out, print_json, say
+from trainport.cli.output import Failure, err, harmless, out, print_json, say
 from trainport.cli.watching import command_for
 from trainport.client import Client
 from trainport.resources import ENDED
@@ -47,7 +48,9 @@ def download(
     job_id: JobId,
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[NAME]...", help="Artifacts, such as model.json; by default all."),
+        typer.Argument(
+            metavar="[NAME]...", help="Artifacts, such as model.onnx; by default all that exist."
+        ),
     ] = None,
     output: Annotated[
         Path | None,
@@ -65,7 +68,8 @@ def download(
     if folder.exists() and not folder.is_dir():
         raise Failure(f"{folder} is a file. Give a folder as --output.")
     for name in names:
-        path = client.download(job_id, name, to=_inside(folder, name))
+        with err.status(Text(f"Fetching {harmless(name)}")):
+            path = client.download(job_id, name, to=_inside(folder, name))
         saved.append({"name": name, "path": str(path), "size_bytes": path.stat().st_size})
         if not as_json:
             say(out, str(path))
@@ -74,17 +78,26 @@ def download(
 
 
 @connected
-def delete(client: Client, job_id: JobId, as_json: Json = False) -> None:
-    """Remove an ended job, with its logs, checkpoints and artifacts."""
-    job = client.job(job_id)
-    if job.status not in ENDED:
-        cancel = command_for(client, "cancel", job.id)
-        raise Failure(f"{job.id} is {job.status}. End it first: {cancel}")
-    client.delete(job_id)
-    if as_json:
-        print_json({"id": job_id, "deleted": True})
+def delete(
+    client: Client,
+    item_id: Annotated[str, typer.Argument(metavar="ID", help="A job's, dataset's or file's id.")],
+    as_json: Json = False,
+) -> None:
+    """Remove a dataset, a file, or an ended job with its logs, checkpoints and artifacts."""
+    if item_id.startswith("ds_"):
+        client.delete_dataset(item_id)
+    elif item_id.startswith("file_"):
+        client.delete_file(item_id)
     else:
-        say(out, f"{job_id} deleted")
+        job = client.job(item_id)
+        if job.status not in ENDED:
+            cancel = command_for(client, "cancel", job.id)
+            raise Failure(f"{job.id} is {job.status}. End it first: {cancel}")
+        client.delete(item_id)
+    if as_json:
+        print_json({"id": item_id, "deleted": True})
+    else:
+        say(out, f"{item_id} deleted")
 
 
 def _inside(folder: Path, name: str) -> Path:

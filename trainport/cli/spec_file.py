@@ -21,6 +21,8 @@ class SpecFile:
     source: str
     values: dict[str, Any]
     lines: Lines
+    folder: Path
+    """What the paths in it are relative to."""
 
     @contextmanager
     def locating_refusals(self) -> Iterator[None]:
@@ -30,11 +32,13 @@ class SpecFile:
         except TrainportError as refusal:
             if not refusal.errors:
                 raise
-            faults = (f"  {self._place(e.field)}: {e.field}: {e.message}" for e in refusal.errors)
+            faults = (f"  {self.place(e.field)}: {e.field}: {e.message}" for e in refusal.errors)
             raise Failure("\n".join(["The service refused the spec.", *faults])) from refusal
 
-    def _place(self, field: str) -> str:
+    def place(self, field: str) -> str:
         path = tuple(re.findall(r"[^.\[\]]+", field))
+        if path[-1:] == ("code",) and path not in self.lines:
+            path = (*path[:-1], "code_file")
         while path and path not in self.lines:
             path = path[:-1]
         return f"{self.source}, line {self.lines[path]}" if path else self.source
@@ -54,7 +58,9 @@ def read_spec(argument: str) -> SpecFile:
     if not isinstance(values, dict):
         fault = "is empty" if values is None else "does not hold a job"
         raise Failure(f'{source} {fault}. A spec is a set of fields, as in {{"dataset": "mnist"}}.')
-    return SpecFile(source, values, lines)
+    return SpecFile(
+        source, values, lines, Path(argument).parent if Path(argument).is_file() else Path()
+    )
 
 
 def _read(argument: str, source: str) -> bytes:

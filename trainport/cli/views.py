@@ -93,12 +93,14 @@ def print_job(job: Job) -> None:
 
 def print_traceback(job: Job) -> None:
     if job.error and job.error.traceback:
-        say(err, job.error.traceback.rstrip(), "dim")
+        say(err, job.error.traceback.rstrip())
 
 
 def _workload(job: Job) -> str:
     model, dataset = (job.spec.get(part) or {} for part in ("model", "dataset"))
-    return f"{model.get('name', '?')} on {dataset.get('name', '?')}"
+    what = "a script" if job.spec.get("script") else model.get("class") or model.get("name", "?")
+    data = dataset.get("class") or dataset.get("name") or dataset.get("id")
+    return f"{what} on {data}" if data else what
 
 
 def _facts(job: Job) -> list[tuple[str, str]]:
@@ -124,4 +126,8 @@ def _facts(job: Job) -> list[tuple[str, str]]:
         *(("warning", warning.message) for warning in job.warnings),
         ("error", describe_error(job.error) if job.error else None),
     ]
-    return [(label, fact) for label, fact in facts if fact]
+    return [
+        ("" if index else label, line)
+        for label, fact in facts
+        for index, line in enumerate(fact.split("\n") if fact else ())
+    ]

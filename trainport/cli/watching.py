@@ -38,9 +38,9 @@ def exit_code(job: Job) -> ExitCode:
     return {"succeeded": ExitCode.OK, "failed": ExitCode.FAILED}.get(job.status, ExitCode.STOPPED)
 
 
-def command_for(client: Client, verb: str, job_id: str) -> str:
+def command_for(client: Client, *words: str) -> str:
     where = [] if client.url == DEFAULT_URL else ["--url", client.url]
-    return shlex.join(["trainport", verb, job_id, *where])
+    return shlex.join(["trainport", *words, *where])
 
 
 @contextmanager

@@ -1,13 +1,14 @@
 """The Python client: a method for each thing that the HTTP API does."""
 
 from trainport.client.cluster import ClusterCalls
+from trainport.client.data import DataCalls
 from trainport.client.jobs import JobCalls
 from trainport.client.results import ResultCalls
 
 __all__ = ["Client"]
 
 
-class Client(JobCalls, ResultCalls, ClusterCalls):
+class Client(JobCalls, DataCalls, ResultCalls, ClusterCalls):
     """A connection to a Trainport service, at `url`, else `TRAINPORT_URL`, else the default.
 
     It calls with `api_key`, else `TRAINPORT_API_KEY`, else none.

@@ -13,6 +13,7 @@ from trainport.errors import TrainportError
 from trainport.resources import Page
 
 PAGE_SIZE = 1000
+CODE_PARTS = ("model", "loss", "dataset", "script")
 HELD_SECONDS = 30
 
 Piece = TypeVar("Piece")
@@ -100,4 +101,6 @@ def with_body(body: object) -> dict[str, Any]:
 
 
 def _plain(value: object) -> object:
+    if hasattr(value, "tolist"):  # An array or a tensor, or one number from it.
+        return value.tolist()
     return dict(value) if isinstance(value, Mapping) else to_jsonable_python(value)

@@ -15,6 +15,10 @@ class ClusterCalls(Calls):
     def undrain(self, name: str) -> Worker:
         return self._call("POST", path_of("worker", name, "undrain"), Worker)
 
+    def remove_worker(self, name: str) -> None:
+        """Forget a worker that is offline."""
+        self._delete(path_of("worker", name))
+
     def models(self) -> list[ModelInfo]:
         return list(self._pages("/v1/models", Page[ModelInfo], "name"))
 

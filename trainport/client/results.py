@@ -1,42 +1,142 @@
 """The calls that use what a job has produced."""
 
 import os
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
+from typing import Any, TypeVar, Unpack
 
-from trainport.client.base import Calls, job_path
+import httpx
+
+from trainport.client.base import Calls, StrPath, job_path, with_body
+from trainport.client.forms import Form, OnProgress, Reading, given
 from trainport.connection import persist
+from trainport.data_resources import Prediction
 from trainport.errors import TrainportError
 from trainport.files import atomic, sha256_of
 from trainport.refusal import suggest
 from trainport.resources import Artifact, Page
+
+ONNX = "model.onnx"
+# The service has limits of its own for reading rows and for a worker's answer, and says which
+# has passed. This one is only for a service that has gone silent.
+WORK_SECONDS = 3 * 3600
+
+Inputs = StrPath | Iterable[Any]
+Result = TypeVar("Result")
 
 
 class ResultCalls(Calls):
     def artifacts(self, job_id: str) -> list[Artifact]:
         return list(self._pages(job_path(job_id, "artifacts"), Page[Artifact], "name"))
 
-    def download(
-        self, job_id: str, name: str = "model.safetensors", *, to: str | os.PathLike[str] = "."
-    ) -> Path:
+    def download(self, job_id: str, name: str = "model.safetensors", *, to: StrPath = ".") -> Path:
         """Save an artifact as the file `to`, or in it if that is a folder, and return its path.
 
         The file appears only once it is whole and has the hash that the service recorded.
+        The first request for `model.onnx` waits while a worker makes it.
         """
-        hashes = {artifact.name: artifact.sha256 for artifact in self.artifacts(job_id)}
-        if name not in hashes:
-            advice = suggest(name, hashes) if hashes else "It has produced none yet."
+        hashes = self._hashes(job_id)
+        if name not in hashes and name != ONNX:
+            advice = suggest(name, [*hashes, ONNX]) if hashes else "It has produced none yet."
             raise TrainportError("not_found", f"{job_id} has no artifact {name!r}. {advice}")
         path = Path(to) / Path(name).name if Path(to).is_dir() else Path(to)
-        path.parent.mkdir(parents=True, exist_ok=True)
 
         def attempt() -> None:
-            source = job_path(job_id, "artifacts", name)
-            with self._connection.open("GET", source) as reply, atomic(path) as partial:
-                with partial.open("wb") as file:
-                    file.writelines(reply.iter_bytes())
-                if sha256_of(partial) != hashes[name]:
-                    detail = f"{name} arrived damaged, or was replaced meanwhile. Try again."
-                    raise TrainportError("hash_mismatch", detail)
+            source, held = job_path(job_id, "artifacts", name), WORK_SECONDS * (name == ONNX)
+            with self._connection.open("GET", source, held_seconds=held) as reply:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                with atomic(path) as partial:
+                    _save(reply, partial)
+                    if sha256_of(partial) != (hashes.get(name) or self._hashes(job_id).get(name)):
+                        detail = f"{name} arrived damaged, or was replaced meanwhile. Try again."
+                        raise TrainportError("hash_mismatch", detail)
 
         persist(attempt, self._retry_seconds)
         return path
+
+    def predict(
+        self,
+        job_id: str,
+        inputs: Inputs,
+        *,
+        keep: Sequence[str] | str = (),
+        on_progress: OnProgress | None = None,
+        **reading: Unpack[Reading],
+    ) -> list[Prediction]:
+        """A prediction for each of some rows, or of the rows or images in a file or folder.
+
+        A string is a path. The columns in `keep` become fields of each prediction.
+        """
+        request = _request(inputs, {"keep": keep, **reading}, on_progress)
+        page = self._predict(job_id, request, httpx.Response.read)
+        return self._connection.parse(Page[Prediction], page).data
+
+    def predict_to_csv(
+        self,
+        job_id: str,
+        inputs: Inputs,
+        to: StrPath,
+        *,
+        keep: Sequence[str] | str = (),
+        on_progress: OnProgress | None = None,
+        **reading: Unpack[Reading],
+    ) -> Path:
+        """The same as the CSV file `to`, which is never held in memory and appears only whole."""
+        path = Path(to)
+        if path.is_dir():
+            raise TrainportError("invalid_path", f"{path} is a folder. Name a file for the CSV.")
+        if isinstance(inputs, str | os.PathLike) and Path(inputs).resolve() == path.resolve():
+            raise TrainportError("invalid_path", f"{path} holds the inputs. Name another file.")
+        request = _request(inputs, {"keep": keep, "format": "csv", **reading}, on_progress)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(path) as partial:
+            partial.touch()  # A folder that cannot be written to is found before the work.
+            self._predict(job_id, request, lambda reply: _save(reply, partial))
+        return path
+
+    def _hashes(self, job_id: str) -> dict[str, str]:
+        return {artifact.name: artifact.sha256 for artifact in self.artifacts(job_id)}
+
+    def _predict(
+        self,
+        job_id: str,
+        request: Callable[[], dict[str, Any]],
+        take: Callable[[httpx.Response], Result],
+    ) -> Result:
+        def attempt() -> Result:
+            path = job_path(job_id, "predict")
+            with self._connection.open(
+                "POST", path, held_seconds=WORK_SECONDS, **request()
+            ) as reply:
+                return take(reply)
+
+        return persist(attempt, self._retry_seconds)
+
+
+def _request(
+    inputs: Inputs, options: dict[str, Any], on_progress: OnProgress | None
+) -> Callable[[], dict[str, Any]]:
+    """Makes the request afresh for each try."""
+    if isinstance(inputs, str | os.PathLike):
+        return Form(inputs, options, on_progress).request
+    body = with_body({"inputs": _rows(inputs), **given(options)})
+    return lambda: body
+
+
+def _rows(inputs: Iterable[Any]) -> list[Any]:
+    # A dict or a data frame would be taken, unnoticed, for the list of its columns' names.
+    if hasattr(inputs, "keys") or hasattr(inputs, "columns") or isinstance(inputs, bytes):
+        raise TypeError(
+            'Give a list of rows, such as [row] or frame.to_dict("records"), or a path.'
+        )
+    return [_with_gaps(row) if isinstance(row, dict) else row for row in inputs]
+
+
+def _with_gaps(row: dict[str, Any]) -> dict[str, Any]:
+    """Data frames mark a gap with NaN, which JSON does not have."""
+    return {k: None if isinstance(v, float) and v != v else v for k, v in row.items()}
+
+
+def _save(reply: httpx.Response, path: Path) -> None:
+    with path.open("wb") as file:
+        file.writelines(reply.iter_bytes())

@@ -1,0 +1,126 @@
+"""The command that uses a job's model."""
+
+import json
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from trainport.cli import transfer
+from trainport.cli.connected import connected
+from trainport.cli.options import JobId, Json, flag
+from trainport.cli.output import Failure, err, harmless, out, print_json, print_table, say
+from trainport.client import Client
+from trainport.data_resources import Prediction
+
+ROWS_SHOWN = 100
+CELL_CHARACTERS = 60
+
+
+@connected
+def predict(
+    client: Client,
+    job_id: JobId,
+    path: Annotated[
+        str,
+        typer.Argument(
+            metavar="PATH",
+            help="A table, an image, a folder or zip of them, an .npz, or - for standard input.",
+        ),
+    ],
+    keep: Annotated[
+        list[str] | None, flag("--keep", metavar="A,B", help="Columns to copy into the result.")
+    ] = None,
+    output: Annotated[
+        str | None,
+        # Not TRAINPORT_OUTPUT, which is the folder for `download`.
+        typer.Option("--output", "-o", metavar="FILE", help="Save as CSV; - for standard output."),
+    ] = None,
+    header: transfer.Header = None,
+    columns: transfer.Columns = None,
+    types: transfer.Types = None,
+    missing: transfer.Missing = None,
+    delimiter: transfer.Delimiter = None,
+    encoding: transfer.Encoding = None,
+    decimal: transfer.Decimal = None,
+    date_order: transfer.DateOrder = None,
+    skip_rows: transfer.SkipRows = None,
+    sheet: transfer.Sheet = None,
+    as_json: Json = False,
+) -> None:
+    """Predict for each row or image with a job's model."""
+    reading, kept = transfer.reading_options(locals()), ",".join(keep or ())
+    if output is not None and (output.lower().endswith(".json") or (as_json and output == "-")):
+        raise Failure("--output writes CSV. For JSON, give --json and redirect standard output.")
+    with (
+        transfer.restating_refusals(path),
+        transfer.on_disk(path) as source,
+        tempfile.TemporaryDirectory() as scratch,
+    ):
+        with transfer.sending("Preparing", "Predicting") as show:
+            if output is None:
+                rows = client.predict(job_id, source, keep=kept, on_progress=show, **reading)
+            else:
+                to = Path(scratch) / "result.csv" if _is_stream(output) else Path(output)
+                client.predict_to_csv(job_id, source, to, keep=kept, on_progress=show, **reading)
+        if output is None:
+            print_json([r.model_dump(exclude_unset=True) for r in rows]) if as_json else _print(
+                rows
+            )
+        elif _is_stream(output):
+            _pour(to, output)
+        else:
+            print_json({"path": output}) if as_json else say(out, output)
+
+
+def _is_stream(output: str) -> bool:
+    """A device or a pipe is written to, where a file would be replaced."""
+    path = Path(output)
+    return output in ("-", "/dev/stdout") or path.is_char_device() or path.is_fifo()
+
+
+def _pour(saved: Path, output: str) -> None:
+    if output not in ("-", "/dev/stdout"):
+        with saved.open("rb") as source, Path(output).open("wb") as sink:
+            shutil.copyfileobj(source, sink)
+        return
+    is_terminal = sys.stdout.isatty()
+    with saved.open(encoding="utf-8", newline=None if is_terminal else "") as lines:
+        sys.stdout.writelines(map(harmless, lines) if is_terminal else lines)
+
+
+def _print(rows: list[Prediction]) -> None:
+    cells = [_cells(row) for row in rows[:ROWS_SHOWN]]
+    headers = list(dict.fromkeys(name for row in cells for name in row))
+    table = ([row.get(name, "") for name in headers] for row in cells)
+    print_table(headers, table, wrap=[name for name in headers if name != "prediction"])
+    if len(rows) > ROWS_SHOWN:
+        say(
+            err,
+            f"These are the first {ROWS_SHOWN} of {len(rows):,}. --output or --json gives all.",
+            "dim",
+        )
+
+
+def _cells(row: Prediction) -> dict[str, str]:
+    cells = {name: _short(value) for name, value in (row.model_extra or {}).items()}
+    value = row.prediction
+    if isinstance(value, float):
+        cells["prediction"] = f"{value:.0f}" if abs(value) >= 1e5 else f"{value:.6g}"
+    else:
+        cells["prediction"] = _short(value)
+    if probability := (row.probabilities or {}).get(str(value)):
+        cells["probability" + " " * ("probability" in cells)] = f"{probability:.3f}"
+    return cells
+
+
+def _short(value: object) -> str:
+    if isinstance(value, list | dict):
+        rounded = json.loads(json.dumps(value), parse_float=lambda n: float(f"{float(n):.4g}"))
+        value = json.dumps(rounded, ensure_ascii=False)
+    text = "" if value is None else str(value)
+    half = CELL_CHARACTERS // 2
+    return text if len(text) <= CELL_CHARACTERS else f"{text[:half]}…{text[-half:]}"

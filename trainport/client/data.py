@@ -1,0 +1,158 @@
+"""The calls for users' own datasets, files and code."""
+
+import tempfile
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Unpack
+
+from trainport.client.base import HELD_SECONDS, Calls, StrPath, path_of, with_body
+from trainport.client.forms import BLOCK_BYTES, Form, OnProgress, Reading, given
+from trainport.connection import Interruption, Model, persist
+from trainport.data_resources import Dataset, File
+from trainport.errors import ServiceUnreachable, TrainportError
+from trainport.files import sha256_of
+from trainport.resources import FieldError, Page
+
+DATASETS_PAGE_SIZE = 100
+# Once a file has arrived, the service syncs and hashes it before it answers.
+STORED_BYTES_PER_SECOND = 10**7
+LISTING_SECONDS = 300
+
+
+class DataCalls(Calls):
+    def upload_dataset(
+        self,
+        path: StrPath,
+        *,
+        name: str | None = None,
+        on_progress: OnProgress | None = None,
+        **reading: Unpack[Reading],
+    ) -> Dataset:
+        """Send a file or a folder, and return the dataset once it is ready.
+
+        Of a folder, hidden files are left out and links are followed.
+        """
+        form = Form(path, {"name": name, **reading}, on_progress)
+        return self._once_read(self._send("dataset", Dataset, form, wait=0))
+
+    def register_dataset(
+        self, path: StrPath, *, name: str | None = None, **reading: Unpack[Reading]
+    ) -> Dataset:
+        """The same for a `path` under the service's `--data-root`, which is not sent."""
+        body = with_body(given({"path": str(path), "name": name, **reading}))
+        self._check_access("dataset")
+        try:
+            dataset = self._connection.read(
+                "POST",
+                "/v1/datasets",
+                Dataset,
+                params={"wait": 0},
+                held_seconds=LISTING_SECONDS,
+                **body,
+            )
+        except Interruption as interruption:
+            raise _unknown_outcome("dataset") from interruption.error
+        return self._once_read(dataset)
+
+    def dataset(self, dataset_id: str) -> Dataset:
+        return self._call("GET", path_of("dataset", dataset_id), Dataset)
+
+    def datasets(self) -> Iterator[Dataset]:
+        """The datasets, newest first, fetched as they are consumed."""
+        return self._pages("/v1/datasets", Page[Dataset], "id", limit=DATASETS_PAGE_SIZE)
+
+    def delete_dataset(self, dataset_id: str) -> None:
+        self._delete(path_of("dataset", dataset_id))
+
+    def upload_file(
+        self, path: StrPath, *, name: str | None = None, on_progress: OnProgress | None = None
+    ) -> File:
+        """Send a file that jobs use as it is, such as weights to start from."""
+        if Path(path).expanduser().is_dir():
+            raise TrainportError("invalid_path", f"{path} is a folder. Name one file in it.")
+        return self._send("file", File, Form(path, {"name": name}, on_progress))
+
+    def file(self, file_id: str) -> File:
+        return self._call("GET", path_of("file", file_id), File)
+
+    def files(self) -> Iterator[File]:
+        """The files, newest first, fetched as they are consumed."""
+        return self._pages("/v1/files", Page[File], "id")
+
+    def delete_file(self, file_id: str) -> None:
+        self._delete(path_of("file", file_id))
+
+    def with_bundle(
+        self, spec: Mapping[str, Any], folder: StrPath, *, on_progress: OnProgress | None = None
+    ) -> dict[str, Any]:
+        """A copy of `spec` in which each custom part or script that lacks code has `folder`'s.
+
+        The folder is packed without what git ignores, and sent unless you have sent it before.
+        """
+        from trainport.client import bundles  # Here, as few calls need its imports.
+
+        parts, source = bundles.parts_without_code(spec), Path(folder).expanduser()
+        with tempfile.TemporaryDirectory() as scratch:
+            packed = Path(scratch) / "bundle.zip"
+            bundles.pack(source, packed)
+            same = self._pages("/v1/files", Page[File], "id", sha256=sha256_of(packed), limit=1)
+            name = "".join(filter(str.isprintable, source.resolve().name[:100])) + ".zip"
+            file = next(same, None) or self.upload_file(packed, name=name, on_progress=on_progress)
+        return {**spec, **{key: part | {"bundle": file.id} for key, part in parts.items()}}
+
+    def _send(self, kind: str, model: type[Model], form: Form, **params: Any) -> Model:
+        """Repeated only while the service cannot have had the whole form, so it makes just one."""
+
+        def attempt() -> Model:
+            held = form.size / STORED_BYTES_PER_SECOND
+            try:
+                return self._connection.read(
+                    "POST",
+                    f"/v1/{kind}s",
+                    model,
+                    params=params,
+                    held_seconds=held,
+                    **form.request(),
+                )
+            except Interruption as interruption:
+                if form.was_sent:
+                    raise _unknown_outcome(kind) from interruption.error
+                raise
+
+        if form.size > BLOCK_BYTES:
+            self._check_access(kind)
+        return persist(attempt, self._retry_seconds)
+
+    def _check_access(self, kind: str) -> None:
+        """Wait out an absence, and learn of a wrong key, before something long or unrepeatable."""
+        self._call("GET", f"/v1/{kind}s", Page[Any], params={"limit": 1})
+
+    def _once_read(self, dataset: Dataset) -> Dataset:
+        path = path_of("dataset", dataset.id)
+
+        def poll() -> Dataset:
+            held = HELD_SECONDS
+            return self._connection.read(
+                "GET", path, Dataset, params={"wait": held}, held_seconds=held
+            )
+
+        while dataset.status == "processing":
+            dataset = persist(poll, self._reconnect_seconds)
+        if error := dataset.error:
+            with suppress(TrainportError):  # As with a refusal that comes at once, nothing is kept.
+                self._delete(path)
+            if error.code != "invalid_data":
+                raise TrainportError(error.code, error.message)
+            field = "path" if dataset.path and error.field == "file" else error.field
+            fault = FieldError(field=field, message=error.message)
+            raise TrainportError("invalid_request", f"{field}: {error.message}", [fault], 422)
+        return dataset
+
+
+def _unknown_outcome(kind: str) -> ServiceUnreachable:
+    return ServiceUnreachable(
+        "outcome_unknown",
+        f"The service's reply was lost, so it may have the {kind} or not. "
+        f"Look in `trainport {kind}s` before you send it again.",
+    )
