@@ -4,7 +4,9 @@ from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
 from service import openapi, problems
-from service.access.local import LocalOnly
+from service.access.gate import Gate
+from service.access.keyring import Keyring
+from service.access.rules import DOCS_ASSETS
 from service.routes import (
     artifacts,
     cluster,
@@ -20,7 +22,6 @@ from service.routes import (
 )
 from service.routes.common import refusals
 from service.runtime import Runtime
-from trainport.settings import ServiceSettings
 from trainport.version import __version__
 
 _ROUTES = (
@@ -38,20 +39,22 @@ _ROUTES = (
 )
 
 
-def create_app(runtime: Runtime, settings: ServiceSettings) -> FastAPI:
+def create_app(runtime: Runtime, keyring: Keyring) -> FastAPI:
     app = FastAPIOffline(
         title="Trainport",
         version=__version__,
         description=openapi.INTRODUCTION,
         openapi_tags=openapi.TAGS,
         redoc_url=None,
+        static_url=DOCS_ASSETS,
         swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
         generate_unique_id_function=lambda route: route.name,
         responses=refusals({"4XX": "The request was refused. `detail` says what to do."}),
         lifespan=lambda _: runtime.running(),
     )
-    app.state.runtime, app.state.settings = runtime, settings
-    app.add_middleware(LocalOnly)
+    app.state.runtime = runtime
+    runtime.keep_running(keyring.keep_fresh)
+    app.add_middleware(Gate, runtime, keyring, app.routes)
     problems.install(app)
     openapi.complete_schemas(app)
     for routes in _ROUTES:

@@ -5,6 +5,7 @@ from typing import Any
 from fastapi import FastAPI
 from fastapi.openapi.models import Example
 
+from service.access.rules import audience_of
 from trainport.resources import Problem
 from trainport.spec import ResolvedLoss, ResolvedOptimizer, ResolvedParallel, ResolvedSpec
 
@@ -25,6 +26,9 @@ for new rows.
 
 A job is `queued`, then `running`, and ends as `succeeded`, `failed` or `cancelled`; it can be
 `paused` on the way. While it is queued, `status_reason` says what it waits for.
+
+**Keys**: once the service has any, press Authorize, or send `Authorization: Bearer KEY`. Without a
+valid key the answer is 401. Users read everything and change only what is theirs; else it is 403.
 
 **Lists** are `{"data": [...], "has_more": false}`. For the next page, pass the last item's id
 (or epoch, or name) as `after`. **Times** are RFC 3339, in UTC. A loss that is not finite is `null`.
@@ -98,6 +102,7 @@ def complete_schemas(app: FastAPI) -> None:
         if "Problem" not in schemas:
             _add_problem(schemas)
             _inherit_descriptions(schemas)
+            _add_security(document)
         return document
 
     app.openapi = openapi  # type: ignore[method-assign]
@@ -109,6 +114,17 @@ def _add_problem(schemas: dict[str, Any]) -> None:
         mode="serialization", ref_template="#/components/schemas/{model}"
     )
     schemas |= problem.pop("$defs") | {"Problem": problem}
+
+
+def _add_security(document: dict[str, Any]) -> None:
+    """Gives /docs its Authorize button. The routes declare nothing, since the gate checks."""
+    description = "A key from `trainport keys create`. A service that has no keys needs none."
+    scheme = {"type": "http", "scheme": "bearer", "description": description}
+    document["components"]["securitySchemes"] = {"key": scheme}
+    for path, methods in document["paths"].items():
+        for method, operation in methods.items():
+            if audience_of(method.upper(), path) != "anyone":
+                operation["security"] = [{"key": []}]
 
 
 def _inherit_descriptions(schemas: dict[str, Any]) -> None:

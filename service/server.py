@@ -3,17 +3,20 @@
 import errno
 import gc
 import logging
+import os
 import socket
 from types import FrameType
 
 import uvicorn
 from pydantic import ValidationError
 
+from service.access.keyring import Keyring
 from service.access.local import is_loopback
 from service.app import create_app
 from service.database import open_database
 from service.errors import CannotStart
 from service.runtime import Runtime
+from trainport.keys import OWN_WORKER_VARIABLE
 from trainport.settings import ServiceSettings
 
 logger = logging.getLogger(__name__)
@@ -34,16 +37,17 @@ def read_settings() -> ServiceSettings:
 
 
 def serve(settings: ServiceSettings) -> None:
-    with _listen(settings.host, settings.port) as listener, open_database(settings) as database:
-        _Server(Runtime(database, settings), settings, listener).run([listener])
+    with open_database(settings) as database:
+        runtime = Runtime(database, settings)
+        keyring = Keyring(runtime, os.environ.get(OWN_WORKER_VARIABLE))
+        with _listen(settings.host, settings.port, is_open=keyring.is_open) as listener:
+            _Server(runtime, keyring, listener).run([listener])
 
 
 class _Server(uvicorn.Server):
-    def __init__(
-        self, runtime: Runtime, settings: ServiceSettings, listener: socket.socket
-    ) -> None:
+    def __init__(self, runtime: Runtime, keyring: Keyring, listener: socket.socket) -> None:
         config = uvicorn.Config(
-            create_app(runtime, settings),
+            create_app(runtime, keyring),
             loop="uvloop",  # It sets TCP_NODELAY on every socket that it accepts.
             http="httptools",
             ws="none",
@@ -74,15 +78,16 @@ class _Server(uvicorn.Server):
         self.should_exit = True
 
 
-def _listen(host: str, port: int) -> socket.socket:
-    if not is_loopback(host):
+def _listen(host: str, port: int, *, is_open: bool) -> socket.socket:
+    if is_open and not is_loopback(host):
         raise CannotStart(
-            f"It is open to every caller, so it listens only on loopback, not on {host!r}. "
-            "Leave out --host, and reach it from other machines through an SSH tunnel."
+            f"It has no keys, so it is open to every caller and listens only on loopback, not on "
+            f"{host!r}. First make one, with the same --data-dir or --database-url: `trainport "
+            "keys create NAME --role admin`."
         )
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     # A name for loopback is not looked up, since a resolver could answer with any address.
-    address = "127.0.0.1" if "localhost" in host.lower() else host
+    address = "127.0.0.1" if is_loopback(host) and "localhost" in host.lower() else host
     try:
         return socket.create_server((address, port), family=family)  # Sets SO_REUSEADDR.
     except OSError as error:
@@ -91,3 +96,5 @@ def _listen(host: str, port: int) -> socket.socket:
         else:
             message = f"{error.strerror}. Give another --host or --port."
         raise CannotStart(message) from None
+    except TypeError:  # How `bind` refuses a name that it cannot encode.
+        raise CannotStart(f"{host!r} is not a host name. Give another --host.") from None

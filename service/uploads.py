@@ -109,8 +109,14 @@ def file(session: Session, file_id: str) -> File:
     return File.model_validate(_file_row(session, file_id), from_attributes=True)
 
 
-def files(session: Session, after: str | None, limit: int) -> list[File]:
-    rows = session.exec(_newest_first(select(UserFileRow), UserFileRow, after, limit))
+def files(
+    session: Session, after: str | None, limit: int, copies_of: tuple[str, str] | None = None
+) -> list[File]:
+    """`copies_of` is an owner and a SHA-256."""
+    query = select(UserFileRow)
+    if copies_of:
+        query = query.where(UserFileRow.owner == copies_of[0], UserFileRow.sha256 == copies_of[1])
+    rows = session.exec(_newest_first(query, UserFileRow, after, limit))
     return [File.model_validate(row, from_attributes=True) for row in rows]
 
 

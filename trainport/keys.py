@@ -36,3 +36,19 @@ class Key(Grant):
     id: str
     created_at: datetime
     revoked_at: datetime | None
+
+
+class KeyOrder(BaseModel):
+    """What `trainport keys` asks of `service.keys`."""
+
+    action: Literal["create", "list", "revoke"]
+    grant: Grant | None = None
+    sha256: str | None = None
+    key_id: str | None = None
+    owner: str | None = None
+
+
+class KeyReport(BaseModel):
+    keys: list[Key]
+    """Those that were created, listed or revoked."""
+    quotas: dict[str, int]

@@ -1,5 +1,6 @@
 """The settings of the service and the worker. Each is a flag and a `TRAINPORT_*` variable."""
 
+import re
 import socket
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,14 @@ from trainport.spec import DeviceCount, Name
 DEFAULT_URL = "http://127.0.0.1:8000"
 
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+
+def _fit_for_a_header(key: SecretStr) -> SecretStr:
+    """An HTTP library would refuse anything else, and quote it."""
+    text = key.get_secret_value().strip()
+    if not re.fullmatch("[!-~]{1,200}", text):
+        raise ValueError("give the one word that `trainport keys create` printed")
+    return SecretStr(text)
 
 
 class _Settings(BaseSettings):
@@ -36,7 +45,7 @@ class ServiceSettings(_Settings):
 
 class WorkerSettings(_Settings):
     url: Annotated[str, Field(pattern=r"^https?://\S+$")] = DEFAULT_URL
-    api_key: SecretStr | None = None
+    api_key: Annotated[SecretStr, AfterValidator(_fit_for_a_header)] | None = None
     advertise_host: Name | None = None
     """The address at which other workers' ranks reach this one."""
     name: Name = Field(default_factory=socket.gethostname)

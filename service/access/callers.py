@@ -5,14 +5,15 @@ from typing import Annotated
 from fastapi import Depends, Request
 from sqlmodel import Session, select
 
-from service.access.identity import LOCAL, Identity
+from service.access.identity import Identity
 from service.errors import no_such_job
 from service.routes.common import JobId, Service
 from service.tables import JobRow
 
 
 async def _caller(request: Request) -> Identity:
-    return LOCAL
+    identity: Identity = request.scope["caller"]  # The gate has put it there.
+    return identity
 
 
 Caller = Annotated[Identity, Depends(_caller)]

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import Depends, Request
+from fastapi import Depends
 from sqlmodel import Session
 
 from service import queue
@@ -20,10 +20,10 @@ _START_SERVICE = "start the service and a worker with --allow-code"
 
 
 class Permit:
-    def __init__(self, service: Runtime, caller: Identity, service_allows: bool) -> None:
+    def __init__(self, service: Runtime, caller: Identity) -> None:
         self._service = service
         self._caller = caller
-        self._service_allows = service_allows
+        self._service_allows = service.settings.allow_code
 
     def check_submit(self, spec: JobSpec) -> None:
         """New code needs the leave of both the service and the caller's key."""
@@ -55,8 +55,8 @@ def _refusal(mends: list[str]) -> Rejection:
     )
 
 
-async def _permit(service: Service, caller: Caller, request: Request) -> Permit:
-    return Permit(service, caller, request.app.state.settings.allow_code)
+async def _permit(service: Service, caller: Caller) -> Permit:
+    return Permit(service, caller)
 
 
 CodePermit = Annotated[Permit, Depends(_permit)]

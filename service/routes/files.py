@@ -54,6 +54,11 @@ async def create_file(
 @router.get("")
 async def list_files(
     service: Service,
+    caller: Caller,
+    sha256: Annotated[
+        str | None,
+        Query(pattern="^[0-9a-f]{64}$", description="Only your own files with this content."),
+    ] = None,
     after: Annotated[
         str | None,
         Query(pattern="^file_[0-9a-f]{20}$", description="Only those older than this file."),
@@ -61,7 +66,8 @@ async def list_files(
     limit: Limit = 100,
 ) -> Page[File]:
     """The files, newest first."""
-    return views.page(await service.read(uploads.files, after, limit + 1), limit)
+    copies_of = (caller.owner, sha256) if sha256 else None
+    return views.page(await service.read(uploads.files, after, limit + 1, copies_of), limit)
 
 
 @router.get("/{file_id}", responses=_NO_SUCH_FILE)

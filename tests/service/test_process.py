@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.cluster import TINY_JOB, Program
 from tests.support.fake_worker import epoch
+from trainport.protocol import SyncReply
 
 
 def refusal(folder, **settings):
@@ -37,7 +38,10 @@ def test_a_taken_port_is_refused(tmp_path):
 
 @pytest.mark.parametrize(
     ("settings", "advice"),
-    [({"host": "0.0.0.0"}, "only on loopback"), ({"lease_seconds": "soon"}, "--lease-seconds")],
+    [
+        ({"host": "0.0.0.0"}, "trainport keys create"),
+        ({"lease_seconds": "soon"}, "--lease-seconds"),
+    ],
 )
 def test_bad_settings_are_refused_in_one_line(tmp_path, settings, advice):
     assert advice in refusal(tmp_path, **settings)
@@ -57,7 +61,7 @@ def test_after_sigkill_nothing_acknowledged_is_lost_and_leases_begin_anew(own_se
     time.sleep(2)  # The lease's whole term passes.
 
     service.start_service()
-    assert worker.sync().model_dump() == {"run": [], "stop": [], "kill": []}
+    assert worker.sync() == SyncReply()
     assert service.job(waiting["id"]) == waiting
     assert service.files() == [stored]
     assert worker.call_reports(assignment, [epoch(1), epoch(2)], first=0).status_code == 204

@@ -6,13 +6,18 @@ import signal
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
 import psutil
+from sqlmodel import Session
 
+from service import keys as key_records
+from service.database import visit_database
 from tests.support.workers import WORKER_ENV, write_fashion_mnist
+from trainport.keys import Grant, digest, new_secret
+from trainport.settings import ServiceSettings
 
 TINY_JOB = {
     "model": "linear",
@@ -98,17 +103,22 @@ class Program:
 
 
 class Cluster:
-    """A service on a free port, to which workers can be added."""
+    """A service on a free port, to which workers can be added.
 
-    def __init__(self, folder, env=None, prefix=(), **settings):
+    With `keys=True` it is closed: `http` calls with `admin_key`, and each worker gets a key.
+    """
+
+    def __init__(self, folder, env=None, prefix=(), keys=False, **settings):
         self.folder = Path(folder)
         self.workers = []
         self.data_dir = self.folder / "service"
         settings = {"data_dir": self.data_dir, "port": 0} | settings
+        self._settings = settings
+        self.admin_key = self.new_key("admin", "admin", allow_code=True) if keys else None
         self.service = Program("service", self.folder / "service.log", settings, env, prefix)
         listening = self.service.wait_for_output(r"listening on (http://\S+:(\d+))")
         self.url, settings["port"] = listening.groups()
-        self.http = httpx.Client(base_url=self.url, timeout=90, trust_env=False)
+        self.http = self.client(self.admin_key)
 
     def __enter__(self):
         return self
@@ -117,6 +127,31 @@ class Cluster:
         self.http.close()
         for program in (*self.workers, self.service):
             program.stop()
+
+    def client(self, key):
+        headers = {"Authorization": f"Bearer {key}"} if key else None
+        return httpx.Client(base_url=self.url, headers=headers, timeout=90, trust_env=False)
+
+    def new_key(self, owner, role="user", **rights):
+        """What `trainport keys create` does, without the two seconds that it takes to start."""
+        secret = new_secret()
+        with self._session() as session:
+            key_records.create(session, Grant(owner=owner, role=role, **rights), digest(secret))
+        return secret
+
+    def revoke(self, key):
+        with self._session() as session:
+            assert key_records.revoke(session, sha256=digest(key))
+
+    @contextmanager
+    def _session(self):
+        place = {name: self._settings.get(name) for name in ("data_dir", "database_url")}
+        with (
+            visit_database(ServiceSettings(**place)) as database,
+            Session(database.writer) as session,
+            session.begin(),
+        ):
+            yield session
 
     def start_service(self):
         """Start the service again, on the same port and data."""
@@ -132,6 +167,8 @@ class Cluster:
         }
         hubs = {"HF_HUB_CACHE": self.folder / name / "hub", "TORCH_HOME": self.folder / name}
         env = WORKER_ENV | hubs | (env or {})
+        if self.admin_key and "api_key" not in settings:
+            defaults["api_key"] = self.new_key("workers", "worker")
         if "gpus" not in settings:
             defaults["cpu_devices"] = 3
         worker = Program("worker", self.folder / f"{name}.log", defaults | settings, env, prefix)

@@ -11,6 +11,8 @@ from pydantic_settings import BaseSettings
 from trainport.cli.options import Url, flag, variable_for
 from trainport.cli.output import Failure
 from trainport.cli.supervisor import command_line, run_together
+from trainport.concealment import conceal
+from trainport.keys import OWN_WORKER_VARIABLE, digest, new_secret
 from trainport.settings import DEFAULT_URL, ServiceSettings, WorkerSettings
 
 # In place of pydantic's messages, which would quote a regular expression.
@@ -18,10 +20,13 @@ _FORMATS = {
     "gpus": "Give indices with commas between, such as 0,1",
     "url": "Write it as http://HOST:PORT",
     "name": "Give 1 to 200 printable characters",
+    "api_key": "Give the one word that `trainport keys create` printed",
     "advertise_host": "Give a host name or an address",
     "cache_limit": "Give a size such as 20GB",
 }
 _SECRETS = ("api_key", "database_url", "url")  # A URL may hold a password.
+_KEY = variable_for("api_key")
+_DATABASE = (variable_for("database_url"), "PGPASSWORD")
 
 
 def _setting(name: str, metavar: str, help: str, default: str | bool = False) -> Any:
@@ -93,9 +98,14 @@ def up(
     exit_when_idle: ExitWhenIdle = None,
 ) -> None:
     """Run the service and one worker. Ctrl-C checkpoints the jobs and ends both."""
+    # The worker has a credential from the start, so that the first key does not shut it out.
+    credential = new_secret()
     # The worker's address is known only once the service listens; until then any will do.
-    flags = context.params | {"url": DEFAULT_URL, "api_key": None}
-    service, worker = _environment(ServiceSettings, flags), _environment(WorkerSettings, flags)
+    flags = context.params | {"url": DEFAULT_URL, "api_key": credential}
+    service, worker = environment(ServiceSettings, flags), environment(WorkerSettings, flags)
+    service = _without(service, _KEY) | {OWN_WORKER_VARIABLE: digest(credential)}
+    worker = _without(worker, *_DATABASE)
+    conceal(_KEY, *_DATABASE)
     raise typer.Exit(run_together(service, worker, worker_may_leave=exit_when_idle is not None))
 
 
@@ -111,7 +121,7 @@ def serve(
     allow_webhooks_to: AllowWebhooksTo = None,
 ) -> None:
     """Run the service alone: the API and the queue."""
-    _become("service", _environment(ServiceSettings, context.params))
+    become("service", _without(environment(ServiceSettings, context.params), _KEY))
 
 
 def worker(
@@ -130,26 +140,30 @@ def worker(
     exit_when_idle: ExitWhenIdle = None,
 ) -> None:
     """Run a worker alone: it trains a service's jobs on this machine's devices."""
-    _become("worker", _environment(WorkerSettings, context.params))
+    become("worker", environment(WorkerSettings, context.params))
 
 
-def _become(program: str, environment: dict[str, str]) -> NoReturn:
+def become(program: str, variables: dict[str, str]) -> NoReturn:
     command = command_line(program)
-    os.execve(command[0], command, environment)
+    os.execve(command[0], command, variables)
 
 
-def _environment(settings: type[BaseSettings], flags: dict[str, Any]) -> dict[str, str]:
+def environment(settings: type[BaseSettings], flags: dict[str, Any]) -> dict[str, str]:
     """This process's environment, with the flags that belong to `settings` as its variables."""
-    given = {name: flags[name] for name in settings.model_fields if flags[name] is not None}
+    given = {name: flags[name] for name in settings.model_fields if flags.get(name) is not None}
     try:
         settings(**given)
     except ValidationError as error:
         faults = (_describe(str(e["loc"][0]), e["input"], e["msg"]) for e in error.errors())
         raise Failure("\n".join(faults)) from error
-    environment = os.environ | {variable_for(name): str(value) for name, value in given.items()}
-    if "PYTHONPATH" in environment:
-        environment["PYTHONPATH"] = _without_current_folder(environment["PYTHONPATH"])
-    return environment
+    variables = os.environ | {variable_for(name): str(value) for name, value in given.items()}
+    if "PYTHONPATH" in variables:
+        variables["PYTHONPATH"] = _without_current_folder(variables["PYTHONPATH"])
+    return variables
+
+
+def _without(variables: dict[str, str], *names: str) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if name not in names}
 
 
 def _describe(name: str, value: object, message: str) -> str:

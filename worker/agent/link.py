@@ -19,6 +19,10 @@ log = logging.getLogger(__name__)
 _CHUNK_BYTES = 2**20
 _JSON = {"Content-Type": "application/json"}
 _FILE_TIMEOUT = httpx.Timeout(120, connect=5)
+_HOW_TO_GIVE_A_KEY = (
+    "Run `trainport keys create NAME --role worker` on the service's machine, and give this worker "
+    "the key as --api-key or TRAINPORT_API_KEY."
+)
 Result = TypeVar("Result")
 
 
@@ -38,6 +42,14 @@ class ServiceFull(Refused):
     pass
 
 
+class KeyRefused(Exception):
+    """The service will not have this worker. No other call can succeed, so the worker ends."""
+
+
+class _BadKey(Unavailable):
+    """Other calls only wait: `sync` meets the same answer, and ends them all at once."""
+
+
 def pauses() -> Iterator[float]:
     """Seconds between retries. They stay short, so that a restarted service hears in time."""
     yield from (0.05, 0.1, 0.25)
@@ -46,10 +58,13 @@ def pauses() -> Iterator[float]:
 
 
 class Link:
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, api_key: str | None = None) -> None:
+        self._has_key = api_key is not None
         self.url = httpx.URL(url).copy_with(userinfo=b"")
         self._http = httpx.AsyncClient(
-            base_url=url,
+            # A password in the URL would take the key's place.
+            base_url=self.url if api_key else url,
+            headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
             timeout=httpx.Timeout(15, connect=5),
             limits=httpx.Limits(max_connections=None),
             trust_env=not _is_loopback(self.url.host),
@@ -59,14 +74,17 @@ class Link:
         await self._http.aclose()
 
     async def sync(self, request: SyncRequest) -> SyncReply:
-        reply = await _checked(
-            self._http.post(
-                "/v1/workers/sync",
-                content=request.model_dump_json(),
-                headers=_JSON,
-                timeout=httpx.Timeout(request.wait_seconds + 5, connect=5),
-            )
+        call = self._http.post(
+            "/v1/workers/sync",
+            content=request.model_dump_json(),
+            headers=_JSON,
+            timeout=httpx.Timeout(request.wait_seconds + 5, connect=5),
         )
+        try:
+            reply = await _checked(call)
+        except _BadKey as error:
+            fault = f"refused the key. {error}" if self._has_key else "needs a key."
+            raise KeyRefused(f"The service at {self.url} {fault} {_HOW_TO_GIVE_A_KEY}") from None
         try:
             return SyncReply.model_validate_json(reply.content)
         except ValueError as error:
@@ -137,8 +155,11 @@ async def _checked(call: Awaitable[httpx.Response]) -> httpx.Response:
     # Anything but a problem document comes from a proxy, and says nothing about the assignment.
     if not reply.headers.get("content-type", "").startswith("application/problem+json"):
         raise Unavailable(f"HTTP {status}")
-    detail = reply.json()["detail"]
-    if status in (httpx.codes.NOT_FOUND, httpx.codes.CONFLICT):
+    problem = reply.json()
+    detail, code = problem["detail"], problem.get("code")
+    if status == httpx.codes.UNAUTHORIZED or code == "wrong_role":
+        raise _BadKey(detail.partition(". ")[0] + ".")  # The rest is advice for users.
+    if status in (httpx.codes.NOT_FOUND, httpx.codes.CONFLICT) or code == "not_assigned":
         raise Revoked(detail)
     if status == httpx.codes.INSUFFICIENT_STORAGE:
         raise ServiceFull(detail)

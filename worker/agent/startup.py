@@ -17,6 +17,7 @@ import httpx
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
+from trainport.concealment import conceal
 from trainport.files import atomic
 from trainport.protocol import WorkerOffer
 from trainport.refusal import Refusal
@@ -24,7 +25,7 @@ from trainport.settings import WorkerSettings
 from trainport.version import __version__
 from worker.agent.devices import Machine, discover
 from worker.agent.launcher import ForkServerFailed, Launcher
-from worker.agent.link import Link
+from worker.agent.link import KeyRefused, Link
 from worker.agent.site import Site
 from worker.agent.sync import Agent
 from worker.cache import Cache
@@ -43,6 +44,7 @@ def main() -> int:
         if sys.platform != "linux":
             raise Refusal(sys.platform, "Workers need Linux. Run this one in a container or WSL.")
         settings = WorkerSettings()
+        conceal("TRAINPORT_API_KEY")
         machine = discover(settings)
         with _own_folder(settings) as folder, suppress(asyncio.CancelledError):
             asyncio.run(_run(settings, machine, folder))
@@ -53,7 +55,7 @@ def main() -> int:
         log.error("--url: %s.", error)
     except OSError as error:
         log.error("%s. Choose a --data-dir and a --datasets-dir that can be written to.", error)
-    except (Refusal, ForkServerFailed) as error:
+    except (Refusal, ForkServerFailed, KeyRefused) as error:
         log.error("%s", error)
     else:
         return 0
@@ -98,7 +100,8 @@ async def _run(settings: WorkerSettings, machine: Machine, folder: Path) -> None
     cache_dir = settings.data_dir / "cache"
     datasets_dir = settings.datasets_dir or settings.data_dir / "torchvision"
     async with AsyncExitStack() as cleanup:
-        link, launcher = Link(settings.url), Launcher(cache_dir)
+        key = settings.api_key.get_secret_value() if settings.api_key else None
+        link, launcher = Link(settings.url, key), Launcher(cache_dir)
         cleanup.push_async_callback(link.close)
         cleanup.push_async_callback(launcher.close)
         await launcher.warm()
@@ -120,7 +123,14 @@ async def _run(settings: WorkerSettings, machine: Machine, folder: Path) -> None
         cache = Cache(folder=cache_dir / "files", limit_bytes=settings.cache_limit)
         cache.make_room()
         site = Site(
-            machine, link, launcher, folder / "scratch", datasets_dir, settings.data_root, cache
+            machine,
+            link,
+            launcher,
+            folder / "scratch",
+            datasets_dir,
+            settings.data_root,
+            cache,
+            advertise_host=settings.advertise_host,
         )
         agent = Agent(offer, site, settings.exit_when_idle)
         await agent.run()

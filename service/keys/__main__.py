@@ -1,0 +1,45 @@
+"""`python -m service.keys`, the database's end of `trainport keys`.
+
+It reads a `KeyOrder` on standard input and prints a `KeyReport`.
+"""
+
+import sys
+
+from sqlmodel import Session
+
+from service import keys
+from service.database import visit_database
+from service.errors import CannotStart
+from service.quotas import quotas
+from trainport.keys import KeyOrder, KeyReport
+from trainport.settings import ServiceSettings
+
+
+def main() -> int:
+    order = KeyOrder.model_validate_json(sys.stdin.buffer.read())
+    try:
+        with visit_database(ServiceSettings()) as database:
+            with Session(database.writer) as session, session.begin():
+                report = _carry_out(session, order)
+            print(report.model_dump_json())
+    except CannotStart as refusal:
+        print(refusal, file=sys.stderr)
+        return 2
+    return 0
+
+
+def _carry_out(session: Session, order: KeyOrder) -> KeyReport:
+    if order.action == "create":
+        assert order.grant
+        assert order.sha256
+        found = [keys.create(session, order.grant, order.sha256)]
+    elif order.action == "revoke":
+        found = keys.revoke(session, key_id=order.key_id, sha256=order.sha256, owner=order.owner)
+    else:
+        found = keys.every(session)
+    session.flush()
+    return KeyReport(keys=found, quotas=quotas(session.connection()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
