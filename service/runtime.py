@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from contextvars import copy_context
 from functools import partial
 from typing import Concatenate
@@ -22,12 +22,14 @@ from service.leases import Clock
 from service.line import Line
 from service.signals import Signals, Topic
 from service.store import Arguments, Result, Store
+from service.webhooks.guard import Guard
 from trainport.settings import ServiceSettings
 
 logger = logging.getLogger(__name__)
 
 MAX_TICK_SECONDS = 0.25
 MAX_RESTART_SECONDS = 30
+DATABASE_CHECK_SECONDS = 0.5
 
 
 class Runtime:
@@ -35,6 +37,7 @@ class Runtime:
 
     def __init__(self, database: Database, settings: ServiceSettings) -> None:
         self.settings = settings
+        self.webhook_guard = Guard(settings.allow_webhooks_to)
         self.signals = Signals()
         self.store = Store(database, settings.data_dir, settings.lease_seconds, Clock(), self._wake)
         self.data_root = settings.data_root
@@ -46,7 +49,9 @@ class Runtime:
         self.exports: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._writer = ThreadPoolExecutor(1, "write")
         self._readers = ThreadPoolExecutor(READERS, "read")
-        self._chores: list[Callable[[Runtime], Awaitable[None]]] = []
+        self._chores: list[Callable[[Runtime], Awaitable[None]]] = [Runtime._remove_held]
+        if database.backend.is_remote:
+            self.keep_running(Runtime._watch_database)
 
     def keep_running(self, chore: Callable[["Runtime"], Awaitable[None]]) -> None:
         """Run `chore` from the app's start to its end. If it fails, log that and start it again."""
@@ -125,6 +130,17 @@ class Runtime:
                 name = getattr(chore, "__qualname__", chore)
                 logger.exception("%s failed; starting it again in %d s", name, pause)
             await asyncio.sleep(pause)
+
+    async def _watch_database(self) -> None:
+        while True:
+            await asyncio.sleep(DATABASE_CHECK_SECONDS)
+            with suppress(DatabaseAway):
+                await self._loop.run_in_executor(self._writer, self.store.check_database)
+
+    async def _remove_held(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            await asyncio.to_thread(self.store.storage.remove_held)
 
     async def _keep_time(self, healthy: bool) -> None:
         tick = min(MAX_TICK_SECONDS, self.store.leases.seconds / 10)

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Literal
 
@@ -11,6 +11,9 @@ Topic = tuple[Literal["status", "events", "logs", "worker", "all"], str]
 
 ERRANDS: Topic = ("all", "errands")
 WORKERS: Topic = ("all", "workers")
+WEBHOOKS: Topic = ("all", "webhooks")
+EVERYTHING: Topic = ("all", "")
+"""Wakes every waiter."""
 
 
 class Watch:
@@ -54,12 +57,12 @@ class Signals:
                 if not self._watches[topic]:
                     del self._watches[topic]
 
-    def wake(self, topics: Iterable[Topic]) -> None:
-        for topic in topics:
+    def wake(self, topics: Collection[Topic]) -> None:
+        for topic in self._watches if EVERYTHING in topics else topics:
             for watch in self._watches.get(topic, ()):
                 watch.woken.set()
 
     def close(self) -> None:
         """Send every waiter home, now and from now on."""
         self.closed = True
-        self.wake(self._watches)
+        self.wake({EVERYTHING})

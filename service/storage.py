@@ -3,14 +3,17 @@
 import asyncio
 import hashlib
 import logging
+import re
 import secrets
 import shutil
+from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Collection, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+from service import backup_hold
 from service.errors import Rejection
 from trainport.files import partial_path, publish
 
@@ -26,12 +29,23 @@ class Upload:
     size_bytes: int
 
 
+def folder_of(data_dir: Path, installation: str) -> Path:
+    # A folder for each database, lest the sweep take the files of another one.
+    return data_dir / "files" / installation
+
+
+def is_file_id(name: str) -> bool:
+    return re.fullmatch("[0-9a-f]{32}", name) is not None
+
+
 class Storage:
     """Every upload gets a name of its own, so that removing one can never take another's file."""
 
-    def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._folder = folder
+    def __init__(self, data_dir: Path, installation: str) -> None:
+        self._data_dir = data_dir
+        self._folder = folder_of(data_dir, installation)
+        self._folder.mkdir(parents=True, exist_ok=True)
+        self._held: deque[str] = deque()
 
     async def receive(self, chunks: AsyncIterable[bytes], sha256: str) -> Upload:
         path = self._folder / secrets.token_hex(16)
@@ -97,16 +111,35 @@ class Storage:
             raise Rejection(404, "file_missing", detail) from None
 
     def remove(self, file_ids: Iterable[str]) -> None:
+        """Those that a running backup may need are put off until `remove_held`."""
+        file_ids = list(file_ids)
+        held_until = backup_hold.held_until(self._data_dir) if file_ids else None
         for file_id in file_ids:
+            path = self.path(file_id)
             try:
-                self.path(file_id).unlink(missing_ok=True)
+                if held_until is not None and path.stat().st_mtime <= held_until:
+                    self._held.append(file_id)
+                else:
+                    path.unlink()
+            except FileNotFoundError:
+                pass
             except OSError as error:
                 logger.warning("left a file for the next start to remove: %s", error)
 
-    def sweep(self, recorded: Collection[str]) -> None:
-        """Remove what a crash left behind. Only for when no upload is under way."""
+    def remove_held(self) -> None:
+        if self._held and backup_hold.held_until(self._data_dir) is None:
+            self.remove([self._held.popleft() for _ in range(len(self._held))])
+
+    def sweep(self, recorded: Collection[str]) -> set[str]:
+        """Remove what a crash left behind, and return what is missing. Not during an upload."""
+        found = set()
         for path in self._folder.iterdir():
             if path.is_dir():
                 shutil.rmtree(path, ignore_errors=True)
-            elif path.name not in recorded:
-                self.remove([path.name])
+            else:
+                found.add(path.name)
+        self.remove(found.difference(recorded))
+        return set(recorded) - found
+
+    def free_bytes(self) -> int:
+        return shutil.disk_usage(self._folder).free

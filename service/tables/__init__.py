@@ -1,6 +1,5 @@
 """What the database holds. A change here needs a migration; a test compares the two."""
 
-from service.tables import webhooks
 from service.tables.base import InstallationRow, Row
 from service.tables.cluster import AssignmentRow, AttemptRow, WorkerRow
 from service.tables.jobs import JobRow, TagRow
@@ -15,6 +14,7 @@ from service.tables.results import (
     LogRow,
 )
 from service.tables.uploads import DatasetRow, InputRow, UploadRow, UserFileRow
+from service.tables.webhooks import DeliveryRow, WebhookSecretRow
 
 __all__ = [
     "ArtifactRow",
@@ -22,6 +22,7 @@ __all__ = [
     "AttemptRow",
     "CheckpointRow",
     "DatasetRow",
+    "DeliveryRow",
     "EpochRow",
     "EventRow",
     "FileRow",
@@ -35,6 +36,6 @@ __all__ = [
     "TagRow",
     "UploadRow",
     "UserFileRow",
+    "WebhookSecretRow",
     "WorkerRow",
-    "webhooks",
 ]
