@@ -1,0 +1,59 @@
+"""Deletes the jobs that ended long ago, a few at a time."""
+
+import time
+from collections.abc import Sequence
+from datetime import datetime
+from typing import Any
+
+from sqlmodel import Session, col, func, select
+
+from service import queue
+from service.change import Change
+from service.tables import ArtifactRow, CheckpointRow, DeliveryRow, JobRow
+from trainport.operations import Pruned
+
+BATCH_JOBS = 50
+BATCH_SECONDS = 0.05
+"""Other writes wait for a batch, so it ends after the job during which this time runs out."""
+
+
+def survey(session: Session, before: datetime) -> Pruned:
+    jobs = _prunable(before)
+    count = session.exec(select(func.count()).select_from(jobs.subquery())).one()
+    return Pruned(jobs=count, size_bytes=_size(session, jobs))
+
+
+def next_batch(session: Session, before: datetime, after: str) -> Sequence[str]:
+    query = _prunable(before).where(col(JobRow.id) > after)
+    return session.exec(query.order_by(col(JobRow.id)).limit(BATCH_JOBS)).all()
+
+
+def delete(change: Change, before: datetime, job_ids: Sequence[str]) -> tuple[Pruned, str]:
+    """Delete the first few of these jobs. Also returns the id of the last one dealt with."""
+    session, deadline = change.session, time.monotonic() + BATCH_SECONDS
+    # One may have been resumed or deleted since it was found.
+    still = set(session.exec(_prunable(before).where(col(JobRow.id).in_(job_ids))))
+    jobs = size_bytes = 0
+    for job_id in job_ids:
+        if job_id in still:
+            jobs, size_bytes = jobs + 1, size_bytes + _size(session, [job_id])
+            queue.delete(change, job_id)
+            session.flush()
+        if time.monotonic() > deadline:
+            break
+    return Pruned(jobs=jobs, size_bytes=size_bytes), job_id
+
+
+def _prunable(before: datetime) -> Any:
+    owed = select(DeliveryRow.id).where(
+        DeliveryRow.job_id == JobRow.id, DeliveryRow.status == "pending"
+    )
+    return select(JobRow.id).where(col(JobRow.finished_at) <= before, ~owed.exists())
+
+
+def _size(session: Session, job_ids: Any) -> int:
+    sums = (
+        select(func.sum(table.size_bytes)).where(col(table.job_id).in_(job_ids))
+        for table in (ArtifactRow, CheckpointRow)
+    )
+    return sum(int(session.exec(query).one() or 0) for query in sums)
