@@ -62,6 +62,8 @@ class Service(Cluster):
             fake.call_sync(leaving=True, running=[])
             fake.http.close()
         self.fakes.clear()
+        for worker in self.get("/v1/workers")["data"]:
+            self.http.delete(f"/v1/workers/{worker['id']}")
         for job in self.get("/v1/jobs", limit=1000)["data"]:
             self.order("cancel", job["id"])
             self.call("DELETE", f"/v1/jobs/{job['id']}")
