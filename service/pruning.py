@@ -23,9 +23,9 @@ def survey(session: Session, before: datetime) -> Pruned:
     return Pruned(jobs=count, size_bytes=_size(session, jobs))
 
 
-def next_batch(session: Session, before: datetime, after: str) -> Sequence[str]:
+def next_batch(session: Session, before: datetime, after: str) -> list[str]:
     query = _prunable(before).where(col(JobRow.id) > after)
-    return session.exec(query.order_by(col(JobRow.id)).limit(BATCH_JOBS)).all()
+    return list(session.exec(query.order_by(col(JobRow.id)).limit(BATCH_JOBS)))
 
 
 def delete(change: Change, before: datetime, job_ids: Sequence[str]) -> tuple[Pruned, str]:

@@ -30,6 +30,9 @@ Result = TypeVar("Result")
 class Store:
     """Its methods block. Only `read` and `is_pass_due` may run beside another."""
 
+    outlook: Outlook
+    _queued_jobs: int
+
     def __init__(
         self,
         database: Database,

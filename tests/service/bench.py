@@ -1,4 +1,4 @@
-"""The real store on a real SQLite file, with no server around it and a clock that tests move."""
+"""The real store on a real database, with no server around it and a clock that tests move."""
 
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
@@ -17,6 +17,10 @@ from trainport.spec import JobSpec
 LEASE_SECONDS = 30
 
 
+def database_url_for(folder):
+    """None for SQLite. The fixture `on_postgres` replaces this."""
+
+
 class FakeClock:
     seconds = 0
     wall_offset = 0
@@ -32,12 +36,14 @@ class Bench(ExitStack):
     def __init__(self, folder, **settings):
         super().__init__()
         self.folder, self.clock = folder, FakeClock()
+        settings.setdefault("database_url", database_url_for(folder))
         self.database = self.enter_context(
             open_database(ServiceSettings(data_dir=folder, **settings))
         )
         # No test here cuts the power, and waiting for the disk is most of their time.
-        with self.database.writer.connect() as connection:
-            connection.connection.execute("PRAGMA synchronous = OFF")
+        if self.database.writer.name == "sqlite":
+            with self.database.writer.connect() as connection:
+                connection.connection.execute("PRAGMA synchronous = OFF")
         self.restart()
 
     def restart(self):

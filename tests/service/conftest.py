@@ -1,11 +1,14 @@
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 import pytest
 
+from tests.service import bench
 from tests.support.cluster import TINY_JOB, Cluster
 from tests.support.fake_worker import FakeWorker
+from tests.support.postgres import Postgres, find_programs
 
 
 class Service(Cluster):
@@ -13,6 +16,8 @@ class Service(Cluster):
 
     def __init__(self, folder, **settings):
         self.fakes = []
+        if "database_url" not in settings and (url := bench.database_url_for(folder)):
+            settings["database_url"] = url
         super().__init__(folder, **settings)
 
     def __exit__(self, *failure):
@@ -70,6 +75,31 @@ class Service(Cluster):
         for path in ("/v1/datasets", "/v1/files"):
             for upload in self.get(path)["data"]:
                 self.call("DELETE", f"{path}/{upload['id']}")
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    if find_programs() is None:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("PostgreSQL is not installed.")
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def on_postgres(postgres):
+    """Gives each `Bench` and `Service` that a module makes a PostgreSQL database."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(bench, "database_url_for", postgres.url_for)
+        yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _all_on_postgres_if_asked(request):
+    """`TEST_ON_POSTGRES=1 pytest tests/service` runs every test here on PostgreSQL."""
+    with pytest.MonkeyPatch.context() as patch:
+        if os.environ.get("TEST_ON_POSTGRES"):
+            patch.setattr(bench, "database_url_for", request.getfixturevalue("postgres").url_for)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,0 +1,66 @@
+"""The commands that keep a service's data safe and small."""
+
+import os
+import re
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+from pydantic import ByteSize
+
+from trainport.cli.connected import connected
+from trainport.cli.options import Json, flag
+from trainport.cli.output import Failure, out, print_json, say
+from trainport.cli.programs import DatabaseUrl, DataDir, environment
+from trainport.cli.supervisor import command_line
+from trainport.client import Client
+from trainport.settings import ServiceSettings
+
+_UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks"}
+
+
+def backup(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Copy the service's database and files, as of one moment. The service may be running."""
+    _become_upkeep("backup", folder, data_dir, database_url)
+
+
+def restore(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="The backup.")],
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Fill an empty data folder and an empty database, SQLite or PostgreSQL, from a backup."""
+    _become_upkeep("restore", folder, data_dir, database_url)
+
+
+@connected
+def prune(
+    client: Client,
+    older_than: Annotated[
+        str, flag("--older-than", metavar="AGE", help="Since the job's end: 90m, 12h, 30d or 8w.")
+    ],
+    dry_run: Annotated[bool, flag("--dry-run", help="Only count what would go.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Delete every owner's jobs that ended long ago, with their files. Only for admins."""
+    age = re.fullmatch(r"(\d{1,8}(?:\.\d+)?)([smhdw])", older_than)
+    if age is None:
+        raise Failure(f"--older-than cannot be {older_than!r}. Give an age such as 12h or 30d.")
+    pruned = client.prune(timedelta(**{_UNITS[age[2]]: float(age[1])}), dry_run=dry_run)
+    if as_json:
+        print_json({"jobs": pruned.jobs, "size_bytes": pruned.size_bytes, "dry_run": dry_run})
+        return
+    size = ByteSize(pruned.size_bytes).human_readable(decimal=True, separator=" ")
+    jobs = f"{pruned.jobs:,} job{'s' * (pruned.jobs != 1)}"
+    say(out, f"{'Would delete' if dry_run else 'Deleted'} {jobs}, with {size} of files.")
+
+
+def _become_upkeep(verb: str, folder: Path, data_dir: str | None, url: str | None) -> NoReturn:
+    variables = environment(ServiceSettings, {"data_dir": data_dir, "database_url": url})
+    command = [*command_line("service.upkeep"), verb, str(folder)]
+    os.execve(command[0], command, variables)
