@@ -2,10 +2,11 @@
 
 import io
 import os
+import pty
 import signal
 import subprocess
 import sys
-from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
+from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -45,6 +46,20 @@ def call(*arguments, env=None, expect=0, input="", cwd="."):
         cli.run(list(map(str, arguments)))
     assert ended.value.code == expect, stdout.getvalue() + stderr.getvalue()
     return subprocess.CompletedProcess(arguments, expect, stdout.getvalue(), stderr.getvalue())
+
+
+def in_terminal(*arguments):
+    """All that the command writes to a terminal."""
+    ours, theirs = pty.openpty()
+    command = [BIN / "trainport", *arguments]
+    environment = clean_environment() | {"TERM": "xterm", "COLUMNS": "200"}
+    written = b""
+    with subprocess.Popen(command, env=environment, stdout=theirs, stderr=theirs):
+        os.close(theirs)
+        with os.fdopen(ours, "rb", buffering=0) as screen, suppress(OSError):
+            while chunk := screen.read(4096):
+                written += chunk
+    return written.decode()
 
 
 @contextmanager

@@ -11,6 +11,10 @@ KEY = "tp_s3cret"
 COMMANDS = [
     ["jobs"],
     ["models"],
+    ["datasets"],
+    ["files"],
+    ["upload", "-"],
+    ["predict", "job_1", "-"],
     ["workers"],
     ["workers", "drain", "a"],
     ["workers", "undrain", "a"],

@@ -1,18 +1,14 @@
 import json
-import os
-import pty
 import re
 import signal
-import subprocess
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 
 import pytest
 
-from tests.cli.commands import BIN, call, run, started
+from tests.cli.commands import call, in_terminal, run, started
 from tests.client.stand_ins import serving, unused_port
-from tests.support.cluster import ENDLESS_JOB, TINY_JOB, clean_environment, wait_until
+from tests.support.cluster import ENDLESS_JOB, TINY_JOB, wait_until
 from trainport import Client, __version__
 
 
@@ -27,20 +23,6 @@ def endless(cluster):
 def table_rows(text):
     """The epoch and the loss of each row in a table of losses."""
     return [(int(e), float(loss)) for e, loss in re.findall(r"(?m)^ +(\d+) +(\S+) .*s\r?$", text)]
-
-
-def in_terminal(*arguments):
-    """All that the command writes to a terminal."""
-    ours, theirs = pty.openpty()
-    command = [BIN / "trainport", *arguments]
-    environment = clean_environment() | {"TERM": "xterm", "COLUMNS": "200"}
-    written = b""
-    with subprocess.Popen(command, env=environment, stdout=theirs, stderr=theirs):
-        os.close(theirs)
-        with os.fdopen(ours, "rb", buffering=0) as screen, suppress(OSError):
-            while chunk := screen.read(4096):
-                written += chunk
-    return written.decode()
 
 
 def test_the_version_is_the_packages():

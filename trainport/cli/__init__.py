@@ -27,7 +27,7 @@ COMMANDS = {
     ],
     "Data": ["data.upload", "data.datasets", "data.files"],
     "Results": ["results.logs", "predicting.predict", "results.download", "results.delete"],
-    "The cluster": ["cluster.models", "cluster.workers"],
+    "The cluster": ["cluster.models", "cluster.workers", "keys.keys_app"],
 }
 
 
@@ -35,9 +35,14 @@ def build_app(asked: str | None = None) -> typer.Typer:
     """With only the command that is `asked` for, if it exists, since imports slow every start."""
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
-    known = [(panel, *entry.split(".")) for panel in COMMANDS for entry in COMMANDS[panel]]
-    for panel, module, name in [entry for entry in known if entry[2] == asked] or known:
-        command = getattr(import_module(f"{__name__}.{module}"), name)
+    known = {
+        place.partition(".")[2].removesuffix("_app"): (panel, *place.split("."))
+        for panel, places in COMMANDS.items()
+        for place in places
+    }
+    for name in [asked] if asked and asked in known else known:
+        panel, module, attribute = known[name]
+        command = getattr(import_module(f"{__name__}.{module}"), attribute)
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, rich_help_panel=panel)
         else:

@@ -19,6 +19,7 @@ CLASSES_SHOWN = 20
 VALUES_SHOWN = 6
 
 _TARGET = re.compile(r"target|label|class|y|outcome|rating|sentiment", re.IGNORECASE)
+_TIME = re.compile(r"year|month|day|date|time(stamp)?", re.IGNORECASE)
 _USER = re.compile(r"(user|customer)[ _]?(id)?", re.IGNORECASE)
 _ITEM = re.compile(r"(item|movie|product|book|song)[ _]?(id)?", re.IGNORECASE)
 
@@ -84,7 +85,9 @@ def _likely_target(columns: list[DatasetColumn]) -> DatasetColumn:
         for column in columns
         if column.type in ("number", "category") and column.distinct > 1 and not column.identifier
     ]
-    return _named(usable, _TARGET) or (usable or columns)[-1]
+    usable = [column for column in usable if not _TIME.fullmatch(column.name)] or columns
+    # Unless its name gives it away, a target is at an edge of the table, and seldom has gaps.
+    return _named(usable, _TARGET) or min(usable[-1], usable[0], key=lambda c: c.missing > 0)
 
 
 def _named(columns: list[DatasetColumn], name: re.Pattern[str]) -> DatasetColumn | None:

@@ -71,6 +71,7 @@ def _read(file: Path, folder: Path) -> Iterator[_Rule]:
 def _compile(glob: str) -> re.Pattern[str] | None:
     """None for a malformed pattern, which to git matches nothing."""
     glob = "/" + glob.removeprefix("/") if "/" in glob else f"**/{glob}"
+    glob = re.sub(r"(?<![^/])\*{3,}(?![^/])", "**", glob).replace("[\\]", "[]")
     if glob.endswith("/**"):
         glob += "/*"
     for name, members in _CLASSES.items():
@@ -78,7 +79,8 @@ def _compile(glob: str) -> re.Pattern[str] | None:
     try:
         regex, _ = GitIgnoreSpecPattern.pattern_to_regex(glob + _END)
         with warnings.catch_warnings(action="ignore"):  # Of what `[[` may come to mean.
-            return re.compile(regex, re.DOTALL) if regex else None
+            # To pathspec, `[!a]` matches a slash too.
+            return re.compile(re.sub(r"(?=\[\^[^/])", "(?!/)", regex), re.DOTALL) if regex else None
     except (ValueError, re.error):
         return None
 
