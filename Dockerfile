@@ -11,12 +11,12 @@ ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 # The dependencies first, so that a change to the code does not fetch PyTorch again.
 WORKDIR /src
 COPY pyproject.toml ./
-RUN python -c "import tomllib; print(*tomllib.load(open('pyproject.toml', 'rb'))['project']['dependencies'], sep='\n')" > requirements.txt \
+RUN python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*project['dependencies'], *project['optional-dependencies']['postgres'], sep='\n')" > requirements.txt \
     && pip install -r requirements.txt
 COPY . .
 RUN pip install --no-deps .
 
-RUN useradd --create-home --uid 1000 trainport && install -d -o trainport -g trainport /data
+RUN useradd --create-home --uid 1000 trainport && install -d -o trainport -g trainport /data /keys
 USER 1000
 WORKDIR /home/trainport
 ENV TRAINPORT_DATA_DIR=/data

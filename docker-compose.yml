@@ -1,63 +1,72 @@
-# docker compose up --build                  the service and a worker on the CPU
-# docker compose --profile gpu up --build    also a worker on this machine's NVIDIA GPUs
+# docker compose up --build                        the service and a worker on the CPU
+# docker compose --profile gpu up --build          also a worker on this machine's NVIDIA GPUs
+# docker compose exec service cat /data/admin.key  the key that was made at the first start
 #
-# The service has no keys, so it listens only on 127.0.0.1. The containers share the host's network
-# to reach it there, and nothing is open to other machines.
+# docs/docker.md has the rest, and the settings of the `postgres` profile.
 
 x-container: &container
   build: .
-  network_mode: host
   restart: unless-stopped
   security_opt: ["no-new-privileges:true"]
   cap_drop: [ALL]
 
 x-environment: &environment
-  TRAINPORT_URL: http://127.0.0.1:${TRAINPORT_PORT:-8000}
+  TRAINPORT_URL: http://service:8000
   TRAINPORT_DATA_DIR: /data
+  TRAINPORT_ALLOW_CODE: "${TRAINPORT_ALLOW_CODE:-false}"
+  WORKER_KEY: /keys/worker.key
 
 x-worker: &worker
   <<: *container
-  command: [trainport, worker]
+  command: [sh, -ec, 'TRAINPORT_API_KEY=$$(cat "$$WORKER_KEY") exec trainport worker']
   # This also stops the workers first, while the service can still take their checkpoints.
   depends_on:
     service: {condition: service_healthy}
   stop_grace_period: 2m
   shm_size: 2gb # NCCL needs more than Docker's 64 MB.
-  healthcheck:
-    test:
-      - CMD
-      - python
-      - -c
-      - |
-        import os, sys, trainport
-        present = [w.name for w in trainport.Client().workers() if w.status != "offline"]
-        sys.exit(os.environ["TRAINPORT_NAME"] not in present)
-    interval: 15s
-    timeout: 10s
-    start_period: 2m
 
 services:
   service:
     <<: *container
-    command: [trainport, serve]
+    command:
+      - sh
+      - -ec
+      - |
+        if [ -n "$$PGPASSWORD" ] && [ -z "$$TRAINPORT_DATABASE_URL" ]; then
+          echo "Set TRAINPORT_DATABASE_URL=postgresql://trainport@postgres/trainport too." >&2
+          exit 2
+        fi
+        umask 077
+        admin_key="$$TRAINPORT_DATA_DIR/admin.key"
+        # PostgreSQL may still be starting.
+        until known=$$(trainport keys list --json); do sleep 2; done
+        # The files of another database's keys are of no use to this one.
+        if [ "$$known" = "[]" ]; then rm -f "$$admin_key" "$$WORKER_KEY"; fi
+        mkdir -p "$$TRAINPORT_DATA_DIR"
+        [ -s "$$admin_key" ] || trainport keys create admin --role admin --allow-code > "$$admin_key"
+        [ -s "$$WORKER_KEY" ] || trainport keys create compose --role worker > "$$WORKER_KEY"
+        exec trainport serve
     environment:
       <<: *environment
-      TRAINPORT_HOST: 127.0.0.1
-      TRAINPORT_PORT: ${TRAINPORT_PORT:-8000}
-    volumes: ["service-data:/data"]
+      TRAINPORT_HOST: 0.0.0.0
+      TRAINPORT_DATABASE_URL: "${TRAINPORT_DATABASE_URL:-}"
+      PGPASSWORD: "${POSTGRES_PASSWORD:-}"
+    ports: ["127.0.0.1:${TRAINPORT_PORT:-8000}:8000"]
+    networks: [default, database]
+    volumes: ["service-data:/data", "worker-key:/keys"]
     stop_grace_period: 30s
     healthcheck:
       test: [CMD, python, -c, "import trainport; trainport.Client().health()"]
       interval: 10s
       timeout: 10s
-      start_period: 1m
+      start_period: 2m
 
   worker:
     <<: *worker
     environment:
       <<: *environment
       TRAINPORT_NAME: cpu
-    volumes: ["worker-data:/data"]
+    volumes: ["worker-data:/data", "worker-key:/keys:ro"]
 
   gpu-worker:
     <<: *worker
@@ -65,14 +74,30 @@ services:
     environment:
       <<: *environment
       TRAINPORT_NAME: gpu
-    volumes: ["gpu-worker-data:/data"]
+    volumes: ["gpu-worker-data:/data", "worker-key:/keys:ro"]
     deploy:
       resources:
         reservations:
           devices:
             - {driver: nvidia, count: all, capabilities: [gpu]}
 
+  postgres:
+    image: postgres:17
+    profiles: [postgres]
+    restart: unless-stopped
+    security_opt: ["no-new-privileges:true"]
+    environment:
+      POSTGRES_USER: trainport
+      POSTGRES_PASSWORD: "${POSTGRES_PASSWORD:-}" # The image refuses to start without one.
+    networks: [database]
+    volumes: ["postgres-data:/var/lib/postgresql/data"]
+
+networks:
+  database: {internal: true} # Out of the reach of workers, and so of users' code.
+
 volumes:
   service-data:
+  worker-key:
   worker-data:
   gpu-worker-data:
+  postgres-data:

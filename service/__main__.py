@@ -1,6 +1,5 @@
 """`python -m service`, set up through `TRAINPORT_*` variables."""
 
-import logging
 import signal
 import sys
 
@@ -10,10 +9,10 @@ def main() -> int:
         signal.signal(number, lambda *_: sys.exit(0))
     # Imported late, so that a signal during this slow second also ends the service quietly.
     from service.errors import CannotStart
+    from service.request_log import configure_logging
     from service.server import read_settings, serve
 
-    logging.basicConfig(format="%(asctime)s service: %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
-    logging.getLogger("service").setLevel(logging.INFO)
+    configure_logging()
     try:
         serve(read_settings())
     except CannotStart as refusal:

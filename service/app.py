@@ -3,7 +3,7 @@
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from service import openapi, problems
+from service import openapi, operations, problems
 from service.access.gate import Gate
 from service.access.keyring import Keyring
 from service.access.rules import DOCS_ASSETS
@@ -59,4 +59,5 @@ def create_app(runtime: Runtime, keyring: Keyring) -> FastAPI:
     openapi.complete_schemas(app)
     for routes in _ROUTES:
         app.include_router(routes.router)
+    operations.install(app, runtime)
     return app

@@ -60,7 +60,7 @@ class Gate:
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
-        audience, parameters = self._match(scope["method"], scope["path"])
+        audience, parameters = self._match(scope)
         if audience == "anyone":
             if self._keyring.is_open:
                 refuse_foreign(headers)
@@ -77,12 +77,14 @@ class Gate:
                     await self._require_holder(caller, parameters)
             await self._app(scope, receive, send)
 
-    def _match(self, method: str, path: str) -> tuple[Audience, dict[str, str]]:
+    def _match(self, scope: Scope) -> tuple[Audience, dict[str, str]]:
         """Of the route that the router will choose. Only users learn that there is none."""
+        method, path = scope["method"], scope["path"]
         for route in self._routes:
             if (not route.methods or method in route.methods) and (
                 match := route.pattern.match(path)
             ):
+                scope["template"] = route.template  # For the log, should the router not run.
                 return audience_of(method, route.template), match.groupdict()
         return "users", {}
 

@@ -22,6 +22,7 @@ _USERS_MAY = {
     "DELETE /v1/datasets/{dataset_id}",
     "POST /v1/files",
     "DELETE /v1/files/{file_id}",
+    "POST /v1/webhook-secret/rotate",
 }
 
 

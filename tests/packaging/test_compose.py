@@ -6,36 +6,75 @@ import shutil
 import subprocess
 import tomllib
 from contextlib import ExitStack
+from pathlib import Path
 
+import httpx
 import pytest
 import yaml
 
-from tests.cli.commands import BIN, ROOT, started
+from tests.cli.commands import BIN, ROOT
 from tests.client.stand_ins import unused_port
-from tests.support.cluster import TINY_JOB, clean_environment
+from tests.support.cluster import TINY_JOB, Program, clean_environment
 from trainport import Client
 
 COMPOSE = ROOT / "docker-compose.yml"
 
 
-def containers(port):
-    text = re.sub(r"\$\{TRAINPORT_PORT:-\d+\}", str(port), COMPOSE.read_text())
+def containers(**variables):
+    """The file's services, with its `${NAME:-default}` and `$$` replaced as Compose does."""
+
+    def replace(match):
+        return variables.get(match[1], match[2]) if match[1] else "$"
+
+    text = re.sub(r"\$\$|\$\{(\w+):-(.*?)\}", replace, COMPOSE.read_text())
     return yaml.safe_load(text)["services"]
+
+
+class Container(Program):
+    def __init__(self, command, log, environment):
+        self._command = command
+        super().__init__("container", log, {}, environment)
+
+    def command(self):
+        return self._command
 
 
 @pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")
 def test_compose_accepts_the_file():
-    command = ["docker-compose", "-f", COMPOSE, "--profile", "gpu", "config"]
+    command = [
+        "docker-compose",
+        "-f",
+        COMPOSE,
+        "--profile",
+        "gpu",
+        "--profile",
+        "postgres",
+        "config",
+    ]
     services = yaml.safe_load(subprocess.check_output(command))["services"]
-    assert services.keys() == {"service", "worker", "gpu-worker"}
+    assert services.keys() == {"service", "worker", "gpu-worker", "postgres"}
 
 
-def test_nothing_is_open_beyond_the_hosts_loopback():
-    services = containers(8000)
-    assert services["service"]["environment"]["TRAINPORT_HOST"] == "127.0.0.1"
-    for container in services.values():
-        assert container["network_mode"] == "host"
-        assert "ports" not in container
+def test_only_the_service_is_published_and_only_on_the_hosts_loopback():
+    services = containers()
+    assert {name: c["ports"] for name, c in services.items() if "ports" in c} == {
+        "service": ["127.0.0.1:8000:8000"]
+    }
+    assert not any("network_mode" in container for container in services.values())
+    assert [name for name, c in services.items() if "database" in c.get("networks", [])] == [
+        "service",
+        "postgres",
+    ]
+
+
+def test_no_secret_has_a_default():
+    secrets = [
+        value
+        for container in containers().values()
+        for name, value in container["environment"].items()
+        if re.search("PASSWORD|API_KEY|DATABASE_URL|AUTH_METHOD", name)
+    ]
+    assert set(secrets) == {""}
 
 
 def test_the_image_is_built_from_all_that_the_wheel_needs():
@@ -45,39 +84,62 @@ def test_the_image_is_built_from_all_that_the_wheel_needs():
     assert {f"!{name}" for name in needed} <= set((ROOT / ".dockerignore").read_text().split())
 
 
-def test_the_containers_commands_become_healthy_train_a_job_and_stop(tmp_path):
-    services = containers(unused_port())
+def test_the_containers_commands_make_keys_once_train_a_job_and_stop(tmp_path):
+    services, port = containers(), unused_port()
+    url = f"http://127.0.0.1:{port}"
+    (tmp_path / "keys").mkdir()
 
     def environment(name):
-        """The container's own, with a scratch folder in place of its volume."""
+        """The container's own, with scratch folders as volumes and loopback as the network."""
         variables = {key: str(value) for key, value in services[name]["environment"].items()}
-        assert services[name]["volumes"] == [f"{name}-data:{variables['TRAINPORT_DATA_DIR']}"]
+        mounted = [volume.split(":")[1] for volume in services[name]["volumes"]]
+        assert mounted == [
+            variables["TRAINPORT_DATA_DIR"],
+            str(Path(variables["WORKER_KEY"]).parent),
+        ]
         return variables | {
             "TRAINPORT_DATA_DIR": str(tmp_path / name),
+            "WORKER_KEY": str(tmp_path / "keys" / "worker.key"),
+            "TRAINPORT_URL": url,
+            "TRAINPORT_PORT": str(port),
             "CUDA_VISIBLE_DEVICES": "",
             "PATH": f"{BIN}{os.pathsep}{os.environ['PATH']}",
         }
 
-    def is_healthy(name):
-        _, *command = services[name]["healthcheck"]["test"]
-        variables = clean_environment() | environment(name)
+    def start(name, ready):
+        command, log = services[name]["command"], tmp_path / f"{name}.log"
+        container = Container(command, log, environment(name))
+        stack.callback(container.kill)
+        container.wait_for_output(ready)
+        return container
+
+    def is_healthy():
+        _, *command = services["service"]["healthcheck"]["test"]
+        variables = clean_environment() | environment("service")
         return subprocess.run(command, env=variables, capture_output=True).returncode == 0
 
     with ExitStack() as stack:
-        processes = []
-        for name, ready in {"service": "listening on", "worker": "is online"}.items():
-            assert not is_healthy(name)
-            program, *arguments = services[name]["command"]
-            assert program == "trainport"
-            starting = started(*arguments, log=tmp_path / f"{name}.log", env=environment(name))
-            processes.append(stack.enter_context(starting))
-            processes[-1].says(ready)
-            assert is_healthy(name)
-
-        with Client(environment("worker")["TRAINPORT_URL"]) as client:
+        service = start("service", "listening on http://0.0.0.0")
+        assert is_healthy()
+        worker = start("worker", "is online")
+        key_file = tmp_path / "service" / "admin.key"
+        assert key_file.stat().st_mode & 0o077 == 0
+        key = key_file.read_text().strip()
+        assert httpx.get(f"{url}/v1/jobs", trust_env=False).status_code == 401
+        with Client(url, api_key=key) as client:
             job = client.submit(TINY_JOB | {"parallel": "ddp"})
             assert client.wait(job.id).status == "succeeded"
+        assert (worker.stop(), service.stop()) == (0, 0)
+        assert "tpk_" not in service.output() + worker.output()
+        assert not is_healthy()
 
-        for process in reversed(processes):
-            process.terminate()
-            assert process.wait() == 0
+        start("service", "listening on")
+        assert key_file.read_text().strip() == key
+
+
+def test_a_postgres_password_without_a_database_url_does_not_fall_back_on_sqlite():
+    service = containers(POSTGRES_PASSWORD="chosen")["service"]
+    variables = {key: str(value) for key, value in service["environment"].items()}
+    result = subprocess.run(service["command"], env=variables, capture_output=True, text=True)
+    assert result.returncode == 2
+    assert "TRAINPORT_DATABASE_URL" in result.stderr

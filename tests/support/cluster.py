@@ -61,12 +61,15 @@ class Program:
         self.env = env or {}
         self.start()
 
+    def command(self):
+        return [*self.prefix, sys.executable, "-P", "-m", self.module]
+
     def start(self):
         variables = {f"TRAINPORT_{key.upper()}": str(value) for key, value in self.settings.items()}
         with self.log.open("ab") as output:
             self._log_start = output.tell()
             self.process = subprocess.Popen(
-                [*self.prefix, sys.executable, "-P", "-m", self.module],
+                self.command(),
                 env=clean_environment() | variables | self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=output,

@@ -1,0 +1,100 @@
+"""Every route of the application, called by every kind of caller.
+
+The routes come from the application, and one that is not named here must be closed: to all but
+users and admins if it reads, and to all but admins if it does not.
+"""
+
+import json
+import re
+
+from fastapi.routing import iter_route_contexts
+
+from service.access.keyring import Keyring
+from service.app import create_app
+from service.database import open_database
+from service.runtime import Runtime
+from tests.service.samples import ARRAY_CARD, TABLE
+from tests.support.cluster import TINY_JOB
+from trainport.keys import new_secret
+from trainport.settings import ServiceSettings
+
+STRANGERS = {"none", "bad", "revoked"}
+USERS = {"user", "other user", "admin"}
+WORKERS = {"worker", "other worker"}
+
+PUBLIC = r"GET /(|healthz|docs|docs/oauth2-redirect|openapi\.json|static-offline-docs/.*)"
+ADMITTED = {
+    PUBLIC: STRANGERS | USERS | WORKERS,
+    r"POST /v1/workers/sync": WORKERS,
+    r"\w+ /v1/workers/(assignments|errands)/.*": {"worker"},
+    r"POST /v1/(jobs|datasets|files|webhook-secret/rotate|jobs/\{job_id\}/predict)": USERS,
+    r"POST /v1/jobs/\{job_id\}/(cancel|pause|resume)": {"user", "admin"},
+    r"DELETE /v1/(jobs|datasets|files)/\{\w+\}": {"user", "admin"},
+    r"GET .*": USERS,
+    r".*": {"admin"},
+}
+
+
+def routes(folder):
+    settings = ServiceSettings(data_dir=folder, database_url=None)
+    with open_database(settings) as database:
+        runtime = Runtime(database, settings)
+        app = create_app(runtime, Keyring(runtime, None))
+    found = {
+        (method, route.path + ("" if route.methods else "/{mounted}"))
+        for route in iter_route_contexts(app.routes)
+        for method in set(route.methods or ["GET"]) - {"HEAD"}
+    }
+    return sorted(found, key=lambda route: (route[0] == "DELETE", route))
+
+
+def test_each_route_admits_exactly_those_whom_it_should(team, tmp_path, meanwhile):
+    worker = team.fake("holder", extras=["onnx"])
+    user, revoked = team.member("alice"), team.new_key("alice", "admin")
+    team.revoke(revoked)
+
+    ended = user.post("/v1/jobs", json=TINY_JOB).json()["id"]
+    assignment = worker.take()
+    worker.put_artifact(assignment, "model.safetensors")
+    worker.put_artifact(assignment, "model.json", json.dumps(ARRAY_CARD).encode())
+    worker.exit(assignment)
+    export = meanwhile(user.get, f"/v1/jobs/{ended}/artifacts/model.onnx")
+    errand = worker.take_errand()
+    team.submit(TINY_JOB)
+    upload = {"file": ("table.csv", TABLE)}
+    ids = {
+        "job_id": ended,
+        "errand_id": errand.id,
+        "assignment_id": worker.take().id,
+        "dataset_id": user.post("/v1/datasets", files=upload).json()["id"],
+        "file_id": user.post("/v1/files", files=upload).json()["id"],
+    }
+    # Those who may delete come last.
+    callers = {
+        "none": team.calling_with(None),
+        "bad": team.calling_with(new_secret()),
+        "revoked": team.calling_with(revoked),
+        "other worker": team.fake("other").http,
+        "worker": worker.http,
+        "other user": team.member("bob"),
+        "user": user,
+        "admin": team.http,
+    }
+    documented = team.get("/openapi.json")["paths"]
+
+    expected, seen = {}, {}
+    for method, template in routes(tmp_path):
+        route = f"{method} {template}"
+        admitted = next(who for pattern, who in ADMITTED.items() if re.fullmatch(pattern, route))
+        path = re.sub(r"\{(\w+).*?\}", lambda match: ids.get(match[1], "1"), template)
+        for kind, client in callers.items():
+            status = client.request(method, path).status_code
+            seen[route, kind] = status if status in (401, 403, 500) else "in"
+            expected[route, kind] = "in" if kind in admitted else 401 if kind in STRANGERS else 403
+        if operation := documented.get(template, {}).get(method.lower()):
+            assert ("security" in operation) == ("none" not in admitted), route
+    assert seen == expected
+    walked = {re.sub(r":\w+\}", "}", route) for route, _ in seen}
+    assert walked > {f"{verb.upper()} {path}" for path in documented for verb in documented[path]}
+    worker.fail(errand, "scripted")
+    export.result()

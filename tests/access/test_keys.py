@@ -1,0 +1,105 @@
+"""What a key allows, and what becomes of its calls when it is revoked."""
+
+import socket
+
+import httpx
+import pytest
+
+from tests.service.samples import TABLE
+from tests.support.cluster import TINY_JOB
+
+
+def test_a_401_has_a_challenge_and_says_how_to_get_a_key(team, refused):
+    revoked = team.new_key("carol")
+    team.revoke(revoked)
+    for header, code in {
+        "": "missing_key",
+        f"Basic {team.admin_key}": "missing_key",
+        f"Bearer {team.admin_key[:-1]}": "invalid_key",
+        b"Bearer tpk_\xff": "invalid_key",
+        f"Bearer {revoked}": "revoked_key",
+    }.items():
+        reply = team.http.get("/v1/nothing", headers={"Authorization": header})
+        assert "trainport keys create" in refused(reply, 401, code)["detail"]
+        assert reply.headers["www-authenticate"].startswith("Bearer ")
+        assert team.admin_key[:-1] not in reply.text
+    assert team.http.get(
+        "/v1/jobs", headers={"Authorization": f"bearer  {team.admin_key}"}
+    ).is_success
+
+
+@pytest.mark.parametrize("path", ["/v1/jobs", "/v1/datasets", "/v1/workers/sync"])
+def test_a_stranger_is_refused_before_any_of_the_body_is_asked_for(team, path):
+    url = httpx.URL(team.url)
+    with socket.create_connection((url.host, url.port), timeout=30) as link:
+        head = f"POST {path} HTTP/1.1\r\nHost: x\r\nContent-Length: 99\r\nExpect: 100-continue\r\n"
+        link.sendall(f"{head}\r\n".encode())
+        assert link.recv(4096).startswith(b"HTTP/1.1 401")
+
+
+def test_with_keys_any_host_and_origin_will_do_but_no_other_page_may_read(team):
+    headers = {"Host": "trainport.example", "Origin": "https://proxy.example"}
+    reply = team.call("GET", "/v1/jobs", headers=headers)
+    assert "access-control-allow-origin" not in reply.headers
+
+
+def test_keys_are_stored_only_as_hashes(team):
+    key = team.new_key("findable-owner")
+    stored = b"".join(path.read_bytes() for path in team.data_dir.glob("service.db*"))
+    assert b"findable-owner" in stored
+    assert key.removeprefix("tpk_").encode() not in stored
+
+
+def test_jobs_and_idempotency_keys_belong_to_the_owner_whichever_key_is_used(team, refused):
+    first, second, other = team.member("dana"), team.member("dana"), team.member("eli")
+    jobs = [
+        caller.post("/v1/jobs", json=TINY_JOB, headers={"Idempotency-Key": "same"}).json()
+        for caller in (first, second, other)
+    ]
+    assert [job["owner"] for job in jobs] == ["dana", "dana", "eli"]
+    assert jobs[0]["id"] == jobs[1]["id"] != jobs[2]["id"]
+    cancel = f"/v1/jobs/{jobs[0]['id']}/cancel"
+    assert "'dana'" in refused(other.post(cancel), 403, "not_owner")["detail"]
+    assert team.job(jobs[0]["id"])["status"] == "queued"
+    assert second.post(cancel).json()["status"] == "cancelled"
+    assert team.order("cancel", jobs[2]["id"])["status"] == "cancelled"
+    refused(other.post("/v1/jobs/job_0/cancel"), 404, "not_found")
+
+
+def test_a_search_by_content_finds_only_the_callers_own_files(team):
+    dana, eli = team.member("dana"), team.member("eli")
+    dana.post("/v1/files", files={"file": ("other", b"other")})
+    file = dana.post("/v1/files", files={"file": ("table", TABLE)}).json()
+    query = {"sha256": file["sha256"]}
+    assert dana.get("/v1/files", params=query).json()["data"] == [file]
+    assert eli.get("/v1/files", params=query).json()["data"] == []
+
+
+def test_revoking_a_key_ends_its_open_calls_and_no_others(team, refused, meanwhile):
+    leaving, staying = team.member("finn"), team.member("finn")
+    worker = team.fake()
+    job = f"/v1/jobs/{team.submit(TINY_JOB)}"
+    assignment = worker.take()
+    polls = [meanwhile(caller.get, job, params={"wait": 60}) for caller in (leaving, staying)]
+    held = meanwhile(worker.call_sync, wait_seconds=30)
+    with (
+        leaving.stream("GET", f"{job}/stream") as events,
+        leaving.stream("GET", f"{job}/logs", params={"follow": True}) as logs,
+    ):
+        team.revoke(leaving.key)
+        assert b"event: status" in events.read()
+        assert logs.read() == b""
+    refused(polls[0].result(), 401, "revoked_key")
+    assert not held.done()
+    worker.exit(assignment)
+    assert polls[1].result().json()["status"] == "succeeded"
+
+
+def test_another_key_cannot_adopt_a_workers_assignments(team, refused):
+    worker = team.fake()
+    team.submit(TINY_JOB)
+    assignment = worker.take()
+    twin = team.fake(online=False, boot=worker.offer["boot"])
+    refused(twin.call_sync(), 409, "name_taken")
+    refused(twin.call_reports(assignment, []), 403, "not_assigned")
+    worker.exit(assignment)
