@@ -107,7 +107,7 @@ class Connection:
             auth=_Bearer(api_key) if api_key else None,
             headers={"User-Agent": f"trainport/{__version__}"},
             # With a transport of our own, httpx leaves the environment's proxies aside.
-            transport=httpx.HTTPTransport() if _is_this_machine(base.host) else None,
+            transport=_direct_transport(base) if _is_this_machine(base.host) else None,
         )
 
     def close(self) -> None:
@@ -197,6 +197,11 @@ def _parse_url(url: str) -> httpx.URL:
     raise TrainportError(
         "invalid_url", f"{url!r} is not a service's address. Write it as http://HOST:PORT."
     )
+
+
+def _direct_transport(url: httpx.URL) -> httpx.HTTPTransport:
+    # Loading the certificates takes longer than most calls, and plain HTTP has no use for them.
+    return httpx.HTTPTransport(verify=url.scheme == "https")
 
 
 def _is_this_machine(host: str) -> bool:

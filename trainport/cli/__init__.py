@@ -28,6 +28,7 @@ COMMANDS = {
     "Data": ["data.upload", "data.datasets", "data.files"],
     "Results": ["results.logs", "predicting.predict", "results.download", "results.delete"],
     "The cluster": ["cluster.models", "cluster.workers", "keys.keys_app"],
+    "Upkeep": ["upkeep.backup", "upkeep.restore", "upkeep.prune"],
 }
 
 

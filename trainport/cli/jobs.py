@@ -45,10 +45,9 @@ def submit(
             values = client.with_bundle(values, bundle, on_progress=show)
     with document.locating_refusals():
         if dry_run:
-            checked = client.dry_run(values)
-            print_json(checked if as_json else checked.spec)
-            for warning in [] if as_json else checked.warnings:
-                say(err, f"warning: {warning.message}", "yellow")
+            with err.status("Checking"):
+                checked = client.dry_run(values)
+            print_json(checked) if as_json else views.print_dry_run(checked)
         else:
             _report_queued(client, client.submit(values), watch, as_json)
 

@@ -4,8 +4,8 @@ from datetime import UTC, datetime
 
 from rich.text import Text
 
-from trainport.cli.output import err, out, print_table, say
-from trainport.resources import Epoch, Job, JobError, Placement
+from trainport.cli.output import err, out, print_json, print_table, say
+from trainport.resources import DryRun, Epoch, Job, JobError, Placement
 
 STATUS_STYLES = {
     "queued": "yellow",
@@ -89,6 +89,17 @@ def print_job(job: Job) -> None:
         rows = [(str(e.epoch), number(e.loss), number(e.val_loss)) for e in job.losses]
         print_table(["epoch", "loss", "val_loss"], rows[-LOSSES_SHOWN:])
     print_traceback(job)
+
+
+def print_dry_run(checked: DryRun) -> None:
+    """Only the spec goes to standard output, so that it can be saved and submitted."""
+    print_json(checked.spec)
+    if check := checked.check:
+        counts = f"{check.parameters:,} parameters, {check.trainable_parameters:,} trainable"
+        given, made = (", ".join(map(str, s)) for s in (check.input_shapes, check.output_shapes))
+        say(err, f"Checked on one batch: {counts}; takes {given} and gives {made}.", "green")
+    for warning in checked.warnings:
+        say(err, f"warning: {warning.message}", "yellow")
 
 
 def print_traceback(job: Job) -> None:

@@ -16,6 +16,7 @@ from trainport.spec import JobSpec, ParallelSpec
 from trainport.streams import read_lines, read_messages
 
 JOBS_PAGE_SIZE = 100
+CHECK_SECONDS = 900
 
 _EVENT_TYPES = {kind.model_fields["type"].default for kind in get_args(get_args(Event)[0])}
 
@@ -53,8 +54,9 @@ class JobCalls(Calls):
         return self._call("POST", "/v1/jobs", Job, **request)
 
     def dry_run(self, spec: JobSpec | Mapping[str, Any]) -> DryRun:
-        """Check a spec and fill in its defaults, queuing nothing."""
-        return self._call("POST", "/v1/jobs", DryRun, params={"dry_run": True}, **with_body(spec))
+        """Check a spec and any code in it, and fill in its defaults, queuing nothing."""
+        request = with_body(spec) | {"params": {"dry_run": True}, "held_seconds": CHECK_SECONDS}
+        return self._call("POST", "/v1/jobs", DryRun, **request)
 
     def job(self, job_id: str) -> Job:
         return self._call("GET", job_path(job_id), Job)
