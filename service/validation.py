@@ -143,7 +143,7 @@ def _suggest_field(field: str, known: list[str]) -> str:
 def _fields_of(annotation: Any, prefix: str = "") -> Iterator[str]:
     if isinstance(annotation, type) and issubclass(annotation, BaseModel):
         for name, field in annotation.model_fields.items():
-            yield prefix + name
+            yield prefix + (field.alias or name)
             yield from _fields_of(field.annotation, f"{prefix}{name}.")
     for argument in get_args(annotation):
         yield from _fields_of(argument, prefix)

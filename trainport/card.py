@@ -109,7 +109,34 @@ class RatingInputs(BaseModel):
     items: list[str]
 
 
-Inputs = ArrayInputs | ImageInputs | TableInputs | NgramInputs | TokenInputs | RatingInputs
+class InputTensor(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int]
+    """Of one row, as the dataset's first rows had it."""
+
+
+class CustomInputs(BaseModel):
+    """The `x` of a custom dataset: one tensor, a tuple of them, or a dict."""
+
+    kind: Literal["custom"] = "custom"
+    form: Literal["tensor", "tuple", "dict"]
+    tensors: list[InputTensor]
+
+    @property
+    def shape(self) -> list[int]:
+        return self.tensors[0].shape
+
+
+Inputs = (
+    ArrayInputs
+    | ImageInputs
+    | TableInputs
+    | NgramInputs
+    | TokenInputs
+    | RatingInputs
+    | CustomInputs
+)
 
 
 class TargetScale(BaseModel):
@@ -127,6 +154,8 @@ class Card(BaseModel):
     outputs: int
     """One for each class; but one logit for `binary_cross_entropy`, and one for regression."""
     classes: list[Label] | None
+    raw_outputs: bool = False
+    """The outputs are neither scores of classes nor one number, and are predicted as they are."""
     target: TargetScale = TargetScale()
     job_id: str | None = None
     epoch: int | None = None
@@ -141,5 +170,5 @@ class Card(BaseModel):
     @property
     def shape(self) -> list[int]:
         """Of one row's input, for the models that take one tensor of a fixed shape."""
-        assert isinstance(self.inputs, ArrayInputs | ImageInputs | TableInputs)
+        assert isinstance(self.inputs, ArrayInputs | ImageInputs | TableInputs | CustomInputs)
         return self.inputs.shape

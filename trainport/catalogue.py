@@ -63,6 +63,13 @@ _OWN_MODELS = [
         options={"repo": None, "revision": "main", "freeze": False},
         defaults=_defaults(epochs=2, batch_size=32, lr=0.00003),
     ),
+    ModelInfo(
+        name="custom",
+        description="Your own torch.nn.Module, as source text or in a bundle.",
+        inputs=["table", "arrays", "images", "text", "ratings", "custom"],
+        options={"code": None, "bundle": None, "class": None, "args": {}},
+        defaults=_defaults(epochs=10, batch_size=64, lr=0.001),
+    ),
 ]
 
 # Family, variants, and the smallest image that they take. A test holds this to torchvision.
@@ -129,6 +136,7 @@ DEFAULT_MODELS = {
     "images": "small_cnn",
     "text": "ngram_bag",
     "ratings": "matrix_factorization",
+    "custom": "mlp",
 }
 
 

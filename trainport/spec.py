@@ -11,6 +11,7 @@ from pydantic import (
     ConfigDict,
     Field,
     GetJsonSchemaHandler,
+    JsonValue,
     ValidationInfo,
     field_validator,
     model_validator,
@@ -21,6 +22,7 @@ from pydantic_core import CoreSchema, PydanticCustomError
 MAX_DEVICES = 1024
 MAX_CLASSES = 10_000
 MAX_FEATURES = 20_000
+MAX_CODE_CHARACTERS = 200_000
 MAX_SEED = 2**32 - 1  # torch's CPU generator reads only 32 bits of a seed.
 
 TaskName = Literal["classification", "regression"]
@@ -45,6 +47,8 @@ ColumnNames = Annotated[list[ColumnName], Field(max_length=MAX_FEATURES)]
 DatasetId = Annotated[str, Field(pattern="^ds_[0-9a-f]{20}$")]
 FileId = Annotated[str, Field(pattern="^file_[0-9a-f]{20}$")]
 JobId = Annotated[str, Field(pattern="^job_[0-9a-f]{20}$")]
+Code = Annotated[str, Field(min_length=1, max_length=MAX_CODE_CHARACTERS)]
+Arguments = Annotated[dict[Name, JsonValue], Field(max_length=200)]
 Width = Annotated[int, Field(ge=1, le=65_536)]
 
 # An option that only some names take. It is left out of a spec to which it does not apply.
@@ -91,12 +95,36 @@ class Part(Strict):
         return schema
 
 
-class ModelSpec(Part):
+class CodePart(Part):
+    """A part that may be the user's own class. Its `name` is then `custom`, which goes unsaid."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    code: Code | None = OPTION
+    """`custom`: the source text of a Python module that defines the class."""
+    bundle: FileId | None = OPTION
+    """`custom`, in place of `code`: a zip or tar of a project, sent to `POST /v1/files`."""
+    class_: Name | None = Field(default=None, alias="class", exclude_if=lambda name: name is None)
+    """`custom`: the name of the class, or of a function that returns an instance. In a bundle it
+    follows its module, as in `models.net:Net`. `code` with only one class that fits needs none."""
+    args: Arguments | None = OPTION
+    """`custom`: the keyword arguments to call it with."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _name_custom(cls, value: Any) -> Any:
+        is_unnamed = isinstance(value, dict) and not (value.get("name") or value.get("id"))
+        if is_unnamed and any(value.get(field) for field in ("code", "bundle", "class")):
+            return value | {"name": "custom"}
+        return value
+
+
+class ModelSpec(CodePart):
     """The network to train. A bare string is its `name`."""
 
     name: Name
     """`linear`, `mlp`, `convnet`, `small_cnn`, a torchvision classifier such as `resnet18`,
-    `ngram_bag`, `matrix_factorization` or `huggingface`. `GET /v1/models` lists them all."""
+    `ngram_bag`, `matrix_factorization`, `huggingface` or `custom`. `GET /v1/models` lists them."""
     hidden: Annotated[list[Width], Field(min_length=1, max_length=64)] | None = OPTION
     """`mlp`: the width of each hidden layer."""
     dropout: Fraction | None = OPTION
@@ -120,7 +148,7 @@ class ModelSpec(Part):
     """`huggingface`: the branch, tag or commit."""
 
 
-class DatasetSpec(Part):
+class DatasetSpec(CodePart):
     """The data to train on. A bare string is its `name` or its `id`."""
 
     @classmethod
@@ -128,7 +156,7 @@ class DatasetSpec(Part):
         return {"id" if text.startswith("ds_") else "name": text}
 
     name: Name | None = OPTION
-    """`synthetic`, `mnist`, `fashion_mnist`, `cifar10` or `cifar100`."""
+    """`synthetic`, `mnist`, `fashion_mnist`, `cifar10`, `cifar100` or `custom`."""
     id: DatasetId | None = OPTION
     """In place of `name`: the id of an upload to `POST /v1/datasets`."""
     limit: Annotated[int, Field(ge=1, le=10**12)] | None = OPTION
@@ -137,8 +165,13 @@ class DatasetSpec(Part):
     """The fraction of the rows to validate on (0 for none), another upload's id, or `held_out` for
     the set's own test part. By default `held_out` where there is one, else 0.1; for `synthetic`,
     0."""
+    validation_args: Arguments | None = OPTION
+    """`custom`: make the held-out part by calling the class again, with these on top of `args`."""
     target: ColumnName | None = OPTION
     """Tables: the column to predict. Required."""
+    scale_target: bool | None = OPTION
+    """Regression on an upload: whether the model learns the target less its mean and over its
+    standard deviation. By default true, but false with a custom loss."""
     exclude: ColumnNames | None = OPTION
     """Tables: columns not to learn from. The job shows the others as `features`."""
     text: ColumnName | None = OPTION
@@ -153,7 +186,8 @@ class DatasetSpec(Part):
     """Tables: the columns to learn from; by default all but ids, free text and the target.
     `synthetic`: the number of inputs in a row (default 10)."""
     classes: Annotated[int, Field(ge=2, le=MAX_CLASSES)] | None = OPTION
-    """`synthetic`: the number of classes. Without it the target is a number."""
+    """`synthetic`: the number of classes. Without it the target is a number. `custom`: the
+    number of classes, where it is needed and the dataset does not tell."""
     noise: NonNegative | None = OPTION
     """`synthetic`: the standard deviation of the noise added to the linear rule (default 0.1)."""
     image_size: Annotated[int, Field(ge=8, le=2048)] | None = OPTION
@@ -163,11 +197,12 @@ class DatasetSpec(Part):
     """Images: shift and mirror the training images at random (default false)."""
 
 
-class LossSpec(Part):
+class LossSpec(CodePart):
     """What training minimises. A bare string is its `name`."""
 
     name: LossName | None = None
-    """By default `cross_entropy` for classification and `mse` for regression."""
+    """By default `cross_entropy` for classification and `mse` for regression. A `custom` loss is
+    called with the outputs and the targets, and returns one value for each row."""
     class_weights: (
         Annotated[list[Positive], Field(max_length=MAX_CLASSES)]
         | Annotated[dict[Name, Positive], Field(max_length=MAX_CLASSES)]
@@ -252,7 +287,8 @@ class JobSpec(Strict):
     """The network. By default one that suits the kind of data."""
     task: TaskName | None = None
     """What is predicted. By default text, or whole numbers with at most 20 values, are classes;
-    ratings are numbers."""
+    ratings are numbers. With a custom dataset it may stay null: targets of an integer type are
+    then classes."""
     loss: LossSpec = LossSpec()
     """What training minimises."""
     optimizer: OptimizerSpec = OptimizerSpec()
@@ -312,7 +348,12 @@ class JobSpec(Strict):
     @property
     def runs_code(self) -> bool:
         """Whether any part of the job is the user's own code."""
-        return any(part and part.name == "custom" for part in (self.model, self.dataset, self.loss))
+        return bool(self.custom_parts)
+
+    @property
+    def custom_parts(self) -> dict[str, CodePart]:
+        parts = {"model": self.model, "dataset": self.dataset, "loss": self.loss}
+        return {field: part for field, part in parts.items() if part and part.name == "custom"}
 
 
 class ResolvedOptimizer(OptimizerSpec):
@@ -321,20 +362,14 @@ class ResolvedOptimizer(OptimizerSpec):
     weight_decay: NonNegative
 
 
-class ResolvedLoss(LossSpec):
-    name: LossName
-
-
 class ResolvedParallel(ParallelSpec):
     devices: DeviceCount | Literal["all"]
 
 
 class ResolvedSpec(JobSpec):
-    """A job with every default filled in, save those that wait for its first placement."""
+    """A job with every default filled in, save those that wait for its hardware or its code."""
 
     model: ModelSpec
-    task: TaskName
-    loss: ResolvedLoss
     optimizer: ResolvedOptimizer
     parallel: ResolvedParallel
     epochs: Epochs

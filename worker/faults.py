@@ -2,12 +2,18 @@
 
 import errno
 import os
+import re
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+# By text, as only CUDA's own allocator has an exception class for this.
+_NO_MEMORY = re.compile(
+    r"can't allocate memory|Cannot allocate memory|out of memory|bad_alloc|_ALLOC_FAILED"
+    r"|could not create a primitive$"
+)
 _SILENT_SERVER_SECONDS = 60
 
 
@@ -26,6 +32,10 @@ class Diverged(Exception):
 def is_disk_full(error: BaseException) -> bool:
     # By text, since safetensors and torch pass on the system's words but not its number.
     return any(words in str(error) for words in _NO_ROOM)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
 def disk_full_message(folder: Path) -> str:

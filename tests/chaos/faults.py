@@ -171,10 +171,13 @@ def pause_and_resume_on_other_devices(lab, random):
     if not job:
         return False
     lab.submitter.pause(job.id)
-    if lab.submitter.wait(job.id, timeout=60).status != "paused":
+    job = lab.submitter.wait(job.id, timeout=60)
+    if job.status != "paused":
         return False
     others = [n for n in range(1, MOST_DEVICES + 1) if n != job.placement.world_size]
-    return lab.submitter.resume(job.id, **placed_on(random.choice(others)))
+    lab.submitter.resume(job.id, **placed_on(random.choice(others)))
+    # An earlier fault may have ended the attempt first, and then this one has not struck.
+    return job.attempts[-1].end_reason == "paused"
 
 
 def _pick(random, targets):

@@ -49,7 +49,8 @@ def test_every_mode_and_size_trains_and_classes_are_mapped_by_name(cluster, phot
 
 def test_augmented_images_give_one_result_on_any_number_of_ranks(cluster, photos):
     spec = {"dataset": {"id": photos, "augment": True}, "optimizer": "sgd", "micro_batch_size": 4}
-    spec |= QUICK | {"epochs": 2}
+    # Without BatchNorm, whose variance rounds differently on one thread and on two.
+    spec |= QUICK | {"epochs": 2, "model": "linear"}
     assert_same_result(cluster, cluster.run(spec | on("ddp", 3)), cluster.run(spec))
 
 

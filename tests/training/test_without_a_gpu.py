@@ -1,6 +1,7 @@
 """With no GPU at hand, catches a tensor left on the CPU and a step that waits for the device."""
 
 import asyncio
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -121,10 +122,12 @@ def test_forward_and_loss_run_on_a_fake_gpu(order, resident, monkeypatch):
     task = load_task(Context(order, hardware, print))
     objective = build_objective(order.spec.loss, task, hardware)
     rows = task.train.rows[:4]
+    # Texts are padded on the CPU, to a length that is read from real values.
+    with nullcontext() if task.card.inputs.kind == "ngrams" else fake:
+        inputs, targets = task.train.source.load(rows, training=True)
     with fake, torch.no_grad():
         with hardware.device:
             model = build_model(task.card)
-        inputs, targets = task.train.source.load(rows, training=True)
         outputs = model(*inputs)
         assert objective.loss_sum(outputs, targets).device == hardware.device
         Tally(objective, task.train).add(0, outputs, targets)
@@ -140,7 +143,8 @@ def test_a_whole_step_runs_on_meta(order, monkeypatch):
     hardware = MetaHardware()
     task = load_task(Context(order, hardware, print))
     objective = build_objective(order.spec.loss, task, hardware)
-    model = ParallelModel(build_model(task.card), order.spec, "single", 1, hardware, RankGroup())
+    plain = build_model(task.card)
+    model = ParallelModel(plain, task.card, order.spec, "single", 1, hardware, RankGroup())
     updater = Updater(model.plain, order.spec, "cpu")
     loss, weight = model.backward(
         task.train.source, task.train.rows[:8], 0, objective, updater.scaler.scale

@@ -6,7 +6,9 @@ from typing import Any
 
 from trainport.catalogue import MODELS
 from trainport.defaults.built_in import resolve_built_in
+from trainport.defaults.custom import resolve_custom_dataset
 from trainport.defaults.lineage import check_lineage, inherit
+from trainport.defaults.loss import resolve_loss, task_implied_by
 from trainport.defaults.model import fit_image_size, resolve_model
 from trainport.defaults.parallel import resolve_parallel
 from trainport.defaults.parts import Data, given, refuse_other_options
@@ -30,11 +32,6 @@ _TORCH_OPTIMIZERS: dict[str, dict[str, Any]] = {
     "adam": {"lr": 0.001, "weight_decay": 0.0},
     "adamw": {"lr": 0.001, "weight_decay": 0.01},
 }
-# The first of each is the default.
-_LOSSES = {
-    "classification": ["cross_entropy", "binary_cross_entropy"],
-    "regression": ["mse", "l1", "huber"],
-}
 
 
 def resolve(
@@ -52,10 +49,13 @@ def resolve(
     if parent:
         spec = inherit(spec, parent)
     if spec.dataset.id:
-        data = resolve_upload(spec.dataset, spec.task, manifests or {})
+        data = resolve_upload(spec, manifests or {})
+    elif spec.dataset.name == "custom":
+        data = resolve_custom_dataset(spec.dataset)
     else:
         data = resolve_built_in(spec.dataset)
-    if spec.task not in (None, data.task):
+    task = data.task or spec.task or task_implied_by(spec.loss)
+    if spec.task not in (None, task):
         raise Refusal("task", f"This dataset is for {data.task}. Remove `task`.")
     model = resolve_model(spec.model, data, inherits_weights=parent is not None)
     info = MODELS[model.name]
@@ -65,8 +65,8 @@ def resolve(
     filled = {
         "dataset": fit_image_size(data, model),
         "model": model,
-        "task": data.task,
-        "loss": _loss(spec.loss, data),
+        "task": task,
+        "loss": resolve_loss(spec.loss, task, data.classes),
         "optimizer": _optimizer(spec.optimizer, info),
         "schedule": _schedule(spec.schedule, epochs),
         "parallel": resolve_parallel(spec.parallel, spec),
@@ -89,37 +89,6 @@ def revise(spec: ResolvedSpec, changes: ResumeRequest) -> ResolvedSpec:
         raise Refusal("epochs", f"This is the new total, so give at least {spec.epochs}.")
     parallel = resolve_parallel(changes.parallel, spec) if changes.parallel else spec.parallel
     return spec.model_copy(update={"parallel": parallel, "epochs": changes.epochs or spec.epochs})
-
-
-def _loss(loss: LossSpec, data: Data) -> dict[str, Any]:
-    fitting = _LOSSES[data.task]
-    name = loss.name or fitting[0]
-    if name not in fitting:
-        raise Refusal("loss.name", f"{name} is not for {data.task}. {suggest('', fitting)}")
-    classes = len(data.classes or ())
-    if name == "binary_cross_entropy" and classes != 2:
-        raise Refusal(
-            "loss.name",
-            f"{name} is for 2 classes, and there are {classes}. Use cross_entropy.",
-        )
-    if name != "cross_entropy":
-        refuse_other_options("loss", loss, ["name"], name)
-        return {"name": name}
-    _check_class_weights(loss, data)
-    return {"name": name, "label_smoothing": 0.0} | given(loss)
-
-
-def _check_class_weights(loss: LossSpec, data: Data) -> None:
-    weights, labels = loss.class_weights, [str(label) for label in data.classes or ()]
-    if isinstance(weights, list) and len(weights) != len(labels):
-        raise Refusal(
-            "loss.class_weights",
-            f"There are {len(labels)} classes and {len(weights)} weights. Give one for each.",
-        )
-    if isinstance(weights, dict):
-        for label in weights.keys() - labels:
-            advice = suggest(label, labels)
-            raise Refusal("loss.class_weights", f"There is no class {label!r}. {advice}")
 
 
 def _optimizer(optimizer: OptimizerSpec, model: ModelInfo) -> dict[str, Any]:
@@ -156,6 +125,8 @@ def _check_early_stopping(spec: JobSpec, data: Data) -> None:
             f"{metric} needs validation rows. Set dataset.validation to a fraction such as 0.1, "
             "or watch `loss`.",
         )
+    if data.kind == "custom":
+        return  # The check of the code finds out what is measured.
     measured = ["val_rmse", "val_mae"] if data.classes is None else ["val_accuracy", "val_f1"]
     measured += ["val_loss", "val_auc"] if len(data.classes or ()) == 2 else ["val_loss"]
     if metric not in measured:

@@ -7,6 +7,7 @@ from trainport.catalogue import (
     TORCHVISION_MODELS,
     USUAL_IMAGE_SIZE,
 )
+from trainport.defaults.custom import resolve_code
 from trainport.defaults.parts import Data, given, refuse_other_options
 from trainport.refusal import Refusal, suggest
 from trainport.resources import ModelInfo
@@ -33,6 +34,8 @@ def resolve_model(model: ModelSpec | None, data: Data, *, inherits_weights: bool
         )
     refuse_other_options("model", model, ["name", *info.options], info.name)
     model = ModelSpec.model_validate(info.options | given(model))
+    if model.name == "custom":
+        return resolve_code("model", model)
     if "repo" in info.options and not model.repo:
         raise Refusal(
             "model.repo", "Name a repository, such as distilbert/distilbert-base-uncased."
@@ -55,13 +58,15 @@ def fit_image_size(data: Data, model: ModelSpec) -> DatasetSpec:
     if model.weights not in (None, "none"):
         size = PRETRAINED_IMAGE_SIZES.get(model.name, USUAL_IMAGE_SIZE)
     else:
-        is_large = model.name in TORCHVISION_MODELS
+        is_large = model.name in TORCHVISION_MODELS or model.name == "custom"
         largest = USUAL_IMAGE_SIZE if is_large else _LARGEST_DEFAULT_FOR_SMALL_MODELS
         size = max(min(data.image_size, largest), info.min_image_size or 8)
     return dataset.model_copy(update={"image_size": size})
 
 
 def _takes(info: ModelInfo, data: Data) -> bool:
+    if data.kind == "custom":
+        return "images" in info.inputs and info.name != "huggingface"
     if data.kind == "arrays" and data.image_size and info.inputs == ["images"]:
         has_channels = data.channels == 3 or info.name not in TORCHVISION_MODELS
         return has_channels and _fits(info, data.image_size)

@@ -9,6 +9,7 @@ from trainport.resources import JobWarning
 from trainport.spec import DatasetSpec, Part, TaskName
 
 COMMON_DATASET_OPTIONS = ("name", "id", "limit", "validation")
+CODE_OPTIONS = ("name", "code", "bundle", "class", "args")
 
 
 @dataclass(frozen=True)
@@ -25,13 +26,16 @@ class Data:
     warnings: list[JobWarning] = field(default_factory=list)
 
     @property
-    def task(self) -> TaskName:
+    def task(self) -> TaskName | None:
+        """None for a custom dataset, as only its code can tell."""
+        if self.kind == "custom" and self.classes is None:
+            return None
         return "regression" if self.classes is None else "classification"
 
 
 def given(part: Part) -> dict[str, Any]:
-    """The fields of a part that have a value."""
-    return {name: value for name, value in part if value is not None}
+    """The fields of a part that have a value, by the names that users write."""
+    return {name: value for name, value in part.model_dump().items() if value is not None}
 
 
 def refuse_other_options(path: str, part: Part, allowed: Collection[str], owner: str) -> None:

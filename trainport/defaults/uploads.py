@@ -1,6 +1,7 @@
 """Completes the `dataset` of a job on an upload, from its manifest alone."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 from trainport.defaults.columns import choose_columns, find_column, input_columns
 from trainport.defaults.parts import (
@@ -13,12 +14,24 @@ from trainport.defaults.parts import (
 from trainport.manifest import Column, Manifest
 from trainport.refusal import Refusal
 from trainport.resources import JobWarning
-from trainport.spec import MAX_CLASSES, DatasetSpec, TaskName
+from trainport.spec import MAX_CLASSES, DatasetSpec, JobSpec, TaskName
 
 MAX_INFERRED_CLASSES = 20
 
 
-def resolve_upload(
+def resolve_upload(spec: JobSpec, manifests: Mapping[str, Manifest]) -> Data:
+    scaled = spec.dataset.scale_target
+    data = _by_kind(spec.dataset.model_copy(update={"scale_target": None}), spec.task, manifests)
+    if data.task == "classification":
+        if scaled is not None:
+            raise Refusal("dataset.scale_target", "This does not apply to classes. Remove it.")
+        return data
+    # A loss such as Poisson's or a percentage error means something only in the target's own units.
+    scaled = spec.loss.name != "custom" if scaled is None else scaled
+    return replace(data, spec=data.spec.model_copy(update={"scale_target": scaled}))
+
+
+def _by_kind(
     dataset: DatasetSpec, task: TaskName | None, manifests: Mapping[str, Manifest]
 ) -> Data:
     if dataset.name:

@@ -6,22 +6,26 @@ from pathlib import Path
 from typing import TypeVar
 
 from trainport.card import Card, Inputs, Label, TargetScale
+from trainport.spec import TaskName
+from worker.custom.workspace import Workspace
 from worker.faults import JobFailure
-from worker.messages import RankOrder
+from worker.messages import JobOrder
 from worker.models import huggingface
 from worker.training.hardware import Hardware
+from worker.training.seeds import seed_python
 
 Kind = TypeVar("Kind", bound=Inputs)
 
 
 class Context:
     def __init__(
-        self, order: RankOrder, hardware: Hardware, warn: Callable[[str, str], None]
+        self, order: JobOrder, hardware: Hardware, warn: Callable[[str, str], None]
     ) -> None:
         self.order = order
         self.spec = order.spec
         self.hardware = hardware
         self.warn = warn
+        self.workspace = Workspace(order.scratch_dir, order.files.bundles)
         path = order.files.parent_card
         self.parent = Card.model_validate_json(path.read_bytes()) if path else None
         """The card of `init_from`."""
@@ -30,6 +34,10 @@ class Context:
     def repository(self) -> Path:
         """The files of a `huggingface` model."""
         return huggingface.locate(self.spec.model, self.order.data_root)
+
+    def seed_everything(self, seed: int) -> None:
+        self.hardware.seed(seed)
+        seed_python(seed)
 
     def inherited(self, kind: type[Kind]) -> Kind | None:
         """The preprocessing of `init_from`, without which its weights would mean nothing."""
@@ -44,15 +52,21 @@ class Context:
         return self.parent.inputs
 
     def card(
-        self, inputs: Inputs, classes: Sequence[Label] | None, target: TargetScale | None = None
+        self,
+        inputs: Inputs,
+        classes: Sequence[Label] | None,
+        target: TargetScale | None = None,
+        *,
+        task: TaskName | None = None,
     ) -> Card:
-        spec, config = self.spec, None
+        spec, config, task = self.spec, None, task or self.spec.task
+        assert task is not None
         if spec.model.name == "huggingface":
             config = self.parent.config if self.parent else huggingface.read_config(self.repository)
         return Card(
             model=spec.model,
-            task=spec.task,
-            outputs=len(classes) if classes and spec.loss.name == "cross_entropy" else 1,
+            task=task,
+            outputs=len(classes) if classes and spec.loss.name != "binary_cross_entropy" else 1,
             classes=list(classes) if classes else None,
             target=target or TargetScale(),
             config=config,

@@ -16,7 +16,7 @@ from worker.faults import JobFailure, bounded_silence, is_disk_full
 from worker.tasks.context import Context
 from worker.tasks.pixels import PixelFeed, image_inputs
 from worker.tasks.split import split_rows
-from worker.tasks.task import Source, Store, Subset, Task, mapped
+from worker.tasks.task import FeedSource, Source, Store, Subset, Task, mapped
 
 _CACHE_VERSION = 1
 _ROWS_FOR_STATISTICS = 10_000
@@ -34,7 +34,7 @@ def load(context: Context) -> Task:
         # A mirrored digit is not that digit.
         augmented, mirror = bool(dataset.augment), name != "mnist"
         feed = PixelFeed(pixels.take, inputs, hardware, augmented=augmented, mirror=mirror)
-        return Source(feed, mapped(folder / f"{part}-labels.npy"), hardware)
+        return FeedSource(feed, mapped(folder / f"{part}-labels.npy"), hardware)
 
     training = source("train")
     train_rows, validation_rows = split_rows(training.targets, context.spec)

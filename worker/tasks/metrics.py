@@ -11,6 +11,7 @@ def regression_metrics(predictions: Tensor, targets: Tensor) -> dict[str, float]
 
 def classification_metrics(summaries: Tensor, targets: Tensor, classes: int) -> dict[str, float]:
     """`summaries` are the predicted classes, or for two classes the second one's logit."""
+    targets = targets.long()
     predicted = (summaries > 0 if classes == 2 else summaries).long()
     hits = targets[predicted == targets].bincount(minlength=classes).double()
     mentions = targets.bincount(minlength=classes) + predicted.bincount(minlength=classes)

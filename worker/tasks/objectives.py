@@ -6,13 +6,17 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainport.spec import ResolvedLoss
+from trainport.card import Card
+from trainport.defaults.loss import LOSSES
+from trainport.spec import LossSpec
 from worker.tasks.metrics import classification_metrics, regression_metrics
-from worker.tasks.task import Task
+from worker.tasks.task import Source, Task
 from worker.training.hardware import Hardware
 
 
 class Objective(ABC):
+    has_metrics = True
+
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
@@ -26,7 +30,7 @@ class Objective(ABC):
     @abstractmethod
     def metrics(self, summaries: Tensor, targets: Tensor) -> dict[str, float]: ...
 
-    def weight(self, targets: Tensor, rows: Tensor) -> float:
+    def weight(self, source: Source, rows: Tensor) -> float:
         """What the loss sum of these rows is divided by. It needs only the CPU."""
         return len(rows)
 
@@ -38,8 +42,8 @@ class Regression(Objective):
         self._target_std = target_std
 
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        # `view_as` and not broadcasting, which would compare every output with every target.
-        outputs = outputs.view_as(targets)
+        # Reshaped, and not left to broadcasting, which would compare every output with every target.
+        outputs, targets = outputs.reshape(targets.shape), targets.float()
         if self._name == "huber":
             return F.huber_loss(outputs, targets, reduction="sum")
         loss = F.l1_loss if self._name == "l1" else F.mse_loss
@@ -55,7 +59,7 @@ class Regression(Objective):
 
 class BinaryCrossEntropy(Objective):
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        logits = outputs.view_as(targets)
+        logits = outputs.reshape(targets.shape)
         return F.binary_cross_entropy_with_logits(logits, targets.float(), reduction="sum")
 
     def summarize(self, outputs: Tensor) -> Tensor:
@@ -77,7 +81,7 @@ class CrossEntropy(Objective):
 
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(
-            outputs, targets, self._weights, reduction="sum", label_smoothing=self._smoothing
+            outputs, targets.flatten().long(), self._weights, reduction="sum", label_smoothing=self._smoothing
         )
 
     def summarize(self, outputs: Tensor) -> Tensor:
@@ -88,22 +92,32 @@ class CrossEntropy(Objective):
     def metrics(self, summaries: Tensor, targets: Tensor) -> dict[str, float]:
         return classification_metrics(summaries, targets, self._classes)
 
-    def weight(self, targets: Tensor, rows: Tensor) -> float:
+    def weight(self, source: Source, rows: Tensor) -> float:
         if self._cpu_weights is None:
             return len(rows)
-        return self._cpu_weights[targets[rows]].sum(dtype=torch.float64).item()
+        return self._cpu_weights[source.targets[rows]].sum(dtype=torch.float64).item()
 
 
-def build_objective(loss: ResolvedLoss, task: Task, hardware: Hardware) -> Objective:
-    if loss.name == "cross_entropy":
+def build_objective(loss: LossSpec, task: Task, hardware: Hardware) -> Objective:
+    name = loss.name or LOSSES[task.card.task][0]
+    if name == "cross_entropy":
         weights, smoothing = _class_weights(loss, task), loss.label_smoothing or 0.0
         return CrossEntropy(task.card.outputs, weights, smoothing, hardware.device)
-    if loss.name == "binary_cross_entropy":
+    if name == "binary_cross_entropy":
         return BinaryCrossEntropy(hardware.device)
-    return Regression(loss.name, task.card.target.std, hardware.device)
+    return Regression(name, task.card.target.std, hardware.device)
 
 
-def _class_weights(loss: ResolvedLoss, task: Task) -> Tensor | None:
+def scorer_for(card: Card, device: torch.device) -> Objective:
+    """One whose metrics suit a model's outputs, whatever it was trained to minimise."""
+    if card.classes is None:
+        return Regression("mse", card.target.std, device)
+    if card.outputs == 1:
+        return BinaryCrossEntropy(device)
+    return CrossEntropy(card.outputs, None, 0.0, device)
+
+
+def _class_weights(loss: LossSpec, task: Task) -> Tensor | None:
     weights, classes = loss.class_weights, task.card.classes or []
     if weights is None:
         return None

@@ -10,7 +10,7 @@ from trainport.spec import DatasetSpec
 from worker.tasks.arrays import ArrayFeed
 from worker.tasks.context import Context
 from worker.tasks.split import split_rows
-from worker.tasks.task import Source, Subset, Task
+from worker.tasks.task import FeedSource, Subset, Task
 from worker.training.seeds import generator
 
 
@@ -28,7 +28,7 @@ def generate(dataset: DatasetSpec) -> tuple[Tensor, Tensor]:
 def load(context: Context) -> Task:
     spec, hardware = context.spec, context.hardware
     inputs, targets = generate(spec.dataset)
-    source = Source(ArrayFeed(inputs, hardware), targets, hardware)
+    source = FeedSource(ArrayFeed(inputs, hardware), targets, hardware)
     train, validation = split_rows(targets, spec)
     classes = range(spec.dataset.classes or 0)
     card = context.card(ArrayInputs(shape=[inputs.shape[1]]), list(classes) or None)

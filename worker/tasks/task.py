@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -48,17 +49,43 @@ class Feed(ABC):
         """For a feed that `reads_ahead`: these rows will soon be taken."""
 
 
-class Source:
-    """A feed and its targets."""
+class Source(ABC):
+    """Rows as the loop takes them: a model's arguments, and the targets."""
 
+    reads_ahead = False
+    epoch = 1
+    """The epoch that is being trained."""
+
+    @property
+    @abstractmethod
+    def targets(self) -> Tensor:
+        """Of all rows, on the CPU: class indices, or numbers."""
+
+    @abstractmethod
+    def load(self, indices: Tensor, *, training: bool) -> tuple[tuple[Tensor, ...], Any]:
+        """`indices` are on the CPU, and the result is on the device."""
+
+    @abstractmethod
+    def expect(self, indices: Tensor) -> None:
+        """For a source that `reads_ahead`: these rows will soon be trained on."""
+
+
+class FeedSource(Source):
     def __init__(self, feed: Feed, targets: Tensor, hardware: Hardware) -> None:
-        self.feed = feed
-        self.targets = targets
-        """On the CPU: class indices, or numbers."""
+        self.reads_ahead = feed.reads_ahead
+        self._feed = feed
+        self._cpu_targets = targets
         self._targets = Store(targets, hardware)
 
+    @property
+    def targets(self) -> Tensor:
+        return self._cpu_targets
+
     def load(self, indices: Tensor, *, training: bool) -> tuple[tuple[Tensor, ...], Tensor]:
-        return self.feed.take(indices, training=training), self._targets.take(indices)
+        return self._feed.take(indices, training=training), self._targets.take(indices)
+
+    def expect(self, indices: Tensor) -> None:
+        self._feed.expect(indices)
 
 
 @dataclass(frozen=True)

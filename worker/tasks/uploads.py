@@ -16,7 +16,7 @@ from worker.messages import LocalDataset
 from worker.tasks import arrays, images, tables
 from worker.tasks.context import Context
 from worker.tasks.split import split_rows
-from worker.tasks.task import Feed, Source, Subset, Task
+from worker.tasks.task import Feed, FeedSource, Source, Subset, Task
 from worker.training.hardware import Hardware
 
 
@@ -54,7 +54,7 @@ def load(context: Context) -> Task:
     def source(data: LocalDataset, targets: Tensor) -> Source:
         if scale:
             targets = ((targets - scale.mean) / scale.std).float()
-        return Source(reader.training_feed(data, inputs, context), targets, context.hardware)
+        return FeedSource(reader.training_feed(data, inputs, context), targets, context.hardware)
 
     train = Subset(source(data, targets), train_rows)
     validation = Subset(train.source, validation_rows)
@@ -93,6 +93,8 @@ def _fit_scale(targets: Tensor, context: Context) -> TargetScale:
         return context.parent.target
     # A rating outside the scale that people rate on would be of no use.
     bounds = (targets.min().item(), targets.max().item()) if context.spec.dataset.user else None
+    if context.spec.dataset.scale_target is False:
+        return TargetScale(bounds=bounds)
     # Through NumPy, whose sums do not depend on the number of threads.
     values = targets.numpy()
     return TargetScale(mean=values.mean(), std=values.std() or 1, bounds=bounds)

@@ -1,35 +1,33 @@
 """Says what an exception in a rank means for its job."""
 
 import re
-import traceback
+import sys
 from pathlib import Path
 
 import torch
 
 from trainport.protocol import Exited, Outcome
 from trainport.resources import JobError
-from worker.faults import JobFailure, disk_full_message, is_disk_full
+from worker.custom.blame import Blame
+from worker.faults import JobFailure, disk_full_message, is_disk_full, is_out_of_memory
 from worker.messages import Finished
 
 _MAX_MESSAGE_CHARACTERS = 2000
 _MAX_TRACEBACK_CHARACTERS = 20_000
-# Only CUDA's own allocator has an exception class for this.
-_OUT_OF_MEMORY = re.compile(
-    r"can't allocate memory|Cannot allocate memory|out of memory|bad_alloc|_ALLOC_FAILED"
-    r"|could not create a primitive$"
-)
 _PEER_LOST = re.compile(
     r"Connection (closed|reset) by|Broken pipe|remote process exited|Connection refused"
 )
 
 
 def explain(error: BaseException, rank: int, scratch_dir: Path, *, training: bool) -> Finished:
-    summary = "".join(traceback.format_exception_only(error)).strip()
+    """It also writes the traceback to the log."""
+    blame = Blame(scratch_dir)
+    summary = blame.summary(error)
     outcome: Outcome = "failed"
     peer_lost = False
     if isinstance(error, JobFailure):
         code, message = error.code, str(error)
-    elif isinstance(error, torch.OutOfMemoryError | MemoryError) or _OUT_OF_MEMORY.search(summary):
+    elif isinstance(error, torch.OutOfMemoryError) or is_out_of_memory(error):
         code, message = "out_of_memory", f"Rank {rank} ran out of memory. {summary}"
         if training:
             outcome = "out_of_memory"
@@ -44,8 +42,9 @@ def explain(error: BaseException, rank: int, scratch_dir: Path, *, training: boo
         outcome, peer_lost = "crashed", True
         code, message = "crashed", f"Rank {rank} lost its connection to another rank. {summary}"
     else:
-        code, message = "training_error", summary
-    details = "".join(traceback.format_exception(error))
+        code, message = "user_code" if blame.culprit(error) else "training_error", summary
+    details = blame.traceback(error.__cause__ or error if isinstance(error, JobFailure) else error)
+    print(_storable(details), end="", file=sys.stderr)
     job_error = JobError(
         code=code,
         message=_storable(message)[:_MAX_MESSAGE_CHARACTERS],

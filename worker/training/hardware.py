@@ -45,8 +45,9 @@ class Hardware:
         """Whether a whole dataset may stay on the device."""
         return False
 
-    def place(self, model: nn.Module, *, replicated: bool) -> None:
-        model.to(self.device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+    def place(self, model: nn.Module, *, replicated: bool, as_it_is: bool) -> None:
+        layout = torch.preserve_format if as_it_is else torch.channels_last
+        model.to(self.device, memory_format=layout)  # type: ignore[call-overload]
 
     def replicate(self, module: nn.Module, devices: int, api: str) -> nn.Module:
         return CpuReplicas(module, devices)
@@ -99,12 +100,9 @@ class CudaHardware(Hardware):
         free_bytes, _ = torch.cuda.mem_get_info(self.device)
         return tensor.nbytes <= free_bytes * _RESIDENT_SHARE_OF_FREE_MEMORY
 
-    def place(self, model: nn.Module, *, replicated: bool) -> None:
+    def place(self, model: nn.Module, *, replicated: bool, as_it_is: bool) -> None:
         # DataParallel flattens the weights to copy them, which undoes channels-last.
-        if replicated:
-            model.to(self.device)
-        else:
-            super().place(model, replicated=False)
+        super().place(model, replicated=replicated, as_it_is=as_it_is or replicated)
 
     def replicate(self, module: nn.Module, devices: int, api: str) -> nn.Module:
         wrapper = nn.DataParallel if api == "module" else FunctionalDataParallel

@@ -3,6 +3,7 @@
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from trainport.card import Card
 from trainport.defaults.parts import some
@@ -12,14 +13,12 @@ from worker.tasks.context import Context
 
 
 def initial_model(card: Card, context: Context) -> nn.Module:
-    context.hardware.seed(context.spec.seed)
-    model = build_model(card)
+    model = build_model(card, context.workspace, lambda: context.seed_everything(context.spec.seed))
     if context.order.files.checkpoint is None and (trained := _trained_state(card, context)):
         parent = context.parent
-        has_new_head = parent is not None and (parent.classes, parent.outputs) != (
-            card.classes,
-            card.outputs,
-        )
+        # Of a custom model on a custom dataset, only the check will tell the classes.
+        is_known = card.classes is not None or card.inputs.kind != "custom"
+        has_new_head = parent is not None and is_known and _head_of(parent) != _head_of(card)
         if has_new_head:
             message = "The classes are not those of init_from, so the last layer starts afresh."
             context.warn("head_replaced", message)
@@ -29,6 +28,10 @@ def initial_model(card: Card, context: Context) -> nn.Module:
         body.requires_grad_(False)
         _head(model)[1].requires_grad_(True)
     return model
+
+
+def _head_of(card: Card) -> object:
+    return card.classes, card.outputs
 
 
 def _trained_state(card: Card, context: Context) -> dict[str, Tensor] | None:
@@ -52,7 +55,11 @@ def _load(
     # Weights that were saved from inside DataParallel or DDP have this in front of every name.
     if all(name.startswith("module.") and name not in own for name in trained):
         trained = {name.removeprefix("module."): tensor for name, tensor in trained.items()}
-    fitting = {name for name in own if name in trained and trained[name].shape == own[name].shape}
+    fitting = {
+        name
+        for name in own.keys() & trained.keys()
+        if is_lazy(own[name]) or trained[name].shape == own[name].shape
+    }
     in_head = {name for name in own if name.rpartition(".")[0] in (head, "")}
     optional = {name for name in own if name.endswith(".num_batches_tracked")}
     if new_head or (may_lack_head and not in_head <= fitting):
@@ -69,4 +76,5 @@ def _load(
 def _head(model: nn.Module) -> tuple[str, nn.Module]:
     """The last layer that has a weight for each output."""
     kinds = nn.Linear | nn.Conv2d | nn.Embedding
-    return [(name, layer) for name, layer in model.named_modules() if isinstance(layer, kinds)][-1]
+    layers = [(name, layer) for name, layer in model.named_modules() if isinstance(layer, kinds)]
+    return layers[-1] if layers else ("", model)

@@ -63,13 +63,14 @@ class Loop:
         spec, state, sums = self.spec, self.state, self.state.current
         source, rows = self.task.train.source, self.task.train.rows
         self._clock = time.monotonic()
+        source.epoch = state.epochs_done + 1
         if spec.shuffle:
-            rows = rows[epoch_order(len(rows), spec.seed, state.epochs_done + 1)]
+            rows = rows[epoch_order(len(rows), spec.seed, source.epoch)]
         self.model.train()
         for start in range(sums.batches * spec.batch_size, len(rows), spec.batch_size):
             end = start + spec.batch_size
             batch = rows[start:end]
-            if source.feed.reads_ahead:
+            if source.reads_ahead:
                 self.model.expect(source, rows[end : end + spec.batch_size])
             local_loss, weight = self.model.backward(
                 source, batch, state.step, self.objective, self.updater.scaler.scale

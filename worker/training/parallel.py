@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from trainport.card import Card
 from trainport.spec import ResolvedSpec, Strategy
 from worker.tasks.objectives import Objective
 from worker.tasks.task import Source
@@ -15,25 +17,8 @@ from worker.training.batch_norm import BatchNorms
 from worker.training.exact_sum import ExactGradientSum
 from worker.training.group import RankGroup
 from worker.training.hardware import Hardware
-from worker.training.seeds import derive_seed
-
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
-
-
-class WithPrecision(nn.Module):
-    """Enters autocast inside the forward pass, since replica threads do not inherit its type."""
-
-    def __init__(self, model: nn.Module, device_type: str, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.model = model
-        self._device_type = device_type
-        self._dtype = dtype
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        with torch.autocast(self._device_type, self._dtype):
-            outputs: Tensor = self.model(*inputs)
-        return outputs.float()
-
+from worker.training.seeds import derive_seed, seed_python
+from worker.training.wrappers import as_called
 
 def cut(rows: Tensor, piece_size: int) -> tuple[Tensor, ...]:
     """The fewest pieces of at most `piece_size` rows, as even as can be, the larger ones first."""
@@ -44,6 +29,7 @@ class ParallelModel:
     def __init__(
         self,
         model: nn.Module,
+        card: Card,
         spec: ResolvedSpec,
         strategy: Strategy,
         devices: int,
@@ -53,45 +39,50 @@ class ParallelModel:
         self.plain = model
         self.piece_size = spec.micro_batch_size or spec.batch_size
         self._seed = spec.seed
+        self._runs_code = spec.runs_code
         self._hardware = hardware
         self._group = group
         self._replicas = devices if strategy == "dp" else 1
+        self._is_custom = spec.model.name == "custom"
 
-        hardware.place(model, replicated=strategy == "dp")
-        module = model
-        if spec.precision in _HALF_TYPES:
-            module = WithPrecision(module, hardware.device.type, _HALF_TYPES[spec.precision])
+        # Users' models count on the usual layout, in `x.view(-1, n)` above all.
+        hardware.place(model, replicated=strategy == "dp", as_it_is=self._is_custom)
+        module = as_called(model, card, spec, hardware)
         if spec.compile:
             module.compile()
         if strategy == "dp":
             module = hardware.replicate(module, devices, spec.parallel.dp_api)
         self._local = module
-        self._penalty = getattr(model, "penalty", None)
+        self._penalty = None if self._is_custom else getattr(model, "penalty", None)
         self._batch_norms = BatchNorms(module)
         self._exact_sum = ExactGradientSum(model, group) if spec.deterministic else None
         self._ddp: DistributedDataParallel | None = None
         if strategy == "ddp" and not spec.deterministic:
-            self._ddp = hardware.distribute(module, find_unused=spec.model.name == "huggingface")
+            find_unused = spec.model.name in ("huggingface", "custom")
+            self._ddp = hardware.distribute(module, find_unused=find_unused)
+        elif self._is_custom:
+            # As DDP does, in case the user's code drew from a generator that nobody seeded.
+            group.copy_from_leader_(model.state_dict().values())
 
     def train(self) -> None:
         self._local.train()
-        self._batch_norms.hold_frozen()
+        if not self._is_custom:
+            self._batch_norms.hold_frozen()
 
     def eval(self) -> None:
         """Every rank must enter."""
         self._group.copy_from_leader_(self.plain.buffers())
         self._local.eval()
 
-    def predict(self, inputs: tuple[Tensor, ...]) -> Tensor:
-        outputs: Tensor = self._local(*inputs)
-        return outputs
+    def predict(self, inputs: tuple[Tensor, ...]) -> Any:
+        return self._local(*inputs)
 
     def expect(self, source: Source, batch: Tensor) -> None:
         """Let a source that has to read from disk begin on this rank's part of a coming batch."""
         if len(batch):
             pieces = cut(batch, self.piece_size)
             for piece in pieces[self._group.rank :: self._group.size]:
-                source.feed.expect(piece)
+                source.expect(piece)
 
     def backward(
         self,
@@ -106,7 +97,7 @@ class ParallelModel:
         Returns the sum of this rank's losses, and the weight of the whole batch.
         """
         pieces = cut(batch, self.piece_size)
-        weight = objective.weight(source.targets, batch)
+        weight = objective.weight(source, batch)
         # DDP divides the sum of the ranks' gradients by their number.
         factor = (self._group.size if self._ddp else 1) / weight
         # Piece 0 goes last, so that no other piece sees its update of the running statistics.
@@ -123,10 +114,9 @@ class ParallelModel:
         with self._batch_norms.allowing_single_rows() if single_rows else nullcontext():
             for index, factor in mine:
                 is_last = index == mine[-1][0]
-                self._hardware.seed(derive_seed(self._seed, "piece", step, index))
+                inputs, targets = self._load(source, pieces[index], step, index)
                 self._batch_norms.track(index == 0 and self._group.is_leader)
                 with self._ddp.no_sync() if self._ddp and not is_last else nullcontext():
-                    inputs, targets = source.load(pieces[index], training=True)
                     loss = objective.loss_sum((self._ddp or self._local)(*inputs), targets)
                     total = loss + self._penalty(*inputs) if self._penalty else loss
                     scale(total * factor).backward()
@@ -137,6 +127,17 @@ class ParallelModel:
         if self._exact_sum:
             self._exact_sum.finish()
         return local_loss, weight
+
+    def _load(
+        self, source: Source, piece: Tensor, step: int, index: int
+    ) -> tuple[tuple[Tensor, ...], Any]:
+        """It leaves the generators as the piece's forward pass is to find them, on any rank."""
+        seed = derive_seed(self._seed, "piece", step, index)
+        self._hardware.seed(seed)
+        loaded = source.load(piece, training=True)
+        if self._runs_code:
+            seed_python(seed)
+        return loaded
 
     def _leaves_a_single_row(self, pieces: tuple[Tensor, ...]) -> bool:
         """Whether a piece has one row, or will have once `dp` has cut it again with `chunk`."""

@@ -3,7 +3,6 @@
 import importlib
 import math
 import socket
-import traceback
 import warnings
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch._dynamo.callback import on_compile_end, on_compile_start
 from trainport.protocol import Exited
 from trainport.resources import JobError
 from worker.channel import Channel
+from worker.custom.check import check_code
 from worker.faults import Diverged
 from worker.messages import Beat, Finished, RankOrder
 from worker.tasks import load_task
@@ -40,7 +40,6 @@ def main(agent: socket.socket) -> None:
         loop = _prepare(order, channel)
         finished = _train(loop, channel)
     except BaseException as error:
-        traceback.print_exc()
         finished = explain(error, order.rank, order.scratch_dir, training=loop is not None)
     channel.finish(finished)
 
@@ -52,8 +51,13 @@ def _prepare(order: RankOrder, channel: Channel) -> Loop:
         context = Context(order, hardware, channel.warn)
         task = load_task(context)
         model = initial_model(task.card, context)
+        if spec.runs_code:
+            objective, check = check_code(model, task, context)
+            print(f"Checked: the shapes {check.input_shapes} give {check.output_shapes}")
+        else:
+            objective = build_objective(spec.loss, task, hardware)
     group = rendezvous.join(order, hardware, channel)
-    parallel = ParallelModel(model, spec, order.strategy, order.devices, hardware, group)
+    parallel = ParallelModel(model, task.card, spec, order.strategy, order.devices, hardware, group)
     updater = Updater(model, spec, hardware.device.type)
     card = task.card.model_copy(update={"job_id": order.job_id, "spec": spec.model_dump()})
     saver = Saver(model, updater, card, order.scratch_dir, channel)
@@ -72,7 +76,7 @@ def _prepare(order: RankOrder, channel: Channel) -> Loop:
     return Loop(
         spec=spec,
         task=task,
-        objective=build_objective(spec.loss, task, hardware),
+        objective=objective,
         model=parallel,
         updater=updater,
         group=group,

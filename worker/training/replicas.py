@@ -2,9 +2,11 @@
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map
 
 
 class CpuReplicas(nn.Module):
@@ -24,19 +26,23 @@ class CpuReplicas(nn.Module):
         ]
         self._threads = ThreadPoolExecutor(count, thread_name_prefix="replica")
 
-    def forward(self, *inputs: Tensor) -> Tensor:
+    def forward(self, *inputs: Tensor) -> Any:
         for own, original in self._buffer_pairs:
             own.copy_(original)
         shares = list(zip(*(tensor.chunk(len(self.replicas)) for tensor in inputs), strict=True))
         grad_enabled, cores = torch.is_grad_enabled(), torch.get_num_threads()
         cores_each = max(1, cores // len(shares))
 
-        def run(replica: nn.Module, share: tuple[Tensor, ...]) -> Tensor:
+        def run(replica: nn.Module, share: tuple[Tensor, ...]) -> Any:
             # A thread inherits neither of these.
             if torch.get_num_threads() != cores_each:
                 torch.set_num_threads(cores_each)
             with torch.set_grad_enabled(grad_enabled):
-                output: Tensor = replica(*share)
-            return output
+                return replica(*share)
 
-        return torch.cat(list(self._threads.map(run, self.replicas, shares)))
+        return tree_map(_gather, *self._threads.map(run, self.replicas, shares))
+
+
+def _gather(*outputs: Any) -> Any:
+    """As in DataParallel, a number from each replica becomes a vector."""
+    return torch.cat(torch.atleast_1d(outputs)) if isinstance(outputs[0], Tensor) else outputs[0]

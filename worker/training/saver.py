@@ -74,8 +74,8 @@ class Saver:
 
     def _finite_weights(self) -> Tensors:
         # A loss is taken before its step, so the weights can be ruined while it still looks fine.
-        weights = snapshot(self._model.state_dict())
-        if any(not weights[name].isfinite().all() for name, _ in self._model.named_parameters()):
+        weights, trained = snapshot(self._model.state_dict()), dict(self._model.named_parameters())
+        if any(not weights[name].isfinite().all() for name in trained.keys() & weights.keys()):
             raise Diverged
         return weights
 

@@ -16,6 +16,7 @@ from trainport.card import Inputs, NgramInputs, RatingInputs, TableInputs, Token
 from trainport.defaults.columns import input_columns
 from trainport.manifest import TABLE_FILE
 from worker.messages import LocalDataset
+from worker.once import made_once
 from worker.tasks.context import Context
 from worker.tasks.tables import features, ngrams, ratings, tokens
 from worker.tasks.task import Feed, mapped
@@ -58,7 +59,8 @@ def fit(data: LocalDataset, rows: Tensor, context: Context) -> Inputs:
         table = read_columns(data, input_columns(dataset)).take(rows.numpy())
         (folder / "json").write_bytes(_INPUTS.dump_json(_ENCODINGS[kind].fit(table, context)))
 
-    return _INPUTS.validate_json((_once(context, "fitted", write) / "json").read_bytes())
+    fitted = made_once(context.order.scratch_dir / "fitted", write)
+    return _INPUTS.validate_json((fitted / "json").read_bytes())
 
 
 def training_feed(data: LocalDataset, inputs: Inputs, context: Context) -> Feed:
@@ -69,7 +71,7 @@ def training_feed(data: LocalDataset, inputs: Inputs, context: Context) -> Feed:
         for index, array in enumerate(encoding.encode(table, inputs)):
             np.save(folder / f"{index}.npy", array)
 
-    folder = _once(context, data.manifest.files[TABLE_FILE].sha256, write)
+    folder = made_once(context.order.scratch_dir / data.manifest.files[TABLE_FILE].sha256, write)
     arrays = [mapped(path) for path in sorted(folder.iterdir())]
     return encoding.feed(arrays, inputs, context.hardware)
 
@@ -84,15 +86,3 @@ def read_columns(data: LocalDataset, names: list[str] | None = None) -> pa.Table
     # Not `read_table`, which takes a dot in a name for a path into a nested column.
     with pq.ParquetFile(data.files[TABLE_FILE]) as file:
         return file.read(names)
-
-
-def _once(context: Context, name: str, write: Callable[[Path], None]) -> Path:
-    """The first rank to get here does the work, and the others on its machine share the result."""
-    folder = context.order.scratch_dir / name
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            partial = folder.with_suffix(".partial")
-            partial.mkdir(exist_ok=True)
-            write(partial)
-            partial.rename(folder)
-    return folder

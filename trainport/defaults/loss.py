@@ -1,0 +1,61 @@
+"""Completes a job's `loss`."""
+
+from collections.abc import Sequence
+
+from trainport.defaults.custom import resolve_code
+from trainport.defaults.parts import CODE_OPTIONS, refuse_other_options
+from trainport.refusal import Refusal, suggest
+from trainport.spec import LossName, LossSpec, TaskName
+
+# The first of each is the default.
+LOSSES: dict[TaskName, list[LossName]] = {
+    "classification": ["cross_entropy", "binary_cross_entropy"],
+    "regression": ["mse", "l1", "huber"],
+}
+_CROSS_ENTROPY_OPTIONS = ("name", "class_weights", "label_smoothing")
+
+Classes = Sequence[int | str] | None
+
+
+def task_implied_by(loss: LossSpec) -> TaskName | None:
+    if loss.class_weights is not None or loss.label_smoothing is not None:
+        return "classification"
+    return next((task for task, names in LOSSES.items() if loss.name in names), None)
+
+
+def resolve_loss(loss: LossSpec, task: TaskName | None, classes: Classes) -> LossSpec:
+    """For a custom dataset the task and the classes may be unknown until its code has run."""
+    if loss.name == "custom":
+        refuse_other_options("loss", loss, CODE_OPTIONS, "a custom loss")
+        return resolve_code("loss", loss)
+    if task is None:
+        refuse_other_options("loss", loss, [], "a built-in loss")
+        return loss
+    name = loss.name or LOSSES[task][0]
+    if name not in LOSSES[task]:
+        raise Refusal("loss.name", f"{name} is not for {task}. {suggest('', LOSSES[task])}")
+    if name == "binary_cross_entropy" and classes and len(classes) != 2:
+        raise Refusal(
+            "loss.name",
+            f"{name} is for 2 classes, and there are {len(classes)}. Use cross_entropy.",
+        )
+    if name != "cross_entropy":
+        refuse_other_options("loss", loss, ["name"], name)
+        return LossSpec(name=name)
+    refuse_other_options("loss", loss, _CROSS_ENTROPY_OPTIONS, name)
+    if classes:
+        _check_class_weights(loss, [str(label) for label in classes])
+    return loss.model_copy(update={"name": name, "label_smoothing": loss.label_smoothing or 0.0})
+
+
+def _check_class_weights(loss: LossSpec, labels: list[str]) -> None:
+    weights = loss.class_weights
+    if isinstance(weights, list) and len(weights) != len(labels):
+        raise Refusal(
+            "loss.class_weights",
+            f"There are {len(labels)} classes and {len(weights)} weights. Give one for each.",
+        )
+    if isinstance(weights, dict):
+        for label in weights.keys() - labels:
+            advice = suggest(label, labels)
+            raise Refusal("loss.class_weights", f"There is no class {label!r}. {advice}")

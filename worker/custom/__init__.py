@@ -1,0 +1,1 @@
+"""Users' own models, losses and datasets, fitted to the one training loop."""
