@@ -6,12 +6,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from service.errors import Rejection, quoted
 from service.signals import ERRANDS, Signals
 from service.storage import Upload
 from trainport.protocol import MAX_ERRANDS_PER_WORKER, Errand, SyncRequest, WorkerOffer
 from trainport.resources import JobError
+from trainport.spec import Accelerator
 
 _ANSWERS_REMEMBERED = 1000
 
@@ -22,14 +24,32 @@ def boot_of(offer: WorkerOffer) -> Boot:
     return offer.name, offer.instance, offer.boot
 
 
+@dataclass(frozen=True)
+class Needs:
+    kind: Literal["predict", "export", "check"]
+    extras: frozenset[str]
+    """What the worker must have installed."""
+    code: bool = False
+    workers: frozenset[str] = frozenset()
+    """The names that will do; any if there are none."""
+    accelerator: Accelerator | None = None
+
+    def are_met_by(self, offer: WorkerOffer) -> bool:
+        return (
+            self.extras.issubset(offer.extras)
+            and (offer.allows_code or not self.code)
+            and (offer.name in self.workers or not self.workers)
+            and self.accelerator in (None, offer.accelerator)
+        )
+
+
 @dataclass(eq=False)
 class Ticket:
     describe: Callable[[str, str], Errand]
     """Makes the errand from its id and the URL of `folder`."""
     folder: Path
     """The files that the worker may fetch."""
-    extras: frozenset[str]
-    """What the worker must have installed."""
+    needs: Needs
     errand: Errand | None = None
     holder: Boot | None = None
     answer: Upload | JobError | None = None
@@ -67,10 +87,13 @@ class Errands:
         """The errands that the caller should begin, and the ids of those that it should kill."""
         boot = boot_of(request.worker)
         own = [t.errand for t in self._open if t.holder == boot and t.errand]
-        for ticket in self._open:
-            if request.leaving or len(own) >= MAX_ERRANDS_PER_WORKER:
-                break
-            if ticket.holder is None and ticket.extras.issubset(request.worker.extras):
+        for ticket in () if request.leaving else self._open:
+            # Checks are counted apart, so that slow code holds up nobody's predictions.
+            alike = sum(
+                (errand.kind == "check") == (ticket.needs.kind == "check") for errand in own
+            )
+            is_free = ticket.holder is None and alike < MAX_ERRANDS_PER_WORKER
+            if is_free and ticket.needs.are_met_by(request.worker):
                 errand_id = f"erd_{secrets.token_hex(10)}"
                 ticket.errand = ticket.describe(errand_id, f"/v1/workers/errands/{errand_id}/files")
                 ticket.holder = boot

@@ -1,20 +1,23 @@
-"""What a job reads: datasets, a file of weights, and the model of its `init_from`."""
+"""What a job reads: datasets, bundles, a file of weights, and the model of its `init_from`."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from safetensors import SafetensorError, safe_open
 from sqlmodel import Session, col, select
 
 from service import data_root
 from service.change import Change
 from service.errors import Rejection, quoted
-from service.results import CARD, WEIGHTS, model_files
+from service.input_files import check_bundle, check_weights
+from service.results import WEIGHTS, model_files
 from service.storage import Storage
 from service.tables import (
     ArtifactRow,
     DatasetRow,
+    FileRow,
     InheritedRow,
     InputRow,
     JobRow,
@@ -41,10 +44,10 @@ def check(session: Session, submitted: JobSpec, *, storage: Storage, root: Path 
     """Look up all that a spec names and fill in its defaults, or raise `Refusal`."""
     manifests: dict[str, Manifest] = {}
     for field, input_id in _named(submitted).items():
-        if field == _WEIGHTS_FIELD:
-            _check_weights(session, storage, input_id)
-        else:
+        if field in _ROLES:
             manifests[input_id] = _manifest(session, root, field, input_id)
+        else:
+            _check_file(session, storage, field, input_id)
     parent = None
     if submitted.init_from:
         _parent_files(session, submitted.init_from)
@@ -84,42 +87,72 @@ def require_present(session: Session, spec: ResolvedSpec) -> None:
         raise Rejection(409, "input_deleted", detail)
 
 
-def describe(
-    session: Session, job_id: str, spec: ResolvedSpec, url: str
-) -> dict[str, StoredDataset | StoredFile]:
+@dataclass(frozen=True)
+class Located:
+    """Where the files lie that a job reads."""
+
+    datasets: dict[str, DatasetRow]
+    files: dict[tuple[str, str], FileRow | UserFileRow]
+    """By role and name."""
+
+    @property
+    def file_ids(self) -> dict[tuple[str, str], str]:
+        return {key: row.file_id for key, row in self.files.items()} | {
+            (role, name): file_id
+            for role, row in self.datasets.items()
+            for name, file_id in row.file_ids.items()
+        }
+
+    def describe(self, prefix_of: Callable[[str], str]) -> dict[str, Any]:
+        """The fields of `JobInputs`. A file's URL is its role's prefix and then its name."""
+        found: dict[str, Any] = {"bundles": {}}
+        for role, dataset in self.datasets.items():
+            assert dataset.manifest is not None
+            path = dataset.path if dataset.facts.in_place else None
+            found[role] = stored_dataset(dataset.manifest, prefix_of(role), path)
+        for (role, name), row in self.files.items():
+            url = prefix_of(role) + name
+            file = StoredFile(url=url, sha256=row.sha256, size_bytes=row.size_bytes)
+            if role == "bundle":
+                found["bundles"][name] = file
+            else:
+                found["weights" if name == WEIGHTS else "parent_card"] = file
+        return found
+
+
+def locate(session: Session, job_id: str | None, spec: ResolvedSpec) -> Located:
+    """`job_id` is None for a dry run."""
+    require_present(session, spec)
+    located = Located({}, {})
+    for field, input_id in _named(spec).items():
+        if field in _ROLES:
+            located.datasets[_ROLES[field]] = session.get_one(DatasetRow, input_id)
+        else:
+            key = ("model", WEIGHTS) if field == _WEIGHTS_FIELD else ("bundle", input_id)
+            located.files[key] = session.get_one(UserFileRow, input_id)
+    if spec.init_from:
+        inherited = select(InheritedRow).where(InheritedRow.job_id == job_id)
+        rows = session.exec(inherited) if job_id else model_files(session, spec.init_from)
+        located.files.update({("model", row.name): row for row in rows})
+    return located
+
+
+def describe(session: Session, job_id: str, spec: ResolvedSpec, url: str) -> dict[str, Any]:
     """The fields of an `Assignment` that name its inputs. Each file lies at `url`/role/name."""
-    found: dict[str, StoredDataset | StoredFile] = {}
-    for field, role in _ROLES.items():
-        if dataset_id := _named(spec).get(field):
-            row = session.get_one(DatasetRow, dataset_id)
-            assert row.manifest is not None
-            path = row.path if row.facts.in_place else None
-            found[role] = stored_dataset(row.manifest, f"{url}/{role}", path)
-    for name, file in _model(session, job_id, spec).items():
-        found["weights" if name == WEIGHTS else "parent_card"] = StoredFile(
-            url=f"{url}/model/{name}", sha256=file.sha256, size_bytes=file.size_bytes
-        )
-    return found
+    return locate(session, job_id, spec).describe(lambda role: f"{url}/{role}/")
 
 
 def file_id(session: Session, job_id: str, role: str, name: str) -> str:
     """The stored file behind one of the URLs that `describe` gives."""
     spec = ResolvedSpec.model_validate(session.get_one(JobRow, job_id).spec)
-    by_name: dict[str, str] = {}
-    if role == "model":
-        by_name = {name: row.file_id for name, row in _model(session, job_id, spec).items()}
-    for field, input_id in _named(spec).items():
-        if _ROLES.get(field) == role:
-            query = select(col(DatasetRow.file_ids)).where(DatasetRow.id == input_id)
-            by_name = session.exec(query).one()
-    if name not in by_name:
-        detail = f"The job has no input {quoted(f'{role}/{name}')}. Use its assignment's URLs."
-        raise Rejection(404, "not_found", detail)
-    return by_name[name]
+    if found := locate(session, job_id, spec).file_ids.get((role, name)):
+        return found
+    detail = f"The job has no input {quoted(f'{role}/{name}')}. Use its assignment's URLs."
+    raise Rejection(404, "not_found", detail)
 
 
-def stored_dataset(manifest: Manifest, url: str, path: str | None = None) -> StoredDataset:
-    files = {name: StoredFile(url=f"{url}/{name}", **dict(f)) for name, f in manifest.files.items()}
+def stored_dataset(manifest: Manifest, prefix: str, path: str | None = None) -> StoredDataset:
+    files = {name: StoredFile(url=prefix + name, **dict(f)) for name, f in manifest.files.items()}
     return StoredDataset(manifest=manifest, files=files, path=path)
 
 
@@ -131,7 +164,7 @@ def _named(spec: JobSpec) -> dict[str, str]:
         "dataset.id": spec.dataset.id,
         "dataset.validation": spec.dataset.validation,
         _WEIGHTS_FIELD: weights,
-    }
+    } | {f"{field}.bundle": part.bundle for field, part in spec.custom_parts.items()}
     return {
         field: value
         for field, value in given.items()
@@ -139,28 +172,16 @@ def _named(spec: JobSpec) -> dict[str, str]:
     }
 
 
-def _model(
-    session: Session, job_id: str, spec: ResolvedSpec
-) -> dict[str, InheritedRow | UserFileRow]:
-    if spec.init_from:
-        return {
-            name: session.get_one(InheritedRow, {"job_id": job_id, "name": name})
-            for name in (WEIGHTS, CARD)
-        }
-    weights = _named(spec).get(_WEIGHTS_FIELD)
-    return {WEIGHTS: session.get_one(UserFileRow, weights)} if weights else {}
-
-
 def _first_gone(session: Session, spec: ResolvedSpec) -> tuple[str, str] | None:
     for field, input_id in _named(spec).items():
-        key = col(UserFileRow.id if field == _WEIGHTS_FIELD else DatasetRow.id)
+        key = col(DatasetRow.id if field in _ROLES else UserFileRow.id)
         if session.exec(select(key).where(key == input_id)).first() is None:
             return field, input_id
     return None
 
 
 def _unknown(field: str, input_id: str) -> Refusal:
-    kind = "file" if field == _WEIGHTS_FIELD else "dataset"
+    kind = "dataset" if field in _ROLES else "file"
     return Refusal(field, f"There is no {kind} {input_id}. GET /v1/{kind}s lists the {kind}s.")
 
 
@@ -183,22 +204,12 @@ def _manifest(session: Session, root: Path | None, field: str, dataset_id: str) 
     return row.manifest
 
 
-def _check_weights(session: Session, storage: Storage, given: str) -> None:
+def _check_file(session: Session, storage: Storage, field: str, given: str) -> None:
     row = session.get(UserFileRow, given)
-    if row is None:
-        raise _unknown(_WEIGHTS_FIELD, given)
-    try:
-        with safe_open(storage.path(row.file_id), "numpy"):  # Reads only the header.
-            pass
-    except FileNotFoundError:
-        raise _unknown(_WEIGHTS_FIELD, given) from None
-    except (SafetensorError, OSError):
-        raise Refusal(
-            _WEIGHTS_FIELD,
-            f"{quoted(row.name)} is not a whole safetensors file. A .pth is never unpickled here; "
-            "convert it with safetensors.torch.save_file(torch.load('model.pth', "
-            "weights_only=True), 'model.safetensors') and send that.",
-        ) from None
+    if row is None or not storage.path(row.file_id).exists():
+        raise _unknown(field, given)
+    check_kind = check_weights if field == _WEIGHTS_FIELD else check_bundle
+    check_kind(field, storage.path(row.file_id), row.name)
 
 
 def _parent_files(session: Session, job_id: str) -> tuple[ArtifactRow, ArtifactRow]:

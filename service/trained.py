@@ -8,21 +8,21 @@ from pathlib import Path
 from typing import Literal
 
 from pydantic import ValidationError
+from sqlmodel import Session
 
-from service import results, workers
-from service.errands import Boot, Ticket, boot_of
+from service import results
+from service.asking import able_workers, ask
+from service.errands import Needs, Ticket
 from service.errors import Rejection
 from service.inputs import stored_dataset
 from service.results import CARD, ONNX, WEIGHTS
 from service.runtime import Runtime
-from service.signals import ERRANDS, WORKERS
 from service.storage import Upload
-from service.tables import ArtifactRow
+from service.tables import ArtifactRow, UserFileRow
 from trainport.card import Card
 from trainport.manifest import Manifest
 from trainport.protocol import MAX_ERRAND_SECONDS, Errand, StoredFile
 from trainport.refusal import Refusal
-from trainport.resources import JobError
 
 Kind = Literal["predict", "export"]
 
@@ -30,22 +30,19 @@ Kind = Literal["predict", "export"]
 @dataclass(frozen=True)
 class TrainedModel:
     card: Card
-    files: dict[str, ArtifactRow]
+    files: dict[str, ArtifactRow | UserFileRow]
+    """The weights, the card, and under its id the bundle of a custom model."""
     folder: Path
-    """Holds the two files, whatever becomes of the job, and then the stored form of any rows."""
-    kind: Kind
-
-    @property
-    def extras(self) -> frozenset[str]:
-        needed = {"onnx": self.kind == "export", "huggingface": bool(self.card.model.repo)}
-        return frozenset(extra for extra, is_needed in needed.items() if is_needed)
+    """Holds these files, whatever becomes of the job, and then the stored form of any rows."""
+    needs: Needs
 
 
 @asynccontextmanager
 async def opened(service: Runtime, job_id: str, kind: Kind) -> AsyncIterator[TrainedModel]:
     """Refuses at once, before any rows are received, if no worker could do the errand."""
     storage = service.store.storage
-    files = {row.name: row for row in await service.read(results.model_files, job_id)}
+    weights, card_row = await service.read(results.model_files, job_id)
+    files: dict[str, ArtifactRow | UserFileRow] = {WEIGHTS: weights, CARD: card_row}
 
     def pin(folder: Path) -> Card:
         for name, row in files.items():
@@ -57,45 +54,60 @@ async def opened(service: Runtime, job_id: str, kind: Kind) -> AsyncIterator[Tra
             raise Rejection(409, "no_model", detail) from None
 
     async with storage.scratch() as folder:
-        model = TrainedModel(await asyncio.to_thread(pin, folder), files, folder, kind)
-        await _able_workers(service, model)
-        yield model
+        card = await asyncio.to_thread(pin, folder)
+        if bundle := card.model.bundle:
+            files[bundle] = await service.read(_bundle, bundle)
+            await asyncio.to_thread(storage.link, files[bundle].file_id, folder / bundle)
+        extras = {"onnx": kind == "export", "huggingface": bool(card.model.repo)}
+        needs = Needs(kind, frozenset(filter(extras.get, extras)), card.model.name == "custom")
+        await able_workers(service, needs)
+        yield TrainedModel(card, files, folder, needs)
+
+
+def _bundle(session: Session, file_id: str) -> UserFileRow:
+    if row := session.get(UserFileRow, file_id):
+        return row
+    detail = (
+        f"The model's code, {file_id}, has been deleted. Send it again, and submit a job with it "
+        "and init_from."
+    )
+    raise Rejection(409, "input_deleted", detail)
 
 
 async def run_errand(
     service: Runtime,
     model: TrainedModel,
-    rows: Manifest | None = None,
+    rows: Manifest | Upload | None = None,
     keep: Sequence[str] = (),
 ) -> Upload:
-    """The worker's result, which the caller must record or remove."""
+    """The worker's result, which the caller must record or remove.
+
+    `rows` lie in the model's folder: in their stored form, or as one file of JSON.
+    """
 
     def describe(errand_id: str, url: str) -> Errand:
+        named = model.files | ({rows.file_id: rows} if isinstance(rows, Upload) else {})
         files = {
             name: StoredFile(url=f"{url}/{name}", sha256=row.sha256, size_bytes=row.size_bytes)
-            for name, row in model.files.items()
+            for name, row in named.items()
         }
         return Errand(
             id=errand_id,
-            kind=model.kind,
-            card=files[CARD],
-            weights=files[WEIGHTS],
-            rows=rows and stored_dataset(rows, url),
+            kind=model.needs.kind,
+            card=files.pop(CARD),
+            weights=files.pop(WEIGHTS),
+            rows=stored_dataset(rows, f"{url}/") if isinstance(rows, Manifest) else None,
+            json_rows=files.pop(rows.file_id) if isinstance(rows, Upload) else None,
+            bundles=files,
             keep=list(keep),
         )
 
-    ticket = Ticket(describe, model.folder, model.extras)
-    try:
-        answer = await _await_answer(service, model, ticket)
-    except BaseException:
-        if isinstance(ticket.answer, Upload):
-            service.store.storage.remove([ticket.answer.file_id])
-        raise
+    answer = await ask(service, Ticket(describe, model.folder, model.needs), MAX_ERRAND_SECONDS)
     if isinstance(answer, Upload):
         return answer
     if answer.code == "invalid_input" and rows:
         raise Refusal("file", answer.message)
-    detail = f"The worker could not {model.kind} ({answer.code}): {answer.message}"
+    detail = f"The worker could not {model.needs.kind} ({answer.code}): {answer.message}"
     raise Rejection(502, "errand_failed", detail)
 
 
@@ -111,38 +123,3 @@ async def export_onnx(service: Runtime, job_id: str) -> None:
                 made = await run_errand(service, model)
                 source = model.files[WEIGHTS].sha256
                 await service.record([made.file_id], results.add_export, job_id, made, source)
-
-
-async def _await_answer(service: Runtime, model: TrainedModel, ticket: Ticket) -> Upload | JobError:
-    deadline = service.deadline(MAX_ERRAND_SECONDS)
-    with service.signals.watch(ERRANDS, WORKERS) as watch, service.errands.posted(ticket):
-        while ticket.answer is None:
-            holder = ticket.holder
-            able = await _able_workers(service, model)
-            if holder and holder not in able and ticket.answer is None:
-                service.errands.take_back(ticket)
-            if not await watch.wait(deadline) and ticket.answer is None:
-                if service.signals.closed:
-                    detail = "The service is stopping. Send this again once it is back."
-                    raise Rejection(503, "shutting_down", detail)
-                detail = (
-                    f"No worker finished this in {MAX_ERRAND_SECONDS} s. Send fewer rows at a "
-                    "time, or add a worker."
-                )
-                raise Rejection(504, "errand_timeout", detail)
-        return ticket.answer
-
-
-async def _able_workers(service: Runtime, model: TrainedModel) -> set[Boot]:
-    offers = [row.offer for row in await service.read(workers.online) if not row.leaving]
-    if able := {boot_of(offer) for offer in offers if model.extras.issubset(offer.extras)}:
-        return able
-    if model.extras:
-        extras = ",".join(sorted(model.extras))
-        detail = (
-            f"No worker that is online can {model.kind} this model. Run `pip install "
-            f"'trainport[{extras}]'` on one, and start it again with `trainport worker`."
-        )
-    else:
-        detail = f"No worker is online to {model.kind}. Start one with `trainport worker`."
-    raise Rejection(503, "no_worker", detail)

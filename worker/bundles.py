@@ -68,8 +68,8 @@ def _members(archive: Path) -> Iterator[_Member]:
         for info in zipped.infolist():
             mode, name = info.external_attr >> 16, _name_of(info)
             if not name.endswith("/") and not stat.S_ISLNK(mode):
-                read = partial(zipped.open, info)
-                yield _Member(name, info.file_size, bool(mode & stat.S_IXUSR), read)
+                unzip = partial(zipped.open, info)
+                yield _Member(name, info.file_size, bool(mode & stat.S_IXUSR), unzip)
 
 
 def _name_of(info: zipfile.ZipInfo) -> str:

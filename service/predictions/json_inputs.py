@@ -9,7 +9,7 @@ from typing import Any
 
 from service.errors import quoted
 from service.ingest.members import starts_as_image
-from trainport.card import ArrayInputs, Card, ImageInputs, NgramInputs, TokenInputs
+from trainport.card import ArrayInputs, Card, CustomInputs, ImageInputs, NgramInputs, TokenInputs
 from trainport.refusal import Refusal
 
 
@@ -17,6 +17,8 @@ def write_inputs(inputs: list[Any], card: Card, path: Path) -> None:
     match card.inputs:
         case ArrayInputs(shape=shape):
             _write_arrays(inputs, shape, path)
+        case CustomInputs():  # Only the model can tell what fits it.
+            path.write_text(json.dumps(inputs))
         case ImageInputs():
             _write_images(inputs, path)
         case NgramInputs(column=column) | TokenInputs(column=column):

@@ -46,7 +46,10 @@ class Reply:
         yield csv_text([[*names, *classes.values()]])
         for rows in self._blocks(result):
             yield csv_text(
-                [*map(row.get, names), *(row["probabilities"][label] for label in classes)]
+                [
+                    *map(_cell, map(row.get, names)),
+                    *(row["probabilities"][label] for label in classes),
+                ]
                 for row in rows
             )
 
@@ -62,5 +65,10 @@ class Reply:
                 yield rows
 
 
+def _cell(value: Any) -> Any:
+    return to_json(value, inf_nan_mode="null").decode() if isinstance(value, list | dict) else value
+
+
 def _probability_columns(card: Card) -> dict[str, str]:
-    return {str(label): f"probability_{label}" for label in card.classes or ()}
+    classes = None if card.raw_outputs else card.classes
+    return {str(label): f"probability_{label}" for label in classes or ()}

@@ -6,7 +6,14 @@ from pathlib import Path
 from service.errors import quoted
 from service.ingest import IngestRequest
 from service.reading import read_file
-from trainport.card import ArrayInputs, Card, CategoryFeature, RatingInputs, TableInputs
+from trainport.card import (
+    ArrayInputs,
+    Card,
+    CategoryFeature,
+    CustomInputs,
+    RatingInputs,
+    TableInputs,
+)
 from trainport.manifest import Manifest, ReadOptions
 from trainport.refusal import Refusal, suggest
 
@@ -54,6 +61,10 @@ def _categories(card: Card) -> dict[str, list[str]]:
 
 def _check_kind(manifest: Manifest, card: Card) -> None:
     wanted = card.inputs.kind if card.inputs.kind in _KINDS else "table"
+    if isinstance(card.inputs, CustomInputs):
+        if card.inputs.form != "tensor":
+            raise Refusal("file", "This model has several inputs. Send them as JSON `inputs`.")
+        wanted = "arrays"
     if manifest.kind != wanted:
         raise Refusal(
             "file", f"It was read as {manifest.kind}. For this model, send {_KINDS[wanted]}."

@@ -27,10 +27,12 @@ from service.routes.common import (
 from service.routes.forms import HOW_TO_SEND, documented, is_form, receive_form
 from service.routes.strict import StrictRoute, read_json_body
 from service.runtime import Runtime
+from service.storage import Upload
 from service.validation import validated
 from trainport.card import Card
 from trainport.data_resources import Format, PredictFile, Prediction, PredictOptions, PredictRows
-from trainport.manifest import ReadOptions
+from trainport.files import sha256_of
+from trainport.manifest import Manifest, ReadOptions
 from trainport.refusal import Refusal
 from trainport.resources import Page
 
@@ -118,13 +120,19 @@ async def _receive(
         return await asyncio.to_thread(write)
 
 
+async def _read(source: Path, asked: _Asked, card: Card) -> Manifest | Upload:
+    if asked.sent is not None and card.inputs.kind == "custom":
+        return Upload(source.name, sha256_of(source), source.stat().st_size)
+    return await read_rows(source, asked.filename, asked.reading, card, asked.options.keep)
+
+
 async def _answer(
     service: Runtime, model: trained.TrainedModel, source: Path, asked: _Asked
 ) -> Response:
     storage, keep = service.store.storage, asked.options.keep
     try:
         async with service.errand_line.turn:
-            rows = await read_rows(source, asked.filename, asked.reading, model.card, keep)
+            rows = await _read(source, asked, model.card)
         result = await trained.run_errand(service, model, rows, list(dict.fromkeys(keep)))
     except Refusal as refusal:
         if refusal.field == "file" and asked.sent is not None:

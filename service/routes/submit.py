@@ -2,13 +2,13 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Body, Header, Query, Response
+from fastapi import APIRouter, Body, Header, Query, Request, Response
 
-from service import inputs, queue, quotas, views
+from service import checks, inputs, queue, quotas, views
 from service.access import Caller, CodePermit
 from service.access.code import CODE_REFUSAL
 from service.openapi import JOB_EXAMPLES
-from service.routes.common import Service, refusals
+from service.routes.common import Service, refusals, while_connected
 from service.routes.strict import StrictRoute
 from trainport.resources import DryRun, Job
 from trainport.spec import JobSpec, Name
@@ -25,18 +25,24 @@ router = APIRouter(prefix="/v1/jobs", tags=["Jobs"], route_class=StrictRoute)
     | CODE_REFUSAL
     | refusals(
         {
-            422: "`invalid_request`, with the fields at fault; or `idempotency_key_reused`.",
+            422: "`invalid_request`, with the fields at fault; `idempotency_key_reused`; or from a "
+            "dry run, `invalid_model` or `user_code`.",
             429: f"`queue_full`: {queue.MAX_QUEUED_JOBS:,} jobs are queued.",
         }
     ),
 )
 async def submit_job(
     service: Service,
+    request: Request,
     caller: Caller,
     permit: CodePermit,
     submitted: Annotated[JobSpec, Body(openapi_examples=JOB_EXAMPLES)],
     dry_run: Annotated[
-        bool, Query(description="Check the job and fill in its defaults, but queue nothing.")
+        bool,
+        Query(
+            description="Check the job and fill in its defaults, but queue nothing. A worker tries "
+            "a custom model, loss or dataset on one small batch."
+        ),
     ] = False,
     idempotency_key: Annotated[
         Name | None,
@@ -58,8 +64,7 @@ async def submit_job(
         return checked
 
     if dry_run:
-        checked = await check()
-        shown = DryRun(spec=checked.spec.model_dump(mode="json"), warnings=checked.warnings)
+        shown = await while_connected(request, checks.dry_run(service, await check()))
         return Response(shown.model_dump_json(), media_type="application/json")
     owner, key = caller.owner, idempotency_key
     # A repeat is answered before the check, as the job's dataset may be gone by now.
@@ -75,6 +80,8 @@ async def submit_job(
             checked.warnings,
             by_admin=caller.is_admin,
         )
+        if checked.spec.custom_parts:
+            service.signals.wake([checks.CHECKS])
     job = await service.read(views.job, service.store.outlook, job_id)
     location = {"Location": f"{router.prefix}/{job_id}"}
     return Response(job.model_dump_json(), 201, location, "application/json")

@@ -18,7 +18,6 @@ from trainport.refusal import Refusal, suggest
 from trainport.resources import JobWarning, ModelInfo
 from trainport.spec import (
     JobSpec,
-    LossSpec,
     OptimizerSpec,
     ResolvedSpec,
     ResumeRequest,

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from trainport.images import fingerprint, list_folder
-from trainport.protocol import Assignment, StoredDataset, StoredFile
+from trainport.protocol import JobInputs, StoredDataset, StoredFile
 from worker.agent.site import Site
 from worker.cache import RETRY_SECONDS
 from worker.faults import JobFailure
@@ -20,7 +20,7 @@ class Fetcher(ExitStack):
         self._site = site
         self.callback(site.cache.make_room)
 
-    async def job_files(self, job: Assignment, checkpoint: Path | None = None) -> LocalFiles:
+    async def job_files(self, job: JobInputs, checkpoint: Path | None = None) -> LocalFiles:
         return LocalFiles(
             checkpoint=checkpoint,
             dataset=await self.dataset(job.dataset) if job.dataset else None,
@@ -58,11 +58,13 @@ class Fetcher(ExitStack):
         return LocalDataset(manifest=dataset.manifest, files=files, folder=folder)
 
     async def rows(self, dataset: StoredDataset, scratch: Path) -> LocalDataset:
-        """Rows for one prediction, which are not worth a place in the cache."""
-        files = {name: scratch / file.sha256 for name, file in dataset.files.items()}
-        for name, file in dataset.files.items():
-            await self._download(file, files[name])
+        files = {name: await self.once(file, scratch) for name, file in dataset.files.items()}
         return LocalDataset(manifest=dataset.manifest, files=files)
+
+    async def once(self, file: StoredFile, scratch: Path) -> Path:
+        """For one prediction, which is not worth a place in the cache."""
+        await self._download(file, scratch / file.sha256)
+        return scratch / file.sha256
 
     async def _download(self, file: StoredFile, path: Path) -> None:
         if not await self._site.link.download(file, path):

@@ -109,7 +109,9 @@ def _backward(loss: Tensor, model: nn.Module) -> None:
         )
     for name, gradient in gradients.items():
         if gradient.is_sparse:
-            message = f"{name} has a sparse gradient, which the optimizers refuse. Use sparse=False."
+            message = (
+                f"{name} has a sparse gradient, which the optimizers refuse. Use sparse=False."
+            )
             raise JobFailure("invalid_model", message)
 
 

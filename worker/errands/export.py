@@ -5,8 +5,9 @@ from pathlib import Path
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from trainport.card import Card, NgramInputs, RatingInputs, TokenInputs
+from trainport.card import Card, CustomInputs, InputTensor, NgramInputs, RatingInputs, TokenInputs
 from worker.faults import JobFailure
 
 _MAX_BYTES = 2**31 - 2**24  # What one protobuf message holds.
@@ -16,42 +17,54 @@ _TOLERANCE = 1e-3
 def export(model: nn.Module, card: Card, path: Path) -> None:
     if sum(tensor.nbytes for tensor in model.state_dict().values()) > _MAX_BYTES:
         raise JobFailure("invalid_model", "One ONNX file holds 2 GB at most. Use the safetensors.")
-    traced = _examples(card, rows=2, length=5)
+    if isinstance(card.inputs, CustomInputs):
+        traced, other = (_like(card.inputs, rows) for rows in (2, 3))
+    else:
+        # Other sizes than were traced, so that a size that got fixed is caught.
+        traced, other = _examples(card, rows=2, length=5), _examples(card, rows=3, length=7)
     axes = {0: "rows"} | ({1: "length"} if card.inputs.kind in ("ngrams", "tokens") else {})
+    module = _Positional(model).eval()
+    ours = module(*other.values())
     torch.onnx.export(
-        _Positional(model).eval(),
+        module,
         tuple(traced.values()),
         path,
         input_names=list(traced),
-        output_names=["outputs"],
+        output_names=[f"outputs_{n}" for n in range(len(ours))] if ours[1:] else ["outputs"],
         dynamic_shapes=(tuple(axes for _ in traced),),
         dynamo=True,
         external_data=False,
         verbose=False,
     )
-    # Other sizes than were traced, so that a size that got fixed is caught.
-    examples = _examples(card, rows=3, length=7)
     session = importlib.import_module("onnxruntime").InferenceSession(path)
-    (theirs,) = session.run(None, {name: tensor.numpy() for name, tensor in examples.items()})
-    ours = model(*examples.values())
-    gap = (torch.from_numpy(theirs) - ours).abs().max().item()
-    if not gap <= _TOLERANCE * max(1, ours.abs().max().item()):
-        raise JobFailure(
-            "invalid_model",
-            f"The ONNX model's outputs differ from torch's by {gap:.3g}. Use the safetensors.",
-        )
+    used = {each.name: other[each.name].numpy() for each in session.get_inputs()}
+    for theirs, own in zip(session.run(None, used), ours, strict=True):
+        gap = (torch.from_numpy(theirs).double() - own.double()).abs().max().item()
+        if not gap <= _TOLERANCE * max(1, own.double().abs().max().item()):
+            raise JobFailure(
+                "invalid_model",
+                f"The ONNX model's outputs differ from torch's by {gap:.3g}. Use the safetensors.",
+            )
 
 
 class _Positional(nn.Module):
-    """Gives every model one signature, whatever its own arguments are called."""
+    """Gives every model one signature, whatever its own arguments and outputs are."""
 
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
-    def forward(self, *inputs: Tensor) -> Tensor:
-        outputs: Tensor = self.model(*inputs)
-        return outputs
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        return [leaf for leaf in tree_leaves(self.model(*inputs)) if isinstance(leaf, Tensor)]
+
+
+def _like(inputs: CustomInputs, rows: int) -> dict[str, Tensor]:
+    def example(tensor: InputTensor) -> Tensor:
+        shape, dtype = (rows, *tensor.shape), getattr(torch, tensor.dtype)
+        # Ones are valid as ids, as lengths and as a mask.
+        return (torch.rand if dtype.is_floating_point else torch.ones)(shape, dtype=dtype)
+
+    return {tensor.name: example(tensor) for tensor in inputs.tensors}
 
 
 def _examples(card: Card, rows: int, length: int) -> dict[str, Tensor]:

@@ -19,7 +19,9 @@ _MODULES = {
 }
 
 
-def build_model(card: Card, workspace: Workspace | None = None, seed: Callable[[], None] = lambda: None) -> nn.Module:
+def build_model(
+    card: Card, workspace: Workspace | None = None, seed: Callable[[], None] = lambda: None
+) -> nn.Module:
     """The plain model, with fresh weights drawn from the global generators after `seed`."""
     if workspace and card.model.name == "custom":
         return custom.build(card, workspace, seed)

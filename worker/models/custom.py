@@ -50,10 +50,11 @@ class Calling(nn.Module):
     def __init__(self, model: nn.Module, card: Card) -> None:
         super().__init__()
         self.model = model
-        inputs = card.inputs
-        is_dict = isinstance(inputs, CustomInputs) and inputs.form == "dict"
-        self._keys = [tensor.name for tensor in getattr(inputs, "tensors", ())] if is_dict else []
-        self._spread = _accepts(model, inputs) if isinstance(inputs, CustomInputs) else True
+        self._keys: list[str] = []
+        self._spread = True
+        if isinstance(inputs := card.inputs, CustomInputs):
+            self._keys = [tensor.name for tensor in inputs.tensors if inputs.form == "dict"]
+            self._spread = _accepts(model, inputs)
 
     def forward(self, *inputs: Tensor) -> Any:
         # Images come channels-last, and then the usual `x.view(-1, n)` would fail.

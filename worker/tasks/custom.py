@@ -40,8 +40,6 @@ class CustomSource(Source):
         upload = self._context.hardware.upload
         if isinstance(inputs, dict):
             inputs = tuple(inputs[name] for name in self._input_names)
-        if self._context.spec.model.name != "custom":
-            inputs = each(Tensor.float, inputs)
         return tensors_of(each(upload, inputs)), each(upload, targets)
 
     def expect(self, indices: Tensor) -> None:
@@ -53,9 +51,12 @@ class CustomSource(Source):
         rows = self._reader.read(epoch, indices.tolist())
         torch.default_generator.set_state(state)
         if collate := getattr(self.dataset, "collate_fn", None):
-            return as_pair(collate(rows))
-        inputs, targets = zip(*map(as_pair, rows), strict=True)
-        return stack(inputs, "x"), stack(targets, "y")
+            inputs, targets = as_pair(collate(rows))
+        else:
+            xs, ys = zip(*map(as_pair, rows), strict=True)
+            inputs, targets = stack(xs, "x"), stack(ys, "y")
+        is_custom = self._context.spec.model.name == "custom"
+        return inputs if is_custom else each(Tensor.float, inputs), targets
 
     @cached_property
     def sample(self) -> tuple[Nest, Nest]:
@@ -135,7 +136,10 @@ def _is_map_style(kind: type) -> bool:
 
 def _split(source: CustomSource, context: Context) -> tuple[Subset, Subset]:
     dataset, count = context.spec.dataset, len(source.dataset)
-    if isinstance(dataset.validation, float) and validation_rows(count, dataset.validation) >= count:
+    if (
+        isinstance(dataset.validation, float)
+        and validation_rows(count, dataset.validation) >= count
+    ):
         message = f"dataset.validation leaves none of the {count} rows to train on. Lower it."
         raise JobFailure("user_code", message)
     # All in one class, since to stratify would take every row's target.

@@ -42,7 +42,7 @@ class Regression(Objective):
         self._target_std = target_std
 
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        # Reshaped, and not left to broadcasting, which would compare every output with every target.
+        # Reshaped, since broadcasting would compare every output with every target.
         outputs, targets = outputs.reshape(targets.shape), targets.float()
         if self._name == "huber":
             return F.huber_loss(outputs, targets, reduction="sum")
@@ -81,7 +81,11 @@ class CrossEntropy(Objective):
 
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return F.cross_entropy(
-            outputs, targets.flatten().long(), self._weights, reduction="sum", label_smoothing=self._smoothing
+            outputs,
+            targets.flatten().long(),
+            self._weights,
+            reduction="sum",
+            label_smoothing=self._smoothing,
         )
 
     def summarize(self, outputs: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._C._distributed_c10d import Store
 from torch.nn.parallel import DistributedDataParallel, data_parallel
 
 from worker.training.replicas import CpuReplicas
@@ -52,7 +53,7 @@ class Hardware:
     def replicate(self, module: nn.Module, devices: int, api: str) -> nn.Module:
         return CpuReplicas(module, devices)
 
-    def join_group(self, store: dist.Store, rank: int, world_size: int) -> None:
+    def join_group(self, store: Store, rank: int, world_size: int) -> None:
         dist.init_process_group(
             self.backend,
             store=store,
@@ -108,7 +109,7 @@ class CudaHardware(Hardware):
         wrapper = nn.DataParallel if api == "module" else FunctionalDataParallel
         return wrapper(module, device_ids=list(range(devices)))
 
-    def join_group(self, store: dist.Store, rank: int, world_size: int) -> None:
+    def join_group(self, store: Store, rank: int, world_size: int) -> None:
         free_bytes = shutil.disk_usage("/dev/shm").free
         if world_size > 1 and free_bytes < _SHARED_MEMORY_FOR_NCCL_BYTES:
             os.environ["NCCL_SHM_DISABLE"] = "1"

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from contextlib import nullcontext
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -19,6 +18,7 @@ from worker.training.group import RankGroup
 from worker.training.hardware import Hardware
 from worker.training.seeds import derive_seed, seed_python
 from worker.training.wrappers import as_called
+
 
 def cut(rows: Tensor, piece_size: int) -> tuple[Tensor, ...]:
     """The fewest pieces of at most `piece_size` rows, as even as can be, the larger ones first."""

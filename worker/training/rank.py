@@ -51,11 +51,11 @@ def _prepare(order: RankOrder, channel: Channel) -> Loop:
         context = Context(order, hardware, channel.warn)
         task = load_task(context)
         model = initial_model(task.card, context)
-        if spec.runs_code:
-            objective, check = check_code(model, task, context)
-            print(f"Checked: the shapes {check.input_shapes} give {check.output_shapes}")
-        else:
-            objective = build_objective(spec.loss, task, hardware)
+    if spec.runs_code:
+        objective, check = check_code(model, task, context)
+        print(f"Checked: the shapes {check.input_shapes} give {check.output_shapes}")
+    else:
+        objective = build_objective(spec.loss, task, hardware)
     group = rendezvous.join(order, hardware, channel)
     parallel = ParallelModel(model, task.card, spec, order.strategy, order.devices, hardware, group)
     updater = Updater(model, spec, hardware.device.type)
