@@ -57,6 +57,7 @@ async def submit_job(
     permit.check_submit(submitted)
 
     async def check() -> inputs.Checked:
+        service.webhook_guard.check_url(submitted.webhook)
         storage, root = service.store.storage, service.data_root
         checked = await service.read(inputs.check, submitted, storage=storage, root=root)
         permit.check_submit(checked.spec)  # `init_from` may have brought code with it.

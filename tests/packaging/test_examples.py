@@ -63,3 +63,13 @@ def test_the_demo_gives_the_same_losses_under_dp_and_ddp_and_leaves_nothing(tmp_
     assert len(losses) == 20
     assert losses[:10] == pytest.approx(losses[10:], abs=1e-4)
     assert list(tmp_path.glob("trainport*")) == []
+
+
+@pytest.mark.parametrize("name", ["custom_model", "char_lm"])
+def test_an_example_of_own_code_learns(cluster, name):
+    folder = EXAMPLES / name
+    bundle = ["--bundle", folder] if name == "char_lm" else []
+    submitted = run("submit", folder / "job.yaml", *bundle, "--json", "--url", cluster.url)
+    job = cluster.wait(json.loads(submitted.stdout)["id"])
+    assert job["status"] == "succeeded", job["error"]
+    assert job["losses"][-1]["val_loss"] < 0.7 * job["losses"][0]["loss"]

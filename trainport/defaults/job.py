@@ -65,7 +65,7 @@ def resolve(
         "dataset": fit_image_size(data, model),
         "model": model,
         "task": task,
-        "loss": resolve_loss(spec.loss, task, data.classes),
+        "loss": resolve_loss(spec.loss, task, data.classes).model_dump(),
         "optimizer": _optimizer(spec.optimizer, info),
         "schedule": _schedule(spec.schedule, epochs),
         "parallel": resolve_parallel(spec.parallel, spec),
