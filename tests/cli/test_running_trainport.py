@@ -4,11 +4,12 @@ import re
 import signal
 import socket
 
+import httpx
 import psutil
 import pytest
 
 from tests.cli.commands import run, started
-from tests.support.cluster import ENDLESS_JOB, is_alive, wait_until
+from tests.support.cluster import ENDLESS_JOB, is_alive, titles_and_environments, wait_until
 from trainport import Client
 from trainport.cli import programs
 from trainport.settings import ServiceSettings, WorkerSettings
@@ -22,6 +23,7 @@ def up(tmp_path):
     (tmp_path / "service" / "__init__.py").write_text("raise SystemExit('shadowed')")
     flags = ["--port", 0, "--data-dir", "data", "--cpu-devices", 2]
     environment = {"PYTHONPATH": ".:", "TRAINPORT_NAME": "by-variable", "TRAINPORT_PORT": "unused"}
+    environment["TRAINPORT_API_KEY"] = "tpk_of_the_user_whose_shell_this_is"
     with started("up", *flags, log=tmp_path / "up.log", env=environment, cwd=tmp_path) as process:
         yield process
 
@@ -53,21 +55,30 @@ def test_a_bad_setting_is_named_before_anything_starts(tmp_path):
     assert not (tmp_path / "data").exists()
 
 
-def test_ctrl_c_checkpoints_the_jobs_before_the_service_stops(up, tmp_path):
+def test_ups_worker_outlasts_the_first_key_and_checkpoints_at_ctrl_c(up, tmp_path):
     url = re.search(r"API: +(\S+)", up.says("/docs"))[1]
     with Client(url) as client:
         assert [(w.name, len(w.devices)) for w in client.workers()] == [("by-variable", 2)]
         job_id = client.submit(ENDLESS_JOB).id
         wait_until(lambda: client.job(job_id).progress.step, "the first steps")
+    key = run("keys", "create", "ivy", "--data-dir", tmp_path / "data").stdout.strip()
+    with Client(url, api_key=key) as client:
+        assert client.job(job_id).owner == "local"
+    assert httpx.get(f"{url}/v1/jobs", trust_env=False).status_code == 401
+    shown = titles_and_environments(up.pid)
+    assert b"worker" in shown
+    assert b"tpk_" not in shown
     family = psutil.Process(up.pid).children(recursive=True)
 
     os.killpg(up.pid, signal.SIGINT)
     assert up.wait() == 0, up.says("")
+    assert "tpk_" not in up.says("")
     wait_until(lambda: not any(map(is_alive, family)), "every process to end")
 
     flags = ["--port", 0, "--data-dir", "data"]
     with started("serve", *flags, log=tmp_path / "serve.log", cwd=tmp_path) as serve:
-        with Client(re.search(r"listening on (\S+)", serve.says("listening on"))[1]) as client:
+        url = re.search(r"listening on (\S+)", serve.says("listening on"))[1]
+        with Client(url, api_key=key) as client:
             job = client.job(job_id)
         serve.terminate()
         assert serve.wait() == 0

@@ -239,3 +239,13 @@ def ranks_of(worker):
         keepers = [keeper for server in servers for keeper in server.children()]
         return [rank for keeper in keepers for rank in keeper.children()]
     return []
+
+
+def titles_and_environments(pid):
+    """What /proc shows of a process and its descendants."""
+    process, shown = psutil.Process(pid), b""
+    for member in [process, *process.children(recursive=True)]:
+        for name in ("cmdline", "environ"):
+            with suppress(OSError):
+                shown += Path(f"/proc/{member.pid}/{name}").read_bytes()
+    return shown
