@@ -3,7 +3,7 @@
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from service import openapi, operations, problems
+from service import checks, openapi, operations, problems
 from service.access.gate import Gate
 from service.access.keyring import Keyring
 from service.access.rules import DOCS_ASSETS
@@ -54,6 +54,8 @@ def create_app(runtime: Runtime, keyring: Keyring) -> FastAPI:
     )
     app.state.runtime = runtime
     runtime.keep_running(keyring.keep_fresh)
+    if runtime.settings.allow_code:
+        runtime.keep_running(checks.check_waiting_jobs)
     app.add_middleware(Gate, runtime, keyring, app.routes)
     problems.install(app)
     openapi.complete_schemas(app)

@@ -14,6 +14,8 @@ class Updater:
         self._optimizer = _build_optimizer(list(self._parameters.values()), spec.optimizer)
         self._max_grad_norm = spec.max_grad_norm
         self.scaler = torch.amp.GradScaler(device_type, enabled=spec.precision == "fp16")
+        # It sets itself up at its first loss, and a rank may be dealt none before its first step.
+        self.scaler.scale(next(iter(self._parameters.values())).new_zeros(()))
 
     def step(self, lr: float) -> None:
         self._optimizer.param_groups[0]["lr"] = lr
