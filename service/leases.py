@@ -4,6 +4,8 @@ import threading
 import time
 from datetime import UTC, datetime
 
+from trainport.protocol import DeviceUsage
+
 
 class Clock:
     def now(self) -> datetime:
@@ -16,6 +18,8 @@ class Clock:
 class Leases:
     def __init__(self, seconds: float, clock: Clock) -> None:
         self.seconds = seconds
+        self.usage: dict[str, list[DeviceUsage]] = {}
+        """What each worker last said of its GPUs."""
         self._clock = clock
         self._lock = threading.Lock()
         self._deadlines: dict[str, float] = {}
@@ -44,3 +48,5 @@ class Leases:
         with self._lock:
             for worker_id in worker_ids:
                 del self._deadlines[worker_id]
+                self._last_seen.pop(worker_id, None)
+                self.usage.pop(worker_id, None)

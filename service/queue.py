@@ -5,25 +5,23 @@
                 |  +--- retry -----+ +--finish--> paused           |
                 +------------------- resume --------+--------------+
 
-`cancel` and `pause` move a queued job at once. Of a running job they only record the wish, which
-`finish` honours once the worker has stopped it.
+`cancel` and `pause` move a queued job at once. Of a running job they only record the wish, as
+`preempt` does, and `finish` honours it once every one of its workers has stopped it.
 """
 
 import math
-import secrets
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Literal
 
 from sqlmodel import Session, col, select, update
 
-from service import events, inputs, results
+from service import attempts, events, inputs, results
 from service.change import Change
 from service.errors import Rejection, no_such_job
 from service.ids import next_id
 from service.lanes import lane_of
-from service.tables import AssignmentRow, AttemptRow, JobRow, TagRow, WorkerRow
-from trainport.defaults import place, revise, strategy_on
+from service.tables import AssignmentRow, JobRow, TagRow
+from trainport.defaults import revise
 from trainport.protocol import Exited
 from trainport.resources import (
     AT_REST,
@@ -32,8 +30,6 @@ from trainport.resources import (
     JobError,
     JobStatus,
     JobWarning,
-    PlacedWorker,
-    Placement,
     Progress,
     StatusChange,
 )
@@ -79,67 +75,54 @@ def submit(
     return job.id
 
 
-def start(change: Change, job: JobRow, worker: WorkerRow, devices: list[int]) -> None:
-    """Begin a queued job's next attempt on devices that are free."""
-    offer, count = worker.offer, len(devices)
-    spec = place(
-        spec_of(job), devices=count, accelerator=offer.accelerator, has_bf16=offer.has_bf16
-    )
-    strategy = strategy_on(spec.parallel, count)
-    backend: Literal["nccl", "gloo"] = "nccl" if offer.accelerator == "cuda" else "gloo"
-    names = [f"{offer.accelerator}:{index}" for index in devices]
-    placement = Placement(
-        strategy=strategy,
-        backend=backend if strategy == "ddp" else None,
-        world_size=count,
-        workers=[PlacedWorker(id=worker.id, name=worker.name, devices=names)],
-    )
-    _set_spec(job, spec)
-    job.attempt += 1
-    job.most_ranks = max(job.most_ranks, count if strategy == "ddp" else 1)
-    job.started_at = job.started_at or change.now
-    attempt = AttemptRow(
-        job_id=job.id, number=job.attempt, placement=placement, started_at=change.now
-    )
-    assignment = AssignmentRow(
-        id=f"asg_{secrets.token_hex(10)}",
-        job_id=job.id,
-        attempt=job.attempt,
-        worker_id=worker.id,
-        devices=devices,
-    )
-    change.session.add_all([attempt, assignment])
-    change.woken.add(("worker", worker.id))
+def start(change: Change, job: JobRow, shares: Sequence[attempts.Share]) -> None:
+    """Begin a queued job's next attempt on devices that are free, on one worker or several."""
+    _set_spec(job, attempts.begin(change, job, spec_of(job), shares))
     _move(change, job, "running")
 
 
 def finish(change: Change, assignment: AssignmentRow, exited: Exited) -> None:
-    """End an attempt as its worker says that it ended."""
-    error = exited.error or JobError(
-        code="training_error" if exited.outcome == "failed" else exited.outcome,
+    """End one worker's part in an attempt, and the attempt with the last of them."""
+    job = find(change, assignment.job_id)
+    cause = attempts.end_part(change, job, assignment, exited)
+    if cause is None:
+        return
+    error = cause.error or JobError(
+        code="training_error" if cause.outcome == "failed" else cause.outcome,
         message="The worker gave no cause. See the job's logs.",
     )
-    match exited.outcome:
+    match cause.outcome:
         case "succeeded":
-            job = _end_attempt(change, assignment, "succeeded")
-            _move(change, job, "succeeded", exited.reason)
+            attempts.close(change, job, "succeeded")
+            _move(change, job, "succeeded", cause.reason)
         case "failed":
-            job = _end_attempt(change, assignment, "failed", error)
+            attempts.close(change, job, "failed", error)
             _move(change, job, "failed", error=error)
+        case "stopped" if job.desired == "queued":
+            attempts.close(change, job, "preempted")
+            _retry(change, job, f"Attempt {job.attempt} made way for an urgent job.")
         case "stopped":
-            job = find(change, assignment.job_id)
-            _end_attempt(change, assignment, _wish(job) or "worker_stopped")
+            attempts.close(change, job, _wish(job) or "worker_stopped")
             _retry(change, job, f"Attempt {job.attempt} was stopped by its worker.")
         case "crashed":
-            _count_fault(change, _end_attempt(change, assignment, "crashed", error), error)
+            attempts.close(
+                change, job, "worker_lost" if attempts.is_loss(cause) else "crashed", error
+            )
+            _count_fault(change, job, error)
         case "out_of_memory":
-            _halve_pieces(change, _end_attempt(change, assignment, "out_of_memory", error), error)
+            attempts.close(change, job, "out_of_memory", error)
+            _halve_pieces(change, job, error)
 
 
 def lose(change: Change, assignment: AssignmentRow, cause: str) -> None:
-    """End an attempt whose worker is gone."""
+    """End the part of a worker that is gone."""
     error = JobError(code="worker_lost", message=cause)
-    _count_fault(change, _end_attempt(change, assignment, "worker_lost", error), error)
+    finish(change, assignment, Exited(outcome="crashed", error=error))
+
+
+def preempt(change: Change, job_id: str, urgent_id: str) -> None:
+    reason = f"Making way for the urgent {urgent_id}: waiting for the worker's checkpoint."
+    _ask_to_stop(change, find(change, job_id), "queued", reason)
 
 
 def fail_waiting(change: Change, job_id: str, error: JobError) -> None:
@@ -189,6 +172,7 @@ def resume(change: Change, job_id: str, request: ResumeRequest) -> None:
     elif job.status == "succeeded":
         return
     inputs.require_present(change.session, revised)
+    job.may_shrink &= revised.parallel == spec.parallel
     _set_spec(job, revised)
     job.last_resume = asked
     job.faults = job.faults_since_checkpoint = 0
@@ -232,6 +216,7 @@ def _move(
     job.error = error if status == "failed" else None
     job.finished_at = change.now if status in ENDED else None
     job.retry_at = None
+    job.reserving = False
     job.unchecked &= status == "queued"
     if job.progress.eta_seconds is not None:
         job.progress = job.progress.model_copy(update={"eta_seconds": None})
@@ -248,31 +233,19 @@ def _wake_readers(change: Change, job: JobRow) -> None:
 
 def _ask_to_stop(change: Change, job: JobRow, wish: JobStatus, reason: str) -> None:
     job.desired, job.status_reason = wish, reason
-    worker_ids = select(AssignmentRow.worker_id).where(
-        AssignmentRow.job_id == job.id, AssignmentRow.attempt == job.attempt
-    )
-    change.woken |= {("worker", worker_id) for worker_id in change.session.exec(worker_ids)}
+    change.replan = True
+    attempts.wake_workers(change, attempts.parts(change.session, job.id, job.attempt))
 
 
 def _wish(job: JobRow) -> JobStatus | None:
-    return None if job.desired == "running" else job.desired
-
-
-def _end_attempt(
-    change: Change, assignment: AssignmentRow, reason: str, error: JobError | None = None
-) -> JobRow:
-    job = find(change, assignment.job_id)
-    attempt = change.session.get_one(AttemptRow, (job.id, assignment.attempt))
-    attempt.finished_at = assignment.finished_at = change.now
-    attempt.end_reason, attempt.error = reason, error
-    job.seconds_used += max(0, (change.now - attempt.started_at).total_seconds())
-    return job
+    return job.desired if job.desired in AT_REST else None
 
 
 def _retry(
     change: Change, job: JobRow, reason: str, error: JobError | None = None, delay: int = 0
 ) -> None:
     """Queue a job again, unless it was meant to stop anyway."""
+    _set_spec(job, spec_of(job))  # Its lane changes if it may now shrink.
     if wish := _wish(job):
         _move(change, job, wish)
         return
@@ -317,7 +290,7 @@ def _halve_pieces(change: Change, job: JobRow, error: JobError) -> None:
 
 def _set_spec(job: JobRow, spec: ResolvedSpec) -> None:
     job.spec = spec.model_dump(mode="json")
-    job.lane = lane_of(job.owner, spec.parallel, job.folders)
+    job.lane = lane_of(job, spec)
 
 
 def submitted_before(session: Session, owner: str, submitted: JobSpec, key: str) -> str | None:

@@ -3,197 +3,173 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
 
-from trainport.refusal import suggest
-from trainport.spec import Accelerator
+from service.scheduling import preemption
+from service.scheduling.fitting import Devices, Fit, nearest
+from service.scheduling.model import Demand, KnownWorker, Plan, Shares, Start, WaitingJob
+from service.scheduling.suitability import Pool, suitable
+from trainport.spec import MAX_DEVICES
 
 BEHIND = "Waiting behind other jobs."
 
 
-@dataclass(frozen=True)
-class Demand:
-    """The part of a job that decides where it can run."""
+def plan(
+    jobs: Iterable[WaitingJob],
+    workers: Sequence[KnownWorker],
+    quotas: Mapping[str, int] | None = None,
+) -> Plan:
+    """Take the jobs by urgency; then those that have begun to gather devices, by age; then the
+    next job of the owner who holds the fewest devices. An owner's own go by priority and age."""
+    lines: defaultdict[tuple[str, str], list[WaitingJob]] = defaultdict(list)
+    for job in sorted(jobs, key=lambda job: (-job.urgency, -job.priority, job.id), reverse=True):
+        lines[job.owner, job.id if job.reserving else ""].append(job)
+    floor = _Floor(workers, quotas or {})
 
-    devices: int | Literal["all"] = 1
-    device_ids: tuple[int, ...] | None = None
-    accelerator: Accelerator | Literal["auto"] = "auto"
-    workers: tuple[str, ...] | None = None
-    folders: tuple[str, ...] = ()
-    """What it reads in place, below the data root."""
+    def turn_of(line: tuple[str, str]) -> tuple[int, int, str, tuple[str, str]]:
+        head = lines[line][-1]
+        return -head.urgency, -1 if head.reserving else floor.held[head.owner], head.id, line
 
-
-@dataclass(frozen=True)
-class WaitingJob:
-    id: str
-    """An older job has a smaller id."""
-    owner: str
-    priority: int
-    demand: Demand
-
-
-@dataclass(frozen=True)
-class OnlineWorker:
-    id: str
-    name: str
-    accelerator: Accelerator
-    holders: Sequence[str | None]
-    """For each device, the owner of the job that holds it."""
-    draining: bool = False
-    sees: Mapping[str, bool] = field(default_factory=dict)
-    """Whether it has each folder that it was asked about."""
-
-
-@dataclass(frozen=True)
-class Start:
-    job_id: str
-    worker_id: str
-    devices: list[int]
-
-
-@dataclass(frozen=True)
-class Plan:
-    starts: list[Start] = field(default_factory=list)
-    reasons: dict[str, str] = field(default_factory=dict)
-    """What each of the other jobs waits for."""
-
-
-def plan(jobs: Iterable[WaitingJob], workers: Sequence[OnlineWorker]) -> Plan:
-    """Take the jobs by priority, then by the owner who holds the fewest devices, then by age."""
-    held = Counter(owner for worker in workers for owner in worker.holders if owner)
-    lines: defaultdict[str, list[WaitingJob]] = defaultdict(list)
-    for job in sorted(jobs, key=lambda job: (-job.priority, job.id), reverse=True):
-        lines[job.owner].append(job)
-
-    def turn_of(owner: str) -> tuple[int, int, str, str]:
-        head = lines[owner][-1]
-        return -head.priority, held[owner], head.id, owner
-
-    result, floor = Plan(), _Floor([worker for worker in workers if not worker.draining])
     turns = sorted(map(turn_of, lines))
     while turns:
-        owner = heapq.heappop(turns)[-1]
-        job = lines[owner].pop()
-        outcome = floor.place(job)
-        if isinstance(outcome, Start):
-            result.starts.append(outcome)
-            held[owner] += len(outcome.devices)
-        else:
-            result.reasons[job.id] = outcome
-        if lines[owner]:
-            heapq.heappush(turns, turn_of(owner))
-    return result
+        turn = heapq.heappop(turns)
+        line = turn[-1]
+        # A start from another of the owner's lines may have put this one back.
+        if turn == turn_of(line):
+            floor.place(lines[line].pop())
+        if lines[line]:
+            heapq.heappush(turns, turn_of(line))
+    return floor.result
 
 
 class _Floor:
-    """The workers' free devices, as one pass hands them out."""
+    """The workers' devices, as one pass hands them out."""
 
-    def __init__(self, workers: list[OnlineWorker]) -> None:
+    def __init__(self, workers: Sequence[KnownWorker], quotas: Mapping[str, int]) -> None:
+        self.result = Plan()
         self._workers = workers
+        self._quotas = quotas
+        holders = [job for worker in workers for job in worker.holders if job]
+        self.held = Counter(job.owner for job in holders)
+        self._widths = Counter(job.id for job in holders)
+        self._staying = {job.id: job for job in holders if not job.stopping}
         self._free = {
-            worker.id: {index for index, owner in enumerate(worker.holders) if owner is None}
+            worker.id: {index for index, job in enumerate(worker.holders) if not job}
             for worker in workers
         }
-        self._reserved: set[str] = set()
-        self._contested: set[frozenset[str]] = set()
-        self._blocked: dict[Demand, str] = {}
+        self._usable = {
+            worker.id: {i for i, job in enumerate(worker.holders) if not job or job.stopping}
+            for worker in workers
+        }
+        """The free devices, and those that soon will be."""
+        self._pools: dict[Demand, list[Pool] | str] = {}
+        self._promised: Counter[str] = Counter()
+        self._at_quota: dict[str, str] = {}
+        self._contests: set[tuple[str, frozenset[str]]] = set()
+        self._kept_on: set[KnownWorker] = set()
+        self._blocked: dict[tuple[str, Demand], str] = {}
 
-    def place(self, job: WaitingJob) -> Start | str:
-        demand = job.demand
-        if demand in self._blocked:
-            return self._blocked[demand]
-        suitable = _suitable(demand, self._workers)
-        if isinstance(suitable, str):
-            self._blocked[demand] = suitable
-            return suitable
-        unreserved = [worker for worker in suitable if worker.id not in self._reserved]
-        worker = min(unreserved, key=lambda worker: self._misfit(demand, worker), default=None)
-        if worker and not self._missing(demand, worker):
-            free = self._free[worker.id]
-            devices = list(demand.device_ids or sorted(free)[: _wanted(demand, worker)])
-            free.difference_update(devices)
-            return Start(job.id, worker.id, devices)
+    def place(self, job: WaitingJob) -> None:
+        if reason := self._blocked.get((job.owner, job.demand)) or self._try(job):
+            self.result.reasons[job.id] = reason
 
-        # Of the jobs that compete for the same workers, the first keeps one to itself. So a wide
-        # job never starves, and narrow ones still fill the other workers.
-        self._blocked[demand] = BEHIND
-        contest = frozenset(worker.id for worker in suitable)
-        if worker is None or contest in self._contested:
-            return BEHIND
-        self._contested.add(contest)
-        self._reserved.add(worker.id)
-        if demand.device_ids:
-            ids = ", ".join(map(str, demand.device_ids))
-            return f"Waiting for device_ids {ids} of {worker.name} to be free."
-        wanted = _wanted(demand, worker)
-        return (
-            f"Waiting for {wanted} free device{'s' * (wanted > 1)}: {worker.name} has "
-            f"{len(self._free[worker.id])} of {len(worker.holders)} free."
-        )
-
-    def _missing(self, demand: Demand, worker: OnlineWorker) -> int:
-        free = self._free[worker.id]
-        if demand.device_ids:
-            return len(set(demand.device_ids) - free)
-        return max(0, _wanted(demand, worker) - len(free))
-
-    def _misfit(self, demand: Demand, worker: OnlineWorker) -> tuple[int, int, int, str]:
-        """Least for the soonest start, then the largest `all`, then the least left over."""
-        free = len(self._free[worker.id])
-        return self._missing(demand, worker), -_wanted(demand, worker), free, worker.name
-
-
-def _wanted(demand: Demand, worker: OnlineWorker) -> int:
-    return len(worker.holders) if demand.devices == "all" else demand.devices
-
-
-def _suitable(demand: Demand, workers: list[OnlineWorker]) -> list[OnlineWorker] | str:
-    """The workers that could run the job if they were idle, or why there is none."""
-    if not workers:
-        return "No worker is online. Start one with `trainport worker`."
-    among = ""
-    if demand.workers:
-        names = [worker.name for worker in workers]
-        workers = [worker for worker in workers if worker.name in demand.workers]
-        if not workers:
-            wanted = " or ".join(map(repr, demand.workers[:5]))
-            return f"No worker named {wanted} is online. {suggest(demand.workers[0], names)}"
-        among = " among parallel.workers"
-    for folder in demand.folders:
-        # One that has yet to answer still counts, or a quicker CPU would take a GPU's job.
-        workers = [worker for worker in workers if worker.sees.get(folder, True)]
-        if not workers:
-            return (
-                f"No online worker{among} has the folder {folder!r}, which is read in place. "
-                "Start one with a --data-root that holds it."
+    def _try(self, job: WaitingJob) -> str | None:
+        owner, demand = job.owner, job.demand
+        if demand not in self._pools:
+            self._pools[demand] = suitable(demand, self._workers)
+        pools = self._pools[demand]
+        if isinstance(pools, str):
+            return self._block(job, pools)
+        cap = self._quotas.get(owner, MAX_DEVICES)
+        if demand.least_devices > cap:
+            return self._block(
+                job,
+                f"It needs {demand.least_devices} devices, and its owner's quota is {cap}. "
+                "Ask for fewer, or for a key with a higher --max-devices.",
             )
-        among = " that has the data"
+        room = cap - self.held[owner] - self._promised[owner] if owner in self._quotas else cap
+        fit = nearest(demand, pools, self._free, cap, room)
+        if owner in self._at_quota or fit.wanted > room:
+            # The owner's later jobs wait too, or narrow ones would keep the quota used for ever.
+            reason = (
+                f"Waiting for its owner's quota of {_devices(cap)}: {self.held[owner]} in use, "
+                "and the owner's jobs take the rest in order."
+            )
+            return self._block(job, self._at_quota.setdefault(owner, reason))
+        if not fit.missing(self._free):
+            self.result.starts.append(Start(job.id, self._take(fit, self._free)))
+            self.held[owner] += fit.wanted
+            return None
+        if job.urgency and (cleared := self._make_way(job, pools, cap, room)):
+            self._take(cleared, self._usable)
+            self._promised[owner] += cleared.wanted
+            self.result.reserving.add(job.id)
+            return f"Waiting for other jobs to checkpoint and stop on {_names(cleared)}."
+        self._block(job, BEHIND)
+        return self._reserve(job, pools, fit)
 
-    kinds = {worker.accelerator for worker in workers}
-    kind = demand.accelerator
-    if kind == "auto":
-        kind = "cuda" if "cuda" in kinds else "cpu"
-    unit = "GPUs" if kind == "cuda" else "CPU slots"
-    if kind not in kinds:
-        return (
-            f"No online worker{among} has {unit}. Start one that has, or submit the job with "
-            "parallel.accelerator `auto`."
-        )
-    workers = [worker for worker in workers if worker.accelerator == kind]
+    def _block(self, job: WaitingJob, reason: str) -> str:
+        """Gives the same answer to the owner's later jobs that ask for the same."""
+        self._blocked[job.owner, job.demand] = reason
+        return reason
 
-    needed = 1 if demand.devices == "all" else demand.devices
-    if demand.device_ids:
-        needed = max(demand.device_ids) + 1
-    largest = max(len(worker.holders) for worker in workers)
-    if largest < needed:
-        setting = "device_ids" if demand.device_ids else "devices"
-        return (
-            f"No online worker{among} is large enough: parallel.{setting} needs {needed} {unit}, "
-            f"and the largest has {largest}. Start a larger one, or ask for fewer."
-        )
-    return [
-        worker
-        for worker in workers
-        if len(worker.holders) >= needed and all(map(worker.sees.get, demand.folders))
-    ] or "Waiting for the workers to look for the data under their --data-root."
+    def _take(self, fit: Fit, devices: Devices) -> Shares:
+        shares = fit.shares(devices)
+        for worker_id, indices in shares.items():
+            self._free[worker_id].difference_update(indices)
+            self._usable[worker_id].difference_update(indices)
+        return shares
+
+    def _reserve(self, job: WaitingJob, pools: list[Pool], fit: Fit) -> str:
+        """Of an owner's jobs that compete for the same workers, the first keeps the idle devices
+        where it is nearest to fitting. So it never starves, and narrow jobs fill the rest."""
+        contest = job.owner, frozenset(worker.id for pool in pools for worker in pool)
+        if contest in self._contests:
+            return BEHIND
+        self._contests.add(contest)
+        self._promised[job.owner] += fit.wanted
+        kept = sum(map(len, self._take(fit, self._free).values()))
+        if kept:
+            self.result.reserving.add(job.id)
+            self._kept_on.update(fit.team)
+        elif self._kept_on.intersection(fit.team):
+            return BEHIND
+        names, size = _names(fit), sum(worker.size for worker in fit.team)
+        if ids := job.demand.device_ids:
+            return f"Waiting for device_ids {', '.join(map(str, ids))} of {names} to be free."
+        wanted = _devices(fit.wanted, "free ")
+        if len(fit.team) > 1:
+            return f"Waiting for {wanted} on {len(fit.team)} workers: it has {kept} on {names}."
+        return f"Waiting for {wanted}: {names} has {kept} of {size} free."
+
+    def _make_way(self, job: WaitingJob, pools: list[Pool], cap: int, room: int) -> Fit | None:
+        """Where the job can start once others have stopped. Those already stopping count first."""
+        fit = nearest(job.demand, pools, self._usable, cap, room)
+        if not fit.missing(self._usable):
+            return fit if fit.wanted <= room else None
+        candidates = [other for other in self._staying.values() if other.urgency < job.urgency]
+        prices = preemption.costs(candidates, self._widths, self.held)
+        victims = preemption.cheapest_victims(job.demand, pools, self._usable, prices, cap)
+        if not victims:
+            return None
+        usable = {
+            worker.id: self._usable[worker.id].union(
+                index for index, held in enumerate(worker.holders) if held and held.id in victims
+            )
+            for worker in self._workers
+        }
+        fit = nearest(job.demand, pools, usable, cap, room)
+        if fit.missing(usable) or fit.wanted > room:
+            return None
+        self._usable = usable
+        for victim in victims:
+            del self._staying[victim]
+            self.result.preempt[victim] = job.id
+        return fit
+
+
+def _names(fit: Fit) -> str:
+    return ", ".join(sorted(worker.name for worker in fit.team))
+
+
+def _devices(count: int, kind: str = "") -> str:
+    return f"{count} {kind}device{'s' * (count > 1)}"

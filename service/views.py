@@ -7,10 +7,11 @@ from typing import Any, TypeVar
 from sqlalchemy import Row, bindparam
 from sqlmodel import Session, col, select
 
-from service import workers
+from service import roster, workers
 from service.dispatch import Outlook
 from service.errors import Rejection, no_such_job, quoted
 from service.leases import Leases
+from service.positions import positions
 from service.tables import (
     ArtifactRow,
     AssignmentRow,
@@ -20,6 +21,7 @@ from service.tables import (
     TagRow,
     WorkerRow,
 )
+from trainport.protocol import DeviceUsage
 from trainport.refusal import suggest
 from trainport.resources import Artifact, Attempt, Device, Epoch, Job, JobStatus, Page, Worker
 
@@ -105,16 +107,24 @@ def artifact(session: Session, job_id: str, name: str) -> ArtifactRow:
 
 
 def all_workers(session: Session, leases: Leases) -> list[Worker]:
-    held = select(AssignmentRow).where(col(AssignmentRow.finished_at).is_(None))
-    holders = {
-        (assignment.worker_id, index): assignment.job_id
-        for assignment in session.exec(held)
-        for index in assignment.devices
-    }
+    holders = _holders(session)
     return [
         _worker(row, holders, leases)
         for row in session.exec(select(WorkerRow).order_by(col(WorkerRow.name)))
     ]
+
+
+def worker(session: Session, leases: Leases, name: str) -> Worker:
+    return _worker(roster.find(session, name), _holders(session), leases)
+
+
+def _holders(session: Session) -> dict[tuple[str, int], str]:
+    held = select(AssignmentRow).where(col(AssignmentRow.finished_at).is_(None))
+    return {
+        (assignment.worker_id, index): assignment.job_id
+        for assignment in session.exec(held)
+        for index in assignment.devices
+    }
 
 
 def _jobs(session: Session, outlook: Outlook, rows: Sequence[Row[Any]]) -> list[Job]:
@@ -123,9 +133,12 @@ def _jobs(session: Session, outlook: Outlook, rows: Sequence[Row[Any]]) -> list[
         for attempt in session.connection().execute(_ATTEMPTS, {"job_ids": started}):
             attempts[attempt.job_id].append(Attempt.model_validate(attempt._asdict()))
 
+    places = positions(session.connection(), [row for row in rows if row.status == "queued"])
+
     def describe(row: Row[Any]) -> Job:
         fields = row._asdict() | {
             "name": row.spec["name"],
+            "queue_position": places.get(row.id),
             "attempts": attempts[row.id],
             "placement": attempts[row.id][-1].placement if row.attempt else None,
         }
@@ -138,12 +151,14 @@ def _jobs(session: Session, outlook: Outlook, rows: Sequence[Row[Any]]) -> list[
 
 def _worker(row: WorkerRow, holders: dict[tuple[str, int], str], leases: Leases) -> Worker:
     offer, status = row.offer, workers.status_of(row)
+    usage = dict(enumerate(leases.usage.get(row.id, []) if row.online else []))
     devices = [
         Device(
             id=f"{offer.accelerator}:{index}",
             name=device.name,
             memory_bytes=device.memory_bytes,
             job_id=holders.get((row.id, index)),
+            **usage.get(index, DeviceUsage()).model_dump(),
         )
         for index, device in enumerate(offer.devices)
     ]
@@ -151,6 +166,7 @@ def _worker(row: WorkerRow, holders: dict[tuple[str, int], str], leases: Leases)
         id=row.id,
         name=row.name,
         status=status,
+        drained=row.drained,
         accelerator=offer.accelerator,
         devices=devices,
         free_devices=sum(device.job_id is None for device in devices) if status == "online" else 0,

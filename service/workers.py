@@ -2,22 +2,22 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
-from sqlalchemy import bindparam
+from sqlalchemy import Row, bindparam
 from sqlmodel import Session, col, select
 
-from service import inputs, queue, results
+from service import inputs, nodes, queue, results, roster
 from service.change import Change
 from service.errors import Rejection
 from service.leases import Leases
 from service.signals import WORKERS
-from service.tables import AssignmentRow, JobRow, WorkerRow
-from trainport.defaults import strategy_on
+from service.tables import AssignmentRow, AttemptRow, JobRow, WorkerRow
 from trainport.protocol import (
     PROTOCOL_VERSION,
     Assignment,
     Exited,
+    Node,
     StoredCheckpoint,
     SyncReply,
     SyncRequest,
@@ -43,13 +43,13 @@ def recognise(session: Session, request: SyncRequest, key_id: str | None = None)
     if not worker or not worker.online or not _is_same_boot(worker, request.worker):
         return None
     is_news = request.leaving or request.sees != worker.sees or key_id != worker.key_id
-    return None if is_news else worker.id
+    return None if is_news or nodes.has_news(session, worker.id, request) else worker.id
 
 
 def check_in(
     change: Change, leases: Leases, request: SyncRequest, key_id: str | None = None
 ) -> str:
-    """Record that a worker has come, come back, seen folders or is leaving. Returns its id."""
+    """Record that a worker has come, come back, has news or is leaving. Returns its id."""
     offer = request.worker
     _bury_earlier_boots(change, offer)
     worker = _named(change.session, offer.name)
@@ -64,6 +64,8 @@ def check_in(
                 f"Another worker named {offer.name!r} is online. Give this one another --name, "
                 f"or stop the other and wait up to {leases.seconds:g} s.",
             )
+        if worker is None:
+            roster.forget_stale(change)
         worker = worker or WorkerRow(
             id=f"wrk_{secrets.token_hex(10)}", name=offer.name, last_seen_at=change.now
         )
@@ -72,6 +74,7 @@ def check_in(
     worker.key_id = key_id
     if request.sees != worker.sees:
         worker.sees, change.replan = request.sees, True
+    nodes.record(change, worker.id, request)
     if request.leaving:
         for assignment in _open_assignments(change.session, worker.id):
             if assignment.id not in request.running:
@@ -101,7 +104,7 @@ def orders(session: Session, worker_id: str, request: SyncRequest) -> SyncReply 
     if not worker.online or not _is_same_boot(worker, request.worker):
         return None
     running, stopping = set(request.running), set(request.stopping)
-    reply = SyncReply()
+    reply = SyncReply(nodes=nodes.changed(session, worker_id, request))
     for assignment in _open_assignments(session, worker_id):
         job = session.get_one(JobRow, assignment.job_id)
         if assignment.id not in running:
@@ -122,8 +125,10 @@ def online(session: Session) -> Sequence[WorkerRow]:
     return session.exec(select(WorkerRow).where(col(WorkerRow.online))).all()
 
 
-def status_of(worker: WorkerRow) -> Literal["online", "draining", "offline"]:
-    return "offline" if not worker.online else "draining" if worker.leaving else "online"
+def status_of(worker: WorkerRow | Row[Any]) -> Literal["online", "draining", "offline"]:
+    if not worker.online:
+        return "offline"
+    return "draining" if worker.leaving or worker.drained else "online"
 
 
 def _named(session: Session, name: str) -> WorkerRow | None:
@@ -160,6 +165,7 @@ def _set_state(change: Change, worker: WorkerRow, *, online: bool, leaving: bool
 
 def _describe(session: Session, assignment: AssignmentRow, job: JobRow) -> Assignment:
     spec = queue.spec_of(job)
+    placement = session.get_one(AttemptRow, (job.id, assignment.attempt)).placement
     stored = results.checkpoints(session, job.id) if job.checkpoint else []
     url = f"/v1/workers/assignments/{assignment.id}"
     described = Assignment(
@@ -167,8 +173,10 @@ def _describe(session: Session, assignment: AssignmentRow, job: JobRow) -> Assig
         job_id=job.id,
         attempt=assignment.attempt,
         spec=spec,
-        strategy=strategy_on(spec.parallel, len(assignment.devices)),
+        strategy=placement.strategy,
         devices=assignment.devices,
+        nodes=[Node(name=each.name, devices=len(each.devices)) for each in placement.workers],
+        node=assignment.node,
         checkpoints=[
             StoredCheckpoint(
                 url=f"{url}/checkpoints/{row.step}",

@@ -11,6 +11,9 @@
 Every call is safe to repeat. A write to an assignment or errand that has ended gets 409, save a
 repeat of reports that were already taken. A file that does not match its `sha256` gets 400, and
 one that the service has no room for gets 507.
+
+A job on several workers has an assignment for each, and these nodes learn of each other through
+`sync`: every call carries the caller's own `NodeState` and is answered once another's has changed.
 """
 
 from typing import Annotated, Literal
@@ -25,6 +28,7 @@ PROTOCOL_VERSION = 1
 MAX_REPORTS_PER_BATCH = 500
 MAX_REPORT_BATCH_BYTES = 4 * 2**20
 MAX_LOG_BYTES_PER_RANK = 10 * 2**20
+MAX_NODES = 64
 MAX_ERRANDS_PER_WORKER = 2
 MAX_ERRAND_SECONDS = 600
 
@@ -68,6 +72,43 @@ class WorkerOffer(Resource):
     """Whether it runs users' code."""
 
 
+class DeviceUsage(Resource):
+    """What the driver says of a GPU, whoever is using it. Null is what it does not report."""
+
+    utilization_percent: Annotated[int, Field(ge=0, le=100)] | None = None
+    """The share of its last sample period in which a kernel ran."""
+    memory_used_bytes: Count | None = None
+    """The memory that is allocated."""
+
+
+Phase = Literal["fetching", "fetched", "arrived", "done", "stalled", "gone"]
+
+
+class NodeState(Resource):
+    """How one worker's part in an attempt stands, as the others need to know it."""
+
+    serial: Count = 0
+    """Rises with each change, so that a late call cannot undo a newer one."""
+    phase: Phase = "fetching"
+    """`fetched`: it has a checkpoint. `arrived`: its ranks are ready to connect, or have done so.
+    `done`: they have finished without a fault. `stalled`: all should dump their stacks and end.
+    `gone`: it has ended early, and so must the others."""
+    checkpoint_step: Count | None = None
+    """From `fetched` on, the step of its checkpoint; null for none. A node that has a later one
+    than another fetches again, and none starts its ranks until all have the same."""
+    host: Name | None = None
+    """From `fetched` on, the address at which the others reach it."""
+    port: Annotated[int, Field(ge=1, le=65_535)] | None = None
+    """Node 0, from `arrived` on: where the ranks meet."""
+    busy: bool = True
+    """It is loading or compiling, so the others' waiting is no stall."""
+    stopping: bool = False
+    """It has been told to stop, or its worker is leaving."""
+
+
+NodeStates = Annotated[list[NodeState], Field(max_length=MAX_NODES)]
+
+
 class SyncRequest(Resource):
     """What a worker is running. The call also registers the worker and renews its lease.
 
@@ -87,6 +128,11 @@ class SyncRequest(Resource):
     """The errands that it has begun and whose end the service has yet to take."""
     sees: Annotated[dict[str, bool], Field(max_length=1000)] = {}
     """For each path of the last reply's `look_for`, whether it is under the worker's data root."""
+    nodes: Annotated[dict[Name, NodeStates], Field(max_length=MAX_DEVICES)] = {}
+    """For each assignment that is one of several, all the nodes: the caller's own state, and the
+    others' as it last heard them."""
+    usage: Annotated[list[DeviceUsage], Field(max_length=MAX_DEVICES)] = []
+    """For each of its GPUs. Empty for CPU slots."""
     leaving: bool = False
     """The worker is shutting down. It gets nothing new, what it has not begun goes back to the
     queue, and once nothing is `running` it is offline."""
@@ -141,6 +187,15 @@ class JobInputs(Resource):
     """The archives that the spec names as a `bundle`, by their ids."""
 
 
+class Node(Resource):
+    """One of an attempt's workers."""
+
+    name: str
+    """The worker's name."""
+    devices: int
+    """How many devices it gives."""
+
+
 class Assignment(JobInputs):
     """One worker's part in one attempt."""
 
@@ -154,10 +209,24 @@ class Assignment(JobInputs):
     """The strategy, with `auto` decided."""
     devices: list[int]
     """Indices into the worker's devices."""
+    nodes: list[Node]
+    """All the attempt's workers. The ranks are numbered through them in this order."""
+    node: int = 0
+    """Which of them this one is. Node 0 has rank 0, and alone judges stalls and the timeout."""
     checkpoints: list[StoredCheckpoint] = []
     """Newest first. The worker resumes from the first that is whole."""
     seconds_left: float | None = None
     """What remains of the job's `timeout_seconds`."""
+
+    @property
+    def all_devices(self) -> int:
+        return sum(node.devices for node in self.nodes)
+
+    @property
+    def ranks(self) -> range:
+        """The global ranks of this worker's processes."""
+        first = sum(node.devices for node in self.nodes[: self.node])
+        return range(first, first + (len(self.devices) if self.strategy == "ddp" else 1))
 
 
 class Errand(Resource):
@@ -198,6 +267,8 @@ class SyncReply(Resource):
     kill: list[str] = []
     """No longer this worker's: to be ended at once, with nothing reported. Never one of
     `stopping`, whose next write is refused instead. Errands that nobody awaits are among them."""
+    nodes: dict[str, list[NodeState]] = {}
+    """Those of the request's `nodes` in which another node has changed."""
     errands: list[Errand] = []
     """The worker's errands that are not among the request's."""
     look_for: list[str] = []
@@ -272,6 +343,8 @@ class Exited(Resource):
     """Given with the last three outcomes."""
     reason: str | None = None
     """Why a job that succeeded ended before its last epoch."""
+    peer_lost: bool = False
+    """This is only the echo of another node's end, and counts only if no cause comes to light."""
 
 
 Report = Annotated[

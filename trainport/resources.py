@@ -151,7 +151,7 @@ class Placement(Resource):
     world_size: int
     """The number of devices."""
     workers: list[PlacedWorker]
-    """The workers and their devices."""
+    """The workers and their devices, in the order of the ranks."""
 
 
 class Attempt(Resource):
@@ -166,8 +166,8 @@ class Attempt(Resource):
     finished_at: datetime | None
     """When it gave them back."""
     end_reason: str | None
-    """`succeeded`, `failed`, `cancelled`, `paused`, `worker_stopped`, `worker_lost`, `crashed` or
-    `out_of_memory`; null while it runs. More may be added."""
+    """`succeeded`, `failed`, `cancelled`, `paused`, `preempted`, `worker_stopped`, `worker_lost`,
+    `crashed` or `out_of_memory`; null while it runs. More may be added."""
     error: JobError | None
     """The error that ended it."""
 
@@ -196,6 +196,9 @@ class Job(Resource):
     """Where the job is in its life."""
     status_reason: str | None
     """What a queued job waits for, that a running job is stopping, or why a job ended early."""
+    queue_position: int | None = None
+    """A queued job's place among its owner's queued jobs, by priority and then age, from 1. The
+    owners take turns by fair share. Null when it is not queued, or is beyond place 10,000."""
     attempt: int
     """The number of the latest attempt; 0 before the first."""
     attempts: list[Attempt]
@@ -341,6 +344,10 @@ class Device(Resource):
     """The model of the GPU or CPU."""
     memory_bytes: int | None
     """A GPU's memory."""
+    memory_used_bytes: int | None = None
+    """What any process has allocated on a GPU, as of the worker's last call."""
+    utilization_percent: int | None = None
+    """How busy a GPU was then. Both are null for a CPU slot, or if the worker is offline."""
     job_id: str | None
     """The job that holds it."""
 
@@ -354,6 +361,8 @@ class Worker(Resource):
     """Its name, unique in the cluster."""
     status: Literal["online", "draining", "offline"]
     """A draining worker takes no new jobs. An offline one has left, or its lease has run out."""
+    drained: bool = False
+    """Whether an admin has drained it. That lasts through restarts, until it is undrained."""
     accelerator: Accelerator
     """The kind of its devices."""
     devices: list[Device]

@@ -54,6 +54,13 @@ class JobOrder(BaseModel):
     cache: Cache
 
 
+class Network(BaseModel):
+    """Where the ranks of other workers reach this one's."""
+
+    host: str
+    interface: str
+
+
 class RankOrder(JobOrder):
     """The first line that a rank reads."""
 
@@ -61,8 +68,11 @@ class RankOrder(JobOrder):
     strategy: Strategy
     accelerator: Accelerator
     devices: int
+    """On all the job's workers together."""
     rank: int
     local_rank: int
+    network: Network | None = None
+    """Only for a job on several workers."""
 
     @property
     def world_size(self) -> int:
@@ -74,6 +84,8 @@ class Control(BaseModel):
 
     threads: int
     stop: bool
+    meet_at: tuple[str, int] | None = None
+    """Rank 0's host and port, once the ranks of all workers have arrived."""
 
 
 class Beat(BaseModel):
@@ -81,6 +93,20 @@ class Beat(BaseModel):
 
     type: Literal["beat"] = "beat"
     busy: bool = False
+
+
+class Arrived(BaseModel):
+    """The rank is ready to connect to those of other workers, and waits for `Control.meet_at`."""
+
+    type: Literal["arrived"] = "arrived"
+    port: int | None = None
+    """Where rank 0 listens."""
+
+
+class Joined(BaseModel):
+    """The rank is connected to all the others."""
+
+    type: Literal["joined"] = "joined"
 
 
 class CheckpointWritten(BaseModel):
@@ -100,7 +126,8 @@ class Finished(BaseModel):
     """The error is only the echo of another rank's."""
 
 
-RankMessage = Started | EpochEnded | Progressed | Warned | Beat | CheckpointWritten | Finished
+_ForTheService = Started | EpochEnded | Progressed | Warned
+RankMessage = _ForTheService | Beat | Arrived | Joined | CheckpointWritten | Finished
 RANK_MESSAGE: TypeAdapter[RankMessage] = TypeAdapter(
     Annotated[RankMessage, Field(discriminator="type")]
 )

@@ -2,13 +2,14 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Path, Query
 from fastapi.responses import RedirectResponse
 from sqlmodel import select
 
-from service import views
+from service import roster, views
+from service.access import Admin
 from service.errors import quoted
-from service.routes.common import MAX_PAGE, Limit, Service
+from service.routes.common import MAX_PAGE, Limit, Service, refusals
 from service.routes.strict import StrictRoute
 from service.tables import InstallationRow
 from trainport.catalogue import MODELS
@@ -18,6 +19,9 @@ from trainport.version import __version__
 
 router = APIRouter(tags=["Cluster"], route_class=StrictRoute)
 
+WorkerName = Annotated[str, Path(description="The worker's name or id.")]
+_NO_SUCH_WORKER = refusals({404: "`not_found`: there is no such worker."})
+
 
 @router.get("/v1/workers")
 async def list_workers(
@@ -25,9 +29,33 @@ async def list_workers(
     after: Annotated[str | None, Query(description="Begin after the worker with this id.")] = None,
     limit: Limit = MAX_PAGE,
 ) -> Page[Worker]:
-    """Every worker that has ever called, by name, with its devices and the jobs that hold them."""
+    """Every known worker, by name, with its devices and the jobs that hold them."""
     workers = await service.read(views.all_workers, service.store.leases)
     return views.page(workers[_index_after([worker.id for worker in workers], after) :], limit)
+
+
+@router.post("/v1/workers/{name:path}/drain", responses=_NO_SUCH_WORKER)
+async def drain_worker(service: Service, _: Admin, name: WorkerName) -> Worker:
+    """Give it no new jobs, even after restarts. Those that it is running go on to their end."""
+    await service.write(roster.set_drained, name, drained=True)
+    return await service.read(views.worker, service.store.leases, name)
+
+
+@router.post("/v1/workers/{name:path}/undrain", responses=_NO_SUCH_WORKER)
+async def undrain_worker(service: Service, _: Admin, name: WorkerName) -> Worker:
+    """Give it jobs again."""
+    await service.write(roster.set_drained, name, drained=False)
+    return await service.read(views.worker, service.store.leases, name)
+
+
+@router.delete(
+    "/v1/workers/{name:path}",
+    status_code=204,
+    responses=_NO_SUCH_WORKER | refusals({409: "`worker_online`: stop it first."}),
+)
+async def delete_worker(service: Service, _: Admin, name: WorkerName) -> None:
+    """Forget a worker that is offline. The jobs that it ran still name it."""
+    await service.write(roster.forget, name)
 
 
 @router.get("/v1/models")

@@ -23,6 +23,7 @@ async def sync_worker(
         leases.renew(worker_id)
     else:
         worker_id = await service.write(workers.check_in, leases, request, key_id)
+    leases.usage[worker_id] = request.usage
     with service.signals.watch(("worker", worker_id), ERRANDS) as watch:
         while reply := await service.read(workers.orders, worker_id, request):
             # An errand that is handed to a dead worker's call would wait out the lease.
@@ -30,7 +31,7 @@ async def sync_worker(
                 break
             errands, strays = service.errands.orders(request)
             look_for = service.store.outlook.folders
-            has_news = reply.run or reply.stop or reply.kill or errands or strays
+            has_news = reply.run or reply.stop or reply.kill or reply.nodes or errands or strays
             if has_news or set(look_for) - request.sees.keys() or not await watch.wait(deadline):
                 more = {"errands": errands, "kill": reply.kill + strays, "look_for": look_for}
                 return reply.model_copy(update=more)

@@ -11,7 +11,7 @@ from sqlalchemy import (
 from sqlmodel import Field
 
 from service.tables.base import Row, belongs_to, document
-from trainport.protocol import WorkerOffer
+from trainport.protocol import Exited, NodeState, WorkerOffer
 from trainport.resources import (
     JobError,
     Placement,
@@ -31,6 +31,8 @@ class WorkerRow(Row, table=True):
     online: bool = False
     leaving: bool = False
     """Stays set for the rest of the boot, so that a late call cannot bring the worker back."""
+    drained: bool = False
+    """An admin's order that it take no new jobs. It goes with the name, from boot to boot."""
     last_seen_at: datetime
     """Written only when the worker comes or goes. In between, its lease knows better."""
 
@@ -57,6 +59,7 @@ class AssignmentRow(Row, table=True):
         ForeignKeyConstraint(["worker_id"], ["workers.id"], deferrable=True, initially="DEFERRED"),
         Index("ix_assignments_attempt", "job_id", "attempt"),
         Index("ix_assignments_open", "finished_at", "worker_id"),
+        Index("ix_assignments_worker", "worker_id", "finished_at"),
     )
 
     id: str = Field(primary_key=True)
@@ -64,8 +67,12 @@ class AssignmentRow(Row, table=True):
     attempt: int
     worker_id: str
     devices: list[int] = document(list[int])
+    node: int = 0
+    state: NodeState = document(NodeState, default_factory=NodeState)
     reports_taken: int = Field(default=0, sa_type=BigInteger)
     log_bytes: int = Field(default=0, sa_type=BigInteger)
+    ending: Exited | None = document(Exited, nullable=True)
+    """How this part ended. The attempt is judged once all its parts have."""
     exited: bool = False
     """Whether the worker itself reported the end."""
     finished_at: datetime | None = None

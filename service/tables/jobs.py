@@ -49,6 +49,8 @@ class JobRow(Row, table=True):
         Index("ix_jobs_owner", "owner", "id"),
         Index("ix_jobs_owner_status", "owner", "status", "id"),
         Index("ix_jobs_queue", "status", "lane", "niceness", "id", "retry_at"),
+        Index("ix_jobs_position", "owner", "status", "niceness", "id"),
+        _index_where("ix_jobs_reserving", "id", "reserving"),
         _index_where("ix_jobs_retry", "retry_at", "retry_at IS NOT NULL"),
         _index_where("ix_jobs_unchecked", "id", "unchecked"),
     )
@@ -69,7 +71,8 @@ class JobRow(Row, table=True):
     status: JobStatus = Field(default=None, sa_column=_job_status)
     """Unset only until `service.queue` first moves the job."""
     desired: JobStatus = Field(default="running", sa_type=String)
-    """`running`, or what the job is to become once its attempt has stopped."""
+    """`running`, or what the job is to become once its attempt has stopped: `queued` if it
+    is being preempted."""
     status_reason: str | None = None
     error: JobError | None = document(JobError, nullable=True)
     lane: str = ""
@@ -79,6 +82,10 @@ class JobRow(Row, table=True):
     niceness: int
     """The priority negated, so that one ascending index gives a lane's order."""
     retry_at: datetime | None = None
+    reserving: bool = False
+    """Devices are being kept for it, so it keeps its turn."""
+    may_shrink: bool = False
+    """It has lost a worker, and has not had all its devices since."""
     unchecked: bool = False
     """It runs code that has yet to be checked. Select by `text("unchecked")`, for the index."""
 

@@ -3,7 +3,7 @@
 import pytest
 from sqlalchemy import event
 
-from service import events, queue, views
+from service import events, positions, queue, views
 from service.errors import Rejection
 from service.tables import JobRow
 from tests.service.bench import Bench
@@ -75,7 +75,8 @@ def instructions_by_action(folder, size):
         return work
 
 
-def test_no_request_does_more_work_with_ten_times_the_jobs_and_epochs(tmp_path):
+def test_no_request_does_more_work_with_ten_times_the_jobs_and_epochs(tmp_path, monkeypatch):
+    monkeypatch.setattr(positions, "MAX_POSITION", 50)
     small, large = (instructions_by_action(tmp_path / str(size), size) for size in (200, 2000))
     assert {
         name: (small[name], work) for name, work in large.items() if work > 1.2 * small[name]

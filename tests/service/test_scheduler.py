@@ -2,30 +2,48 @@
 
 import pytest
 
-from service.scheduler import BEHIND, Demand, OnlineWorker, WaitingJob, plan
+from service.scheduler import BEHIND, plan
+from service.scheduling.model import Demand, KnownWorker, RunningJob, WaitingJob
+
+RUNNING = {
+    ".": None,
+    "a": RunningJob("a", "ann"),
+    "b": RunningJob("b", "bob"),
+    "c": RunningJob("c", "bob"),
+    "d": RunningJob("d", "bob"),
+    "s": RunningJob("s", "bob", stopping=True),
+    "U": RunningJob("U", "root", 5, 5),
+}
 
 
-def job(name, devices=1, owner="ann", priority=0, **demand):
-    return WaitingJob(name, owner, priority, Demand(devices, **demand))
+def job(name, devices=1, owner="ann", priority=0, reserving=False, **demand):
+    urgency = priority if owner == "root" else 0
+    return WaitingJob(name, owner, priority, Demand(devices, **demand), urgency, reserving)
 
 
-def worker(name, devices, accelerator="cpu", draining=False):
-    """`devices` has a dot for each free device, and the owner's initial for each that is held."""
-    holders = [{".": None, "a": "ann", "b": "bob"}[mark] for mark in devices]
-    return OnlineWorker(name, name, accelerator, holders, draining)
+def urgent(name, devices=1, priority=5, **demand):
+    return job(name, devices, "root", priority, **demand)
 
 
-def starts(jobs, workers):
-    return {start.job_id: (start.worker_id, start.devices) for start in plan(jobs, workers).starts}
+def worker(name, devices, accelerator="cpu", **fields):
+    """`devices` has a dot for each free device, and a job of `RUNNING` for each that is held."""
+    return KnownWorker(name, name, accelerator, [RUNNING[mark] for mark in devices], **fields)
 
 
-def test_priority_comes_before_fair_share_and_fair_share_before_age():
-    jobs = [job("1"), job("2", owner="bob"), job("3", priority=1), job("4", owner="bob"), job("5")]
-    assert list(starts(jobs, [worker("w", "a.....")])) == ["3", "2", "4", "1", "5"]
+def starts(jobs, workers, quotas=None):
+    """For each job its worker and devices, and then those of any further node."""
+    return {
+        start.job_id: sum(start.shares.items(), ()) for start in plan(jobs, workers, quotas).starts
+    }
+
+
+def test_an_admins_priority_comes_before_fair_share_and_fair_share_before_age():
+    jobs = [job("1"), job("2", owner="bob"), urgent("3"), job("4", owner="bob"), job("5")]
+    assert list(starts(jobs, [worker("w", "a.....")])) == ["3", "2", "1", "4", "5"]
 
 
 def test_devices_on_a_draining_worker_count_as_held_but_are_not_given_out():
-    workers = [worker("old", "a.", draining=True), worker("new", ".")]
+    workers = [worker("old", "a.", status="draining"), worker("new", ".")]
     assert starts([job("1"), job("2", owner="bob")], workers) == {"2": ("new", [0])}
 
 

@@ -19,6 +19,7 @@ def offer(
     boot=None,
     has_bf16=False,
     extras=(),
+    **fields,
 ):
     return {
         "name": name,
@@ -30,7 +31,7 @@ def offer(
         "version": "0",
         "torch_version": "0",
         "extras": list(extras),
-    }
+    } | fields
 
 
 def progress(epoch, step=None):

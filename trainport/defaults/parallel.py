@@ -1,6 +1,7 @@
 """Completes a job's `parallel`, and what depends on the devices that it is given."""
 
 import math
+from typing import Literal
 
 from trainport.refusal import Refusal
 from trainport.spec import (
@@ -24,13 +25,35 @@ def resolve_parallel(parallel: ParallelSpec, job: JobSpec) -> ResolvedParallel:
                 "parallel.devices", f"device_ids names {len(ids)} devices. Remove `devices`."
             )
         devices = len(ids)
-    devices = devices or ("all" if parallel.strategy in ("dp", "ddp") else 1)
+    is_spread = parallel.strategy in ("dp", "ddp") or parallel.nodes > 1
+    devices = devices or ("all" if is_spread else 1)
+    _check_nodes(parallel, devices)
     if parallel.strategy == "single" and devices != 1:
         raise Refusal("parallel.strategy", "single runs on one device. Use ddp or dp for more.")
     if parallel.strategy == "dp" and (job.compile or job.deterministic):
         wish = "compile" if job.compile else "deterministic"
         raise Refusal("parallel.strategy", f"dp cannot run with `{wish}`. Use ddp.")
     return ResolvedParallel.model_validate(dict(parallel) | {"devices": devices})
+
+
+def _check_nodes(parallel: ParallelSpec, devices: int | Literal["all"]) -> None:
+    nodes, least = parallel.nodes, parallel.min_devices
+    for name, is_set in (("nodes", nodes > 1), ("min_devices", least is not None)):
+        if is_set and parallel.strategy in ("single", "dp"):
+            detail = f"Only ddp can use {name}. Set the strategy to ddp, or remove {name}."
+            raise Refusal(f"parallel.{name}", detail)
+        if is_set and parallel.device_ids:
+            detail = f"device_ids names exact devices of one worker. Remove it, or {name}."
+            raise Refusal(f"parallel.{name}", detail)
+    if parallel.workers and (named := len(set(parallel.workers))) < nodes:
+        detail = f"The job needs {nodes} workers, and this names {named}. Name more, or none."
+        raise Refusal("parallel.workers", detail)
+    if devices != "all" and devices < nodes:
+        detail = f"This is the total, and each of the {nodes} nodes needs one. Give at least that."
+        raise Refusal("parallel.devices", detail)
+    if devices != "all" and least and least > devices:
+        detail = f"It is more than parallel.devices, {devices}. Lower it, or raise that."
+        raise Refusal("parallel.min_devices", detail)
 
 
 def strategy_on(parallel: ParallelSpec, devices: int) -> Strategy:
@@ -45,8 +68,13 @@ def place(
     """Fill in what depends on the hardware. What an earlier placement decided stays."""
     ranks = devices if strategy_on(spec.parallel, devices) == "ddp" else 1
     best: Precision = "bf16" if has_bf16 else "fp16" if accelerator == "cuda" else "fp32"
+    parallel = spec.parallel
+    # A number stays as it was asked for, even while the job runs on fewer.
+    if parallel.devices == "all":
+        least = parallel.min_devices and min(parallel.min_devices, devices)
+        parallel = parallel.model_copy(update={"devices": devices, "min_devices": least})
     decided = {
-        "parallel": spec.parallel.model_copy(update={"devices": devices}),
+        "parallel": parallel,
         "micro_batch_size": spec.micro_batch_size or math.ceil(spec.batch_size / ranks),
         "precision": best if spec.precision == "auto" else spec.precision,
     }

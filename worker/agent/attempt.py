@@ -2,19 +2,22 @@
 
 import asyncio
 import logging
+import math
 import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from trainport.protocol import Assignment, Exited
+from trainport.protocol import Assignment, Exited, NodeState
 from worker.agent.fetching import Fetcher
 from worker.agent.link import Revoked
 from worker.agent.outbox import Outbox
-from worker.agent.ranks import STOPPED, Ranks
+from worker.agent.peers import Peers
+from worker.agent.ranks import Ranks
 from worker.agent.site import Site
 from worker.agent.uploads import Uploads
-from worker.agent.verdict import blame, failure
-from worker.messages import Control, Finished, LocalFiles, RankOrder, encode
+from worker.agent.verdict import ABANDONED, STOPPED, blame, failure
+from worker.messages import Control, Finished, LocalFiles, Network, RankOrder, encode
+from worker.network import find_network
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +26,18 @@ RANK_ENTRY = "worker.training.rank:main"
 
 class Attempt:
     def __init__(
-        self, assignment: Assignment, site: Site, on_change: Callable[[], None], allows_code: bool
+        self,
+        assignment: Assignment,
+        site: Site,
+        *,
+        allows_code: bool,
+        on_change: Callable[[], None],
+        on_news: Callable[[], None],
     ) -> None:
-        """`on_change` is called when the attempt no longer needs its cores."""
+        """`on_change` is called when the attempt no longer needs its cores, and `on_news` when
+        it has something to tell its other nodes."""
         self.assignment = assignment
+        self.peers = Peers(assignment, on_news)
         self.stopping = False
         self.needs_cores = True
         self._site = site
@@ -35,20 +46,27 @@ class Attempt:
         self._scratch = site.scratch_dir / assignment.id
         self._outbox = Outbox(site.link, assignment.id)
         self._uploads = Uploads(site.link, assignment.id, self._outbox)
-        self._rank_count = len(assignment.devices) if assignment.strategy == "ddp" else 1
+        self._network: Network | None = None
         self._threads = 1
         self._ranks: Ranks | None = None
         self._preparing: asyncio.Task[LocalFiles] | None = None
 
     def use_cores(self, cores: int) -> None:
-        self._threads = max(1, cores // self._rank_count)
+        self._threads = max(1, cores // len(self.assignment.ranks))
         self._steer()
 
     def stop(self) -> None:
         """End at the next step, with a checkpoint."""
         self.stopping = True
+        self.peers.tell(stopping=True)
         self._steer()
         if self._preparing:
+            self._preparing.cancel()
+
+    def hear(self, nodes: list[NodeState]) -> None:
+        self.peers.hear(nodes)
+        self._steer()
+        if self._preparing and self.peers.any_in("gone", "stalled"):
             self._preparing.cancel()
 
     async def run(self) -> None:
@@ -87,7 +105,8 @@ class Attempt:
             self._release_cores()
             whole = await self._uploads.finish(finished.artifacts, give_up=lambda: self.stopping)
             sender.cancel()
-        return finished.exit if whole or finished.exit.error else STOPPED.exit
+        exited = finished.exit if whole or finished.exit.error else STOPPED.exit
+        return exited.model_copy(update={"peer_lost": finished.peer_lost})
 
     async def _train(self, fetch: Fetcher) -> Finished:
         if self.assignment.spec.runs_code and not self._allows_code:
@@ -96,34 +115,47 @@ class Attempt:
         self._scratch.mkdir()
         if self.stopping:
             return STOPPED
+        if self.peers.any_in("gone", "stalled"):
+            return ABANDONED
         self._preparing = asyncio.create_task(self._fetch_files(fetch))
         try:
             await asyncio.wait([self._preparing])
         finally:
             self._preparing.cancel()
         if self._preparing.cancelled():
-            return STOPPED
+            return STOPPED if self.stopping else ABANDONED
         files = self._preparing.result()
         site, devices = self._site, self.assignment.devices
-        environments = [self._environment(rank) for rank in range(self._rank_count)]
+        environments = [self._environment(rank) for rank in self.assignment.ranks]
         trusted = not self.assignment.spec.runs_code
         launch = site.launcher.launch(RANK_ENTRY, environments, with_credentials=trusted)
         async with site.holding(devices), launch as group:
-            for rank, process in enumerate(group.processes):
+            for rank, process in zip(self.assignment.ranks, group.processes, strict=True):
                 process.orders.write(encode(self._order(rank, files)))
-            self._ranks = Ranks(self.assignment, group, self._outbox, self._uploads)
+            self._ranks = Ranks(self.assignment, group, self._outbox, self._uploads, self.peers)
             self._steer()
             return await self._ranks.supervise()
 
     async def _fetch_files(self, fetch: Fetcher) -> LocalFiles:
-        return await fetch.job_files(self.assignment, await self._fetch_checkpoint())
+        site, path = self._site, self._scratch / "resume.safetensors"
+        if len(self.assignment.nodes) > 1:
+            name = self.assignment.nodes[self.assignment.node].name
+            self._network = await asyncio.to_thread(
+                find_network, name, site.advertise_host, site.link.url.host
+            )
+            self.peers.tell(host=self._network.host)
+        step = await self._fetch_checkpoint(path, up_to=math.inf)
+        while (agreed := await self.peers.agree_on_checkpoint(step)) != step:
+            step = None if agreed is None else await self._fetch_checkpoint(path, up_to=agreed)
+        self.peers.require_common_network()
+        return await fetch.job_files(self.assignment, None if step is None else path)
 
-    async def _fetch_checkpoint(self) -> Path | None:
-        path = self._scratch / "resume.safetensors"
-        stored = self.assignment.checkpoints
+    async def _fetch_checkpoint(self, path: Path, up_to: float) -> int | None:
+        """The step of the newest one that is whole."""
+        stored = [each for each in self.assignment.checkpoints if each.step <= up_to]
         for index, checkpoint in enumerate(stored):
             if await self._site.link.download(checkpoint, path):
-                return path
+                return checkpoint.step
             fallback = "the one before" if index + 1 < len(stored) else "the very beginning"
             self._outbox.warn(
                 "checkpoint_damaged",
@@ -133,10 +165,11 @@ class Attempt:
         return None
 
     def _environment(self, rank: int) -> dict[str, str]:
+        is_ddp = self.assignment.strategy == "ddp"
         return self._site.machine.environment(self.assignment.devices) | {
             "RANK": str(rank),
-            "LOCAL_RANK": str(rank),
-            "WORLD_SIZE": str(self._rank_count),
+            "LOCAL_RANK": str(rank - self.assignment.ranks.start),
+            "WORLD_SIZE": str(self.assignment.all_devices if is_ddp else 1),
             "TMPDIR": str(self._scratch),
         }
 
@@ -146,9 +179,10 @@ class Attempt:
             spec=self.assignment.spec,
             strategy=self.assignment.strategy,
             accelerator=self._site.machine.accelerator,
-            devices=len(self.assignment.devices),
+            devices=self.assignment.all_devices,
             rank=rank,
-            local_rank=rank,
+            local_rank=rank - self.assignment.ranks.start,
+            network=self._network,
             threads=self._threads,
             files=files,
             scratch_dir=self._scratch,

@@ -4,66 +4,80 @@ import asyncio
 import time
 from contextlib import suppress
 
-from trainport.protocol import Assignment, Exited, Logged, Started
+from trainport.protocol import Assignment, Logged, Started
 from worker.agent.launcher import Group, Process
 from worker.agent.outbox import Outbox
 from worker.agent.output import capped_text
+from worker.agent.peers import Peers
 from worker.agent.uploads import Uploads
-from worker.agent.verdict import Verdict, failure
+from worker.agent.verdict import ABANDONED, STOPPED, Verdict, failure
 from worker.messages import (
     RANK_MESSAGE,
+    Arrived,
     Beat,
     CheckpointWritten,
     Control,
     Finished,
+    Joined,
     RankMessage,
     encode,
 )
+from worker.network import unreachable_message
 
-STOPPED = Finished(exit=Exited(outcome="stopped"))
 _TICK_SECONDS = 0.25
 _STOP_GRACE_SECONDS = 10
 _ECHO_GRACE_SECONDS = 2
 _STACK_DUMP_SECONDS = 0.5
+_JOIN_SECONDS = 60
+_PARTING_SECONDS = 5
 
 
 class Ranks:
     def __init__(
-        self, assignment: Assignment, group: Group, outbox: Outbox, uploads: Uploads
+        self, assignment: Assignment, group: Group, outbox: Outbox, uploads: Uploads, peers: Peers
     ) -> None:
         self._assignment = assignment
         self._group = group
         self._outbox = outbox
         self._uploads = uploads
-        self._verdict = Verdict(len(group.processes))
+        self._peers = peers
+        self._verdict = Verdict(assignment.ranks)
         self._woken = asyncio.Event()
         self._control = Control(threads=0, stop=False)
         self._training = False
         self._timed_out = False
-        self._busy = set(range(len(group.processes)))
+        self._busy = set(assignment.ranks)
+        self._arrived: set[int] = set()
+        self._joined: set[int] = set()
         self._silent_seconds = 0.0
         self._longest_silence = 0.0
 
     def steer(self, control: Control) -> None:
-        control = Control(threads=control.threads, stop=control.stop or self._timed_out)
+        control = Control(
+            threads=control.threads,
+            stop=control.stop or self._timed_out or self._peers.any_stopping,
+            meet_at=self._peers.meeting_point,
+        )
         if control != self._control:
+            if control.meet_at != self._control.meet_at:
+                self._silent_seconds = 0.0
             self._control = control
             for process in self._group.processes:
-                if not process.orders.is_closing():
-                    process.orders.write(encode(control))
-            self._woken.set()
+                self._tell(process)
+        self._woken.set()
 
     async def supervise(self) -> Finished:
         """Returns once no rank is left and all their output has been read."""
         async with asyncio.TaskGroup() as tasks:
             listeners = []
-            for rank, process in enumerate(self._group.processes):
+            for rank, process in zip(self._assignment.ranks, self._group.processes, strict=True):
                 listeners.append(tasks.create_task(self._listen(rank, process)))
                 tasks.create_task(self._copy_output(rank, process))
             tasks.create_task(self._watch_exits(listeners))
             finished = await self._await_verdict()
+            await self._part_from_peers()
             await self._group.kill()
-        if self._timed_out and finished.exit.outcome == "stopped":
+        if self._timed_out and finished.exit.outcome == "stopped" and not finished.peer_lost:
             seconds = self._assignment.spec.timeout_seconds
             message = f"The job has run for its timeout_seconds, {seconds:g}. Resume it to go on."
             timeout = failure("failed", "timeout", message)
@@ -72,50 +86,83 @@ class Ranks:
 
     async def _await_verdict(self) -> Finished:
         began = ticked = time.monotonic()
-        seconds_left = self._assignment.seconds_left
+        seconds_left = self._assignment.seconds_left if self._assignment.node == 0 else None
         while self._verdict.decided is None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_TICK_SECONDS):
                     await self._woken.wait()
             self._woken.clear()
             now = time.monotonic()
+            busy = bool(self._busy) or self._outbox.is_full
+            self._peers.tell(busy=busy)
             # Counted in ticks, so that time for which the agent itself was frozen is no stall.
-            if self._verdict.echo or not (self._busy or self._outbox.is_full):
+            if self._verdict.echo or not (busy or self._peers.any_busy):
                 self._silent_seconds += min(now - ticked, 2 * _TICK_SECONDS)
             ticked = now
-            if seconds_left is not None and now - began >= seconds_left:
+            if seconds_left is not None and now - began >= seconds_left and not self._timed_out:
                 self._timed_out = True
                 self.steer(self._control)
-            await self._judge_silence()
+            await self._judge()
         return self._verdict.decided
 
-    async def _judge_silence(self) -> None:
+    async def _judge(self) -> None:
         stall_seconds = self._assignment.spec.stall_seconds
-        if self._verdict.echo:
+        # Only rank 0 beats, so on the other nodes silence means nothing.
+        silence = self._silent_seconds if self._assignment.node == 0 else 0
+        if self._peers.any_in("stalled"):
+            self._verdict.decide(ABANDONED)
+            await self._dump_stacks()
+        elif self._peers.any_in("gone"):
+            self._verdict.decide(self._verdict.echo or ABANDONED)
+        elif self._verdict.echo:
             if self._silent_seconds > _ECHO_GRACE_SECONDS:
                 self._verdict.decide(self._verdict.echo)
         elif self._control.stop:
-            grace = max(_STOP_GRACE_SECONDS, 2 * self._longest_silence)
-            if not self._training or self._silent_seconds > grace:
+            if not self._training or silence > max(_STOP_GRACE_SECONDS, 2 * self._longest_silence):
                 self._verdict.decide(STOPPED)
-        elif stall_seconds is not None and self._silent_seconds > stall_seconds:
+        elif self._control.meet_at and self._joined != self._arrived:
+            limit = min(_JOIN_SECONDS, stall_seconds or _JOIN_SECONDS)
+            if self._silent_seconds > limit:
+                trouble = f"The ranks at {self._peers.addresses} did not connect in {limit:g} s."
+                message = unreachable_message(trouble)
+                self._verdict.decide(failure("crashed", "unreachable", message))
+        elif stall_seconds is not None and silence > stall_seconds:
             message = (
                 f"No step ended for {stall_seconds:g} s. Every rank's stack is in the log. "
                 "If one step can take that long, raise stall_seconds."
             )
             self._verdict.decide(failure("failed", "stalled", message))
-            self._group.dump_stacks()
-            await asyncio.sleep(_STACK_DUMP_SECONDS)
+            self._peers.tell(phase="stalled")
+            await self._dump_stacks()
+
+    async def _dump_stacks(self) -> None:
+        self._group.dump_stacks()
+        await asyncio.sleep(_STACK_DUMP_SECONDS)
+
+    async def _part_from_peers(self) -> None:
+        """To kill the ranks too soon would break a peer's last exchange, or unwind its stack."""
+        if self._peers.own.phase != "stalled":
+            if not self._verdict.all_finished:
+                self._peers.tell(phase="gone")
+                return
+            self._peers.tell(phase="done", busy=False)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PARTING_SECONDS):
+                await self._peers.until_all_ended()
+
+    def _tell(self, process: Process) -> None:
+        if not process.orders.is_closing():
+            process.orders.write(encode(self._control))
 
     async def _listen(self, rank: int, process: Process) -> None:
         with suppress(ConnectionError):
             async for line in process.messages:
                 # A rank that is killed may leave half a line.
                 if line.endswith(b"\n"):
-                    self._hear(rank, RANK_MESSAGE.validate_json(line))
+                    self._hear(rank, process, RANK_MESSAGE.validate_json(line))
                     await self._outbox.room()
 
-    def _hear(self, rank: int, message: RankMessage) -> None:
+    def _hear(self, rank: int, process: Process, message: RankMessage) -> None:
         self._longest_silence = max(self._longest_silence, self._silent_seconds)
         self._silent_seconds = 0.0
         match message:
@@ -123,8 +170,20 @@ class Ranks:
                 self._busy.add(rank)
             case Beat():
                 self._busy.discard(rank)
-                if rank == 0:
+                if rank == self._assignment.ranks.start:
                     self._verdict.forget_oom_kills()
+            case Arrived():
+                self._arrived.add(rank)
+                self._peers.tell(port=message.port or self._peers.own.port)
+                if len(self._arrived) == len(self._assignment.ranks):
+                    self._peers.tell(phase="arrived", busy=False)
+                    self.steer(self._control)
+            case Joined():
+                self._joined.add(rank)
+                # Only node 0 hears when training starts.
+                self._training |= self._assignment.node > 0
+                # The rank has read past its earlier orders.
+                self._tell(process)
             case CheckpointWritten():
                 self._uploads.offer(message)
             case Finished():
@@ -141,10 +200,10 @@ class Ranks:
 
     async def _watch_exits(self, listeners: list[asyncio.Task[None]]) -> None:
         while exited := await self._group.next_exit():
-            rank, code = exited
+            index, code = exited
             # Its last words may still be on their way.
-            await asyncio.wait([listeners[rank]], timeout=1)
-            self._verdict.see_exit(rank, code)
+            await asyncio.wait([listeners[index]], timeout=1)
+            self._verdict.see_exit(self._assignment.ranks[index], code)
             self._woken.set()
         self._verdict.decide(failure("crashed", "crashed", "The ranks' parent process was killed."))
         self._woken.set()

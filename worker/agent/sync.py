@@ -10,6 +10,7 @@ from trainport.protocol import Assignment, SyncReply, SyncRequest, WorkerOffer
 from worker.agent.attempt import Attempt
 from worker.agent.errands import run_errand
 from worker.agent.link import Refused, Unavailable, pauses
+from worker.agent.meter import Meter
 from worker.agent.site import Site
 
 log = logging.getLogger(__name__)
@@ -29,6 +30,7 @@ class Agent:
         self._tasks: dict[str, asyncio.Task[None]] = {}
         """Of attempts and of errands."""
         self._look_for: list[str] = []
+        self._meter = Meter(site.machine)
         self._news = asyncio.Event()
         self._online = False
         self._complaint = ""
@@ -41,9 +43,11 @@ class Agent:
         self._news.set()
 
     async def run(self) -> None:
+        self._meter.start()
         try:
             await self._poll()
         finally:
+            self._meter.stop()
             for key in list(self._tasks):
                 self._kill(key)
             if self._tasks:
@@ -84,6 +88,8 @@ class Agent:
             errands=[key for key in self._tasks if key not in self._attempts],
             stopping=sorted({*stopping, *dying}),
             sees=sees,
+            nodes={key: each.peers.all for key, each in self._attempts.items() if each.peers},
+            usage=self._meter.latest,
             leaving=self.leaving,
             wait_seconds=max(0, min(_POLL_SECONDS, self._idle_seconds_left())) if wait else 0,
         )
@@ -112,6 +118,9 @@ class Agent:
         for assignment_id in reply.stop:
             if attempt := self._attempts.get(assignment_id):
                 attempt.stop()
+        for assignment_id, nodes in reply.nodes.items():
+            if attempt := self._attempts.get(assignment_id):
+                attempt.hear(nodes)
         for assignment in reply.run:
             if not self.leaving and assignment.id not in self._attempts:
                 self._start(assignment)
@@ -120,8 +129,13 @@ class Agent:
                 self._track(errand.id, run_errand(errand, self._site, self._offer.allows_code))
 
     def _start(self, assignment: Assignment) -> None:
-        attempt = Attempt(assignment, self._site, self._share_cores, self._offer.allows_code)
-        self._attempts[assignment.id] = attempt
+        attempt = self._attempts[assignment.id] = Attempt(
+            assignment,
+            self._site,
+            allows_code=self._offer.allows_code,
+            on_change=self._share_cores,
+            on_news=self._news.set,
+        )
         self._track(assignment.id, attempt.run())
         self._share_cores()
 

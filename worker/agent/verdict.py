@@ -13,6 +13,10 @@ from worker.messages import Finished
 
 log = logging.getLogger(__name__)
 
+STOPPED = Finished(exit=Exited(outcome="stopped"))
+ABANDONED = Finished(exit=STOPPED.exit, peer_lost=True)
+"""Another node has ended, and it knows why."""
+
 
 def failure(outcome: Outcome, code: str, message: str, rank: int | None = None) -> Finished:
     error = JobError(code=code, message=message, rank=rank)
@@ -34,13 +38,17 @@ def blame(error: Exception, scratch_dir: Path) -> Exited:
 
 
 class Verdict:
-    def __init__(self, ranks: int) -> None:
+    def __init__(self, ranks: range) -> None:
         self.decided: Finished | None = None
         self.echo: Finished | None = None
         """A rank has lost a peer. This stands only if the peer's own fault never shows."""
         self._ranks = ranks
         self._done: dict[int, Finished] = {}
         self._oom_kills = _count_oom_kills()
+
+    @property
+    def all_finished(self) -> bool:
+        return len(self._done) == len(self._ranks)
 
     def decide(self, finished: Finished) -> None:
         self.decided = self.decided or finished
@@ -52,8 +60,8 @@ class Verdict:
             self.decide(finished)
         else:
             self._done[rank] = finished
-            if len(self._done) == self._ranks:
-                self.decide(self._done[0])
+            if self.all_finished:
+                self.decide(self._done[self._ranks.start])
 
     def forget_oom_kills(self) -> None:
         """The ranks are all alive, so whatever the kernel has killed so far was not one of them."""

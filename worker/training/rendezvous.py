@@ -1,20 +1,80 @@
 """How the ranks of `ddp` find each other."""
 
 import os
+import socket
+import traceback
+from datetime import timedelta
 
 import torch.distributed as dist
 
+from trainport.protocol import Exited
+from trainport.resources import JobError
 from worker.channel import Channel
-from worker.messages import RankOrder
+from worker.messages import Arrived, Control, Finished, Joined, Network, RankOrder
+from worker.network import family_of, unreachable_message
 from worker.training.group import RankGroup
 from worker.training.hardware import Hardware
+
+_CONNECT_SECONDS = 10
+# The agent bounds the wait.
+_NEVER = timedelta(days=1)
 
 
 def join(order: RankOrder, hardware: Hardware, channel: Channel) -> RankGroup:
     group = RankGroup(order.rank, order.world_size)
-    if order.strategy == "ddp":
+    if order.network:
+        _join_across_workers(order.network, group, hardware, channel)
+    elif order.strategy == "ddp":
         # The ranks share a machine, so they meet in a file and listen on loopback alone.
-        os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = "lo"
+        _listen_on("lo")
         store = dist.FileStore(str(order.scratch_dir / "rendezvous"), group.size)
         hardware.join_group(store, group.rank, group.size)
     return group
+
+
+def _listen_on(interface: str) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = interface
+    # Without the sign, NCCL takes the name as a prefix.
+    os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"
+
+
+def _join_across_workers(
+    network: Network, group: RankGroup, hardware: Hardware, channel: Channel
+) -> None:
+    _listen_on(network.interface)
+    store = _open_store(network.host) if group.is_leader else None
+    channel.send(Arrived(port=store.port if store else None))
+    while not (address := Control.model_validate_json(channel.read_line()).meet_at):
+        pass
+    host, port = address
+    trouble = f"Rank {group.rank} at {network.host} cannot reach rank 0 at {host}, port {port}"
+    try:
+        if store is None:
+            # The store is known to listen, and torch's client would keep trying for ever.
+            socket.create_connection(address, _CONNECT_SECONDS).close()
+            store = dist.TCPStore(host, port, timeout=_NEVER)
+        trouble = f"Rank {group.rank} at {network.host} cannot connect to the other ranks"
+        hardware.join_group(store, group.rank, group.size)
+    except (OSError, RuntimeError) as error:
+        if "out of memory" in str(error):
+            raise
+        traceback.print_exc()
+        message = unreachable_message(f"{trouble}: {str(error)[:500]}.")
+        cause = JobError(code="unreachable", message=message, rank=group.rank)
+        # The other side may just have ended, for a reason of its own.
+        channel.finish(Finished(exit=Exited(outcome="crashed", error=cause), peer_lost=True))
+    channel.send(Joined())
+
+
+def _open_store(host: str) -> dist.TCPStore:
+    # Left to itself, the store would listen on every interface.
+    listener = socket.create_server((host, 0), family=family_of(host))
+    port = listener.getsockname()[1]
+    return dist.TCPStore(
+        host,
+        port,
+        is_master=True,
+        timeout=_NEVER,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )

@@ -1,0 +1,98 @@
+"""What the scheduler is shown, and what it answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from trainport.spec import Accelerator
+
+
+@dataclass(frozen=True)
+class Demand:
+    """The part of a job that decides where it can run."""
+
+    devices: int | Literal["all"] = 1
+    device_ids: tuple[int, ...] | None = None
+    accelerator: Accelerator | Literal["auto"] = "auto"
+    workers: tuple[str, ...] | None = None
+    folders: tuple[str, ...] = ()
+    """What it reads in place, below the data root."""
+    nodes: int = 1
+    min_devices: int | None = None
+    """Set only while the job may shrink, to this many devices on as few workers as it likes."""
+    runs_code: bool = False
+    extra: str | None = None
+
+    @property
+    def least_devices(self) -> int:
+        return self.min_devices or (self.nodes if self.devices == "all" else self.devices)
+
+
+@dataclass(frozen=True)
+class WaitingJob:
+    id: str
+    """An older job has a smaller id."""
+    owner: str
+    priority: int
+    demand: Demand
+    urgency: int = 0
+    """The priority as it counts between owners: see `urgency_of`."""
+    reserving: bool = False
+    """The last plan kept devices for it."""
+
+
+@dataclass(frozen=True)
+class RunningJob:
+    id: str
+    owner: str
+    priority: int = 0
+    urgency: int = 0
+    stopping: bool = False
+    """It will give up its devices shortly."""
+
+
+def urgency_of(priority: int, *, by_admin: bool) -> int:
+    return max(priority, 0) if by_admin else 0
+
+
+@dataclass(frozen=True, eq=False)
+class KnownWorker:
+    id: str
+    name: str
+    accelerator: Accelerator
+    holders: Sequence[RunningJob | None]
+    """For each device."""
+    status: Literal["online", "draining", "offline"] = "online"
+    long_gone: bool = False
+    """Offline for too long to be waited for."""
+    sees: Mapping[str, bool] = field(default_factory=dict)
+    """Whether it has each folder that it was asked about."""
+    versions: str = ""
+    """Those of Trainport and torch, in words. Only workers with the same ones share a job."""
+    allows_code: bool = False
+    extras: Sequence[str] = ()
+
+    @property
+    def size(self) -> int:
+        return len(self.holders)
+
+
+Shares = dict[str, list[int]]
+"""Devices, by the id of their worker. The first worker is node 0."""
+
+
+@dataclass(frozen=True)
+class Start:
+    job_id: str
+    shares: Shares
+
+
+@dataclass(frozen=True)
+class Plan:
+    starts: list[Start] = field(default_factory=list)
+    reasons: dict[str, str] = field(default_factory=dict)
+    """What each of the other jobs waits for."""
+    reserving: set[str] = field(default_factory=set)
+    """Those of them for which devices are kept. The next plan must be told."""
+    preempt: dict[str, str] = field(default_factory=dict)
+    """The running jobs to stop, each with the job that it makes way for."""
