@@ -159,6 +159,8 @@ def _open_storage(session: Session, data_dir: Path) -> Storage:
         storage = Storage(data_dir, installation)
         if missing := storage.sweep(recorded):
             logger.warning("%d stored files are missing from %s", len(missing), folder)
+        if others := [path for path in folder.parent.iterdir() if path != folder]:
+            logger.warning("%s belongs to another database: is --database-url right?", others[0])
     except OSError as error:
         raise CannotStart(f"{error}. Mend that, or give another --data-dir.") from None
     return storage

@@ -11,7 +11,17 @@ from typing import Any
 
 import psycopg
 from psycopg.types.string import StrDumperUnknown
-from sqlalchemy import URL, Column, Connection, Engine, String, TypeDecorator, create_engine, event
+from sqlalchemy import (
+    URL,
+    Column,
+    Connection,
+    Engine,
+    Integer,
+    String,
+    TypeDecorator,
+    create_engine,
+    event,
+)
 from sqlalchemy.dialects.postgresql.base import PGDDLCompiler, PGTypeCompiler
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
@@ -104,8 +114,10 @@ class Postgres:
             )
         except (ArgumentError, ValueError):
             raise CannotStart("The hosts or ports in --database-url are malformed.") from None
-        engine.dialect.ddl_compiler = _Tables
-        engine.dialect.type_compiler_instance = _Types(engine.dialect)
+        dialect = engine.dialect
+        dialect.ddl_compiler, dialect.type_compiler_instance = _Tables, _Types(dialect)
+        # Or every parameter of that type is cast, though psycopg picks a width that fits.
+        dialect.colspecs = {k: v for k, v in dialect.colspecs.items() if k is not Integer}
         event.listen(engine, "connect", _configure)
         return engine
 

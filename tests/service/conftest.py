@@ -10,6 +10,8 @@ from tests.support.cluster import TINY_JOB, Cluster
 from tests.support.fake_worker import FakeWorker
 from tests.support.postgres import Postgres, find_programs
 
+SQLITE_ONLY = ("test_scale.py", "test_a_second_service_on_one", "test_a_full_disk_gives_507")
+
 
 class Service(Cluster):
     """A real service whose workers are scripted."""
@@ -95,11 +97,16 @@ def on_postgres(postgres):
 
 @pytest.fixture(scope="session", autouse=True)
 def _all_on_postgres_if_asked(request):
-    """`TEST_ON_POSTGRES=1 pytest tests/service` runs every test here on PostgreSQL."""
+    """`TEST_ON_POSTGRES=1 pytest tests/service` runs the tests here on PostgreSQL."""
     with pytest.MonkeyPatch.context() as patch:
         if os.environ.get("TEST_ON_POSTGRES"):
             patch.setattr(bench, "database_url_for", request.getfixturevalue("postgres").url_for)
         yield
+
+
+def pytest_runtest_setup(item):
+    if os.environ.get("TEST_ON_POSTGRES") and any(name in item.nodeid for name in SQLITE_ONLY):
+        pytest.skip("It is written for SQLite.")
 
 
 @pytest.fixture(scope="session")

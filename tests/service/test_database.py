@@ -3,16 +3,32 @@
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import create_engine, inspect, update
+from sqlalchemy import inspect, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm.exc import StaleDataError
 
 from service import queue
-from service.database import open_database
+from service.database import connect, open_database, visit_database
 from service.errors import CannotStart
 from service.tables import JobRow, Row
 from tests.service.bench import Bench
 from trainport.settings import ServiceSettings
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def place(request, tmp_path):
+    """Gives the settings for a database of each kind."""
+    server = request.param == "postgres" and request.getfixturevalue("postgres")
+    return lambda name="service": {
+        "data_dir": tmp_path / name,
+        "database_url": server.url_for(tmp_path / name) if server else None,
+    }
+
+
+@pytest.fixture
+def bench(place):
+    with Bench(place()["data_dir"], database_url=place()["database_url"]) as opened:
+        yield opened
 
 
 def constraints(engine):
@@ -28,51 +44,65 @@ def constraints(engine):
     }
 
 
-def test_the_migrations_make_the_schema_of_the_models(tmp_path):
-    modelled = create_engine("sqlite://")
-    Row.metadata.create_all(modelled)
-    with open_database(ServiceSettings(data_dir=tmp_path)) as database:
-        assert constraints(database.reader) == constraints(modelled)
+def test_the_migrations_make_the_schema_of_the_models(place, tmp_path):
+    with open_database(ServiceSettings(**place())) as database:
+        migrated = constraints(database.reader)
         with database.writer.connect() as connection:
             assert compare_metadata(MigrationContext.configure(connection), Row.metadata) == []
+    with connect(ServiceSettings(**place("modelled")), alone=True) as modelled:
+        Row.metadata.create_all(modelled.writer)
+        assert migrated == constraints(modelled.reader)
+
+
+def test_sqlite_is_durable_and_private(tmp_path):
+    with open_database(ServiceSettings(data_dir=tmp_path)) as database:
+        with database.writer.connect() as connection:
             pragmas = ("journal_mode", "synchronous", "foreign_keys")
             values = [connection.exec_driver_sql(f"PRAGMA {name}").scalar() for name in pragmas]
-            assert values == ["wal", 2, 1]
-    modelled.dispose()
+        assert values == ["wal", 2, 1]
+        for name in ("service.db", "service.db-wal"):
+            assert (tmp_path / name).stat().st_mode & 0o077 == 0
 
 
-def test_an_ended_job_must_have_a_finish_time(tmp_path):
-    with Bench(tmp_path) as bench, pytest.raises(IntegrityError, match="finished_when_ended"):  # noqa: PT012
-        bench.submit()
+def test_an_ended_job_must_have_a_finish_time(bench):
+    bench.submit()
+    with pytest.raises(IntegrityError, match="finished_when_ended"):
         bench.store.write(
             lambda change: change.session.exec(update(JobRow).values(status="failed"))
         )
 
 
-def test_a_change_of_status_applies_only_to_the_status_that_was_read(tmp_path):
+def test_a_change_of_status_applies_only_to_the_status_that_was_read(bench):
     def cancel_what_has_moved_on(change, job_id):
         job = queue.find(change, job_id)
         change.session.connection().execute(update(JobRow).values(status="paused"))
         queue.cancel(change, job.id)
 
-    with Bench(tmp_path) as bench:
-        job_id = bench.submit()
-        with pytest.raises(StaleDataError):
-            bench.store.write(cancel_what_has_moved_on, job_id)
-        assert bench.job(job_id).status == "queued"
+    job_id = bench.submit()
+    with pytest.raises(StaleDataError):
+        bench.store.write(cancel_what_has_moved_on, job_id)
+    assert bench.job(job_id).status == "queued"
 
 
-def refusal(**settings):
-    with pytest.raises(CannotStart) as caught, open_database(ServiceSettings(**settings)):
+def refusal(opener=open_database, **settings):
+    with pytest.raises(CannotStart) as caught, opener(ServiceSettings(**settings)):
         pass
     return str(caught.value)
 
 
-def test_a_database_from_a_newer_release_is_refused(tmp_path):
-    with open_database(ServiceSettings(data_dir=tmp_path)) as database:  # noqa: SIM117
-        with database.writer.begin() as connection:
-            connection.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
-    assert "newer release" in refusal(data_dir=tmp_path)
+def test_a_visitor_shuts_no_service_out_and_upgrades_nothing(place, monkeypatch):
+    settings = ServiceSettings(**place())
+    with visit_database(settings) as early, open_database(settings), visit_database(settings):
+        assert "jobs" in inspect(early.reader).get_table_names()
+    monkeypatch.setattr("service.database.newest_schema", lambda: "9999")
+    assert "older release" in refusal(visit_database, **place())
+
+
+def test_a_database_from_a_newer_release_is_refused(place):
+    with open_database(ServiceSettings(**place())) as database, database.writer.begin() as link:
+        link.exec_driver_sql("UPDATE alembic_version SET version_num = '9999'")
+    assert "newer release" in refusal(**place())
+    assert "newer release" in refusal(visit_database, **place())
 
 
 def test_a_file_that_is_no_database_is_refused_and_left_alone(tmp_path):
