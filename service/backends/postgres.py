@@ -115,7 +115,8 @@ class Postgres:
         except (ArgumentError, ValueError):
             raise CannotStart("The hosts or ports in --database-url are malformed.") from None
         dialect = engine.dialect
-        dialect.ddl_compiler, dialect.type_compiler_instance = _Tables, _Types(dialect)
+        dialect.ddl_compiler = _Tables
+        dialect.type_compiler = dialect.type_compiler_instance = _Types(dialect)
         # Or every parameter of that type is cast, though psycopg picks a width that fits.
         dialect.colspecs = {k: v for k, v in dialect.colspecs.items() if k is not Integer}
         event.listen(engine, "connect", _configure)

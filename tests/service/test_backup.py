@@ -160,7 +160,7 @@ def test_a_backup_moves_everything_to_postgres_and_back(bench, saved, postgres, 
     with Bench(there.data_dir, database_url=there.database_url) as moved:
         assert moved.jobs() == bench.jobs()
         back_up(there, tmp_path / "second")
-    with pytest.raises(CannotStart, match="database .* is not empty"):
+    with pytest.raises(CannotStart, match=r"database .* is not empty"):
         restore(at(tmp_path / "again", there.database_url), saved)
     with pytest.raises(CannotStart, match="are not there"):
         back_up(at(saved, there.database_url), tmp_path / "third")

@@ -31,7 +31,7 @@ class Switchboard(httpcore.AsyncNetworkBackend):
     def __init__(self, receiver):
         self.receiver, self.asked = receiver, []
 
-    async def connect_tcp(self, host, port, timeout=None):
+    async def connect_tcp(self, host, port, *_):
         self.asked.append(host)
         return await httpcore.AnyIOBackend().connect_tcp(*self.receiver.server_address)
 
