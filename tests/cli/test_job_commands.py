@@ -155,6 +155,19 @@ def test_workers_and_models_are_listed(trainport):
     assert re.search(r"(?m)^small_cnn +images ", trainport("models").stdout)
 
 
+def test_a_job_waits_in_its_place_while_the_worker_is_drained(trainport, cluster):
+    try:
+        assert trainport("workers", "drain", "worker").stdout == "worker is draining\n"
+        job_id = cluster.submit(TINY_JOB)
+        assert re.search(rf"{job_id} +queued #1 ", trainport("jobs").stdout)
+        assert re.search(r"queue +#1 ", trainport("status", job_id).stdout)
+        assert "worker" in trainport("workers", "remove", "worker", expect=2).stderr
+    finally:
+        undrained = trainport("workers", "undrain", "worker", "--json")
+    assert json.loads(undrained.stdout)["status"] == "online"
+    assert cluster.wait(job_id)["status"] == "succeeded"
+
+
 def test_a_missing_service_exits_with_3_and_says_how_to_start_one():
     result = call("jobs", "--url", f"http://127.0.0.1:{unused_port()}", expect=3)
     assert re.fullmatch(r"Error: .*`trainport up`.*\n", result.stderr)

@@ -18,6 +18,7 @@ def test_the_package_exports_a_few_names_that_all_exist():
     assert trainport.__all__ == names
     assert all(getattr(trainport, name) and name in dir(trainport) for name in names)
     assert not hasattr(trainport, "Cleint")
+    assert trainport.client.__all__ == ["Client"]
 
 
 def test_importing_the_package_loads_no_library():

@@ -33,8 +33,7 @@ def _list_workers(
     if as_json:
         print_json(found)
     elif found:
-        headers = ["NAME", "STATUS", "FREE", "SEEN", "DEVICES"]
-        print_table(headers, map(_worker_row, found), wrap=["NAME", "DEVICES"])
+        _print_workers(found)
     else:
         say(err, "No workers. Start one with `trainport worker`.")
 
@@ -78,14 +77,35 @@ def _report(worker: Worker, as_json: bool) -> None:
         return
     held = dict.fromkeys(device.job_id for device in worker.devices if device.job_id)
     running = f", and runs {', '.join(held)}" if held else ""
-    say(out, f"{worker.name} is {worker.status}{running}")
+    say(out, f"{worker.name} is {_status(worker)}{running}")
 
 
-def _worker_row(worker: Worker) -> list[str]:
+def _status(worker: Worker) -> str:
+    return "offline, drained" if worker.drained and worker.status == "offline" else worker.status
+
+
+def _print_workers(found: list[Worker]) -> None:
+    rows = [_worker_row(worker) for worker in found]
+    headers = [header for header in rows[0] if any(row[header] for row in rows)]
+    cells = ([row[header] or "-" for header in headers] for row in rows)
+    print_table(headers, cells, wrap=["NAME", "DEVICES"])
+
+
+def _worker_row(worker: Worker) -> dict[str, str]:
     kinds = Counter(device.name for device in worker.devices)
-    devices = ", ".join(f"{count} {worker.accelerator} ({name})" for name, count in kinds.items())
-    free = f"{worker.free_devices}/{len(worker.devices)}"
-    return [worker.name, worker.status, free, ago(worker.last_seen_at), devices]
+    loads = [d.utilization_percent for d in worker.devices if d.utilization_percent is not None]
+    measured = [d for d in worker.devices if d.memory_used_bytes is not None]
+    used = sum(device.memory_used_bytes or 0 for device in measured) / 2**30
+    total = sum(device.memory_bytes or 0 for device in measured) / 2**30
+    return {
+        "NAME": worker.name,
+        "STATUS": _status(worker),
+        "FREE": f"{worker.free_devices}/{len(worker.devices)}",
+        "LOAD": f"{sum(loads) / len(loads):.0f}%" if loads else "",
+        "MEMORY": f"{used:.1f}/{total:.0f} GiB" if measured else "",
+        "SEEN": ago(worker.last_seen_at),
+        "DEVICES": ", ".join(f"{n} {worker.accelerator} ({name})" for name, n in kinds.items()),
+    }
 
 
 def _model_row(model: ModelInfo) -> list[str]:

@@ -43,7 +43,8 @@ def ago(moment: datetime) -> str:
 
 
 def status_text(job: Job) -> Text:
-    return Text(job.status, STATUS_STYLES[job.status])
+    place = f" #{job.queue_position}" if job.queue_position else ""
+    return Text(job.status + place, STATUS_STYLES[job.status])
 
 
 def with_reason(status: str, reason: str | None) -> str:
@@ -124,6 +125,7 @@ def _facts(job: Job) -> list[tuple[str, str]]:
         ("tags", ", ".join(job.spec.get("tags", []))),
         ("trains", _workload(job)),
         ("created", f"{job.created_at:%Y-%m-%d %H:%M:%S %Z}, by {job.owner}"),
+        ("queue", f"#{job.queue_position} of its owner's jobs" if job.queue_position else None),
         ("progress", position),
         *(
             (
