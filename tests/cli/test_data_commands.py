@@ -83,7 +83,7 @@ def test_weights_are_stored_unread_and_any_upload_can_be_deleted(trainport, tmp_
     assert re.search(rf"{file_id} +7 bytes .* w.safetensors", trainport("files").stdout)
     assert trainport("delete", file_id).stdout == f"{file_id} deleted\n"
     assert "no file" in trainport("delete", file_id, expect=2).stderr
-    assert "no dataset" in trainport("delete", "ds_1", expect=2).stderr
+    assert "`trainport datasets` lists" in trainport("delete", "ds_1", expect=2).stderr
     assert "only --name" in trainport("upload", "-", "--file", "--no-header", expect=2).stderr
 
 
