@@ -49,6 +49,7 @@ services:
     environment:
       <<: *environment
       TRAINPORT_HOST: 0.0.0.0
+      TRAINPORT_URL: http://127.0.0.1:8000 # For commands that run in this container.
       TRAINPORT_DATABASE_URL: "${TRAINPORT_DATABASE_URL:-}"
       PGPASSWORD: "${POSTGRES_PASSWORD:-}"
     ports: ["127.0.0.1:${TRAINPORT_PORT:-8000}:8000"]

@@ -131,5 +131,6 @@ def _inherit_descriptions(schemas: dict[str, Any]) -> None:
     """A field that a resolved spec narrows loses its description in pydantic."""
     for model in (ResolvedSpec, ResolvedLoss, ResolvedOptimizer, ResolvedParallel):
         base: Any = model.__base__
+        inherited = {field.alias or name: field for name, field in base.model_fields.items()}
         for name, field in schemas[model.__name__]["properties"].items():
-            field.setdefault("description", base.model_fields[name].description)
+            field.setdefault("description", inherited[name].description)

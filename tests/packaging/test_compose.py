@@ -60,6 +60,7 @@ def test_only_the_service_is_published_and_only_on_the_hosts_loopback():
     assert {name: c["ports"] for name, c in services.items() if "ports" in c} == {
         "service": ["127.0.0.1:8000:8000"]
     }
+    assert services["worker"]["environment"]["TRAINPORT_URL"] == "http://service:8000"
     assert not any("network_mode" in container for container in services.values())
     assert [name for name, c in services.items() if "database" in c.get("networks", [])] == [
         "service",

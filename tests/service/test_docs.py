@@ -37,7 +37,7 @@ def test_every_route_parameter_and_field_is_described(document):
         for parameter in operation.get("parameters", []):
             described[f"{operation['operationId']}: {parameter['name']}"] = parameter
     for name, schema in document["components"]["schemas"].items():
-        for field, details in schema["properties"].items():
+        for field, details in schema.get("properties", {}).items():
             described[f"{name}.{field}"] = details
     assert "JobSpec.epochs" in described
     assert [name for name, part in described.items() if not part.get("description")] == []
