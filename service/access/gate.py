@@ -1,5 +1,6 @@
 """Admits or refuses every request, before any route runs or any of the body is read."""
 
+import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from service.errors import Rejection, quoted
 from service.problems import problem_response
 from service.runtime import Runtime
 from service.tables import AssignmentRow, WorkerRow
+
+logger = logging.getLogger(__name__)
 
 # Readers of these expect an end at any line, and learn the reason when they ask again.
 _OPEN_ENDED = ("text/event-stream", "text/plain")
@@ -56,7 +59,8 @@ class Gate:
                 raise
             elif reply.may_end:
                 await send({"type": "http.response.body"})
-            # Any other reply is left unfinished, so that a part cannot pass for the whole.
+            else:  # It is left unfinished, so that a part cannot pass for the whole.
+                logger.info("a reply is cut short, as its caller has lost access")
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)

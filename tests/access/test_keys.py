@@ -6,7 +6,7 @@ import httpx
 import pytest
 
 from tests.service.samples import TABLE
-from tests.support.cluster import TINY_JOB
+from tests.support.cluster import TINY_JOB, wait_until
 
 
 def test_a_401_has_a_challenge_and_says_how_to_get_a_key(team, refused):
@@ -93,6 +93,19 @@ def test_revoking_a_key_ends_its_open_calls_and_no_others(team, refused, meanwhi
     assert not held.done()
     worker.exit(assignment)
     assert polls[1].result().json()["status"] == "succeeded"
+
+
+def test_a_download_that_is_cut_by_revocation_cannot_pass_for_whole(team):
+    worker, job_id = team.fake(), team.submit(TINY_JOB)
+    assignment = worker.take()
+    worker.put_artifact(assignment, "large", bytes(2**25))  # More than the sockets buffer.
+    worker.exit(assignment)
+    finn = team.member("finn")
+    with finn.stream("GET", f"/v1/jobs/{job_id}/artifacts/large") as download:
+        team.revoke(finn.key)
+        wait_until(lambda: finn.get("/v1/jobs").status_code == 401, "the revocation")
+        with pytest.raises(httpx.RemoteProtocolError):
+            download.read()
 
 
 def test_another_key_cannot_adopt_a_workers_assignments(team, refused):
