@@ -386,6 +386,10 @@ class ResumeRequest(Strict):
     """What to change about a job as it resumes. Everything is optional."""
 
     parallel: ParallelSpec | None = None
-    """Replaces the job's `parallel`."""
+    """Changes the job's `parallel`. What is left out stays, except that any of `strategy`,
+    `devices`, `device_ids` and `nodes` resets how many devices the job has, and which."""
     epochs: Epochs | None = None
     """A higher total of epochs."""
+    micro_batch_size: BatchSize | None = None
+    """Another size of the pieces, such as smaller ones for more devices. It changes the result of
+    a model with BatchNorm or dropout."""

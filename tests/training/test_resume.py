@@ -141,3 +141,18 @@ def test_a_timeout_keeps_the_progress(cluster):
     assert again["checkpoint"]["step"] > job["checkpoint"]["step"] > 0
     assert torch.isfinite(weights_of(cluster, again)["weight"]).all()
     assert json.loads(cluster.artifact(job["id"], "model.json"))["job_id"] == job["id"]
+
+
+def test_a_resume_keeps_what_it_does_not_name(cluster):
+    job = cluster.run(TINY_JOB | on("dp", 2, workers=["worker"], accelerator="cpu"))
+    changes = {"parallel": {"devices": 3}, "epochs": 4, "micro_batch_size": 30}
+    cluster.call("POST", f"/v1/jobs/{job['id']}/resume", json=changes)
+    spec = cluster.wait(job["id"])["spec"]
+    assert spec["parallel"] == job["spec"]["parallel"] | {"devices": 3}
+    assert spec["micro_batch_size"] == 30
+
+
+def test_deterministic_fp16_outlasts_a_rank_without_a_piece(cluster):
+    cluster.run(
+        TINY_JOB | on("ddp", 3) | {"batch_size": 4, "deterministic": True, "precision": "fp16"}
+    )

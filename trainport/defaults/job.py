@@ -19,6 +19,7 @@ from trainport.resources import JobWarning, ModelInfo
 from trainport.spec import (
     JobSpec,
     OptimizerSpec,
+    ParallelSpec,
     ResolvedSpec,
     ResumeRequest,
     ScheduleSpec,
@@ -86,8 +87,23 @@ def revise(spec: ResolvedSpec, changes: ResumeRequest) -> ResolvedSpec:
     """The spec with which a job resumes, or `Refusal`."""
     if changes.epochs is not None and changes.epochs < spec.epochs:
         raise Refusal("epochs", f"This is the new total, so give at least {spec.epochs}.")
-    parallel = resolve_parallel(changes.parallel, spec) if changes.parallel else spec.parallel
-    return spec.model_copy(update={"parallel": parallel, "epochs": changes.epochs or spec.epochs})
+    revised = {"epochs": changes.epochs, "micro_batch_size": changes.micro_batch_size}
+    spec = spec.model_copy(update={name: value for name, value in revised.items() if value})
+    if changes.micro_batch_size:
+        _micro_batch_size(spec, spec.batch_size)
+    if changes.parallel is None:
+        return spec
+    parallel = resolve_parallel(_merged(spec.parallel, changes.parallel), spec)
+    return spec.model_copy(update={"parallel": parallel})
+
+
+def _merged(old: ParallelSpec, new: ParallelSpec) -> ParallelSpec:
+    changed, kept = new.model_dump(exclude_unset=True), old.model_dump()
+    if not changed.keys().isdisjoint(["strategy", "devices", "device_ids", "nodes"]):
+        kept = old.model_dump(exclude={"devices", "device_ids", "nodes", "min_devices"})
+        if old.strategy == "single" or new.nodes > 1:
+            del kept["strategy"]
+    return ParallelSpec.model_validate(kept | changed)
 
 
 def _optimizer(optimizer: OptimizerSpec, model: ModelInfo) -> dict[str, Any]:

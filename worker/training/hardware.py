@@ -5,6 +5,7 @@ import inspect
 import os
 import shutil
 import socket
+import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -22,6 +23,8 @@ _SHARED_MEMORY_FOR_NCCL_BYTES = 256 * 2**20
 # The agent notices a hang. torch's own timeout would also fire while a peer compiles.
 _NEVER = timedelta(days=30)
 
+Moment = float | torch.cuda.Event
+
 
 class Hardware:
     """CPU slots. The subclass below overrides what differs on GPUs."""
@@ -37,6 +40,15 @@ class Hardware:
     def seed(self, seed: int) -> None:
         # `torch.manual_seed` also walks every other backend, which is too slow for each piece.
         torch.default_generator.manual_seed(seed)
+
+    def now(self) -> Moment:
+        """The point that the device's work has been asked up to."""
+        return time.perf_counter()
+
+    def seconds_since(self, moment: Moment) -> float:
+        """It waits for the device."""
+        assert isinstance(moment, float)
+        return time.perf_counter() - moment
 
     def upload(self, tensor: Tensor) -> Tensor:
         """Copy a CPU tensor to the device without waiting for the device."""
@@ -93,6 +105,17 @@ class CudaHardware(Hardware):
         super().seed(seed)
         for generator in torch.cuda.default_generators:
             generator.manual_seed(seed)
+
+    def now(self) -> torch.cuda.Event:
+        event = torch.cuda.Event(enable_timing=True)
+        event.record(torch.cuda.current_stream(self.device))
+        return event
+
+    def seconds_since(self, moment: Moment) -> float:
+        assert isinstance(moment, torch.cuda.Event)
+        end = self.now()
+        end.synchronize()
+        return float(moment.elapsed_time(end)) / 1000
 
     def upload(self, tensor: Tensor) -> Tensor:
         return tensor.pin_memory().to(self.device, non_blocking=True)

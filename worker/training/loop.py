@@ -137,4 +137,5 @@ class Loop:
             lr=learning_rate(self.spec, self.state.step - 1, self._steps_per_epoch),
             seconds=sums.train_seconds + validation_seconds,
             samples_per_second=samples / sums.train_seconds,
+            exchange_share=self.model.exchange_share(sums.train_seconds / sums.batches),
         )

@@ -14,6 +14,7 @@ from worker.tasks.objectives import Objective
 from worker.tasks.task import Source
 from worker.training.batch_norm import BatchNorms
 from worker.training.exact_sum import ExactGradientSum
+from worker.training.exchange import ExchangeMeter
 from worker.training.group import RankGroup
 from worker.training.hardware import Hardware
 from worker.training.seeds import derive_seed, seed_python
@@ -56,6 +57,7 @@ class ParallelModel:
         self._penalty = None if self._is_custom else getattr(model, "penalty", None)
         self._batch_norms = BatchNorms(module)
         self._exact_sum = ExactGradientSum(model, group) if spec.deterministic else None
+        self._meter = ExchangeMeter(model, hardware) if group.size > 1 else None
         self._ddp: DistributedDataParallel | None = None
         if strategy == "ddp" and not spec.deterministic:
             find_unused = spec.model.name in ("huggingface", "custom")
@@ -96,6 +98,24 @@ class ParallelModel:
 
         Returns the sum of this rank's losses, and the weight of the whole batch.
         """
+        meter = self._meter if self._group.is_leader else None
+        with meter.sample() if meter and meter.is_due() else nullcontext():
+            return self._backward(source, batch, step, objective, scale)
+
+    def exchange_share(self, step_seconds: float) -> float | None:
+        if self._meter:
+            return self._meter.share_of(step_seconds)
+        # On GPUs DataParallel gathers the gradients inside autograd; on a CPU they are shared.
+        return None if self._replicas > 1 and self._hardware.device.type == "cuda" else 0.0
+
+    def _backward(
+        self,
+        source: Source,
+        batch: Tensor,
+        step: int,
+        objective: Objective,
+        scale: Callable[[Tensor], Tensor],
+    ) -> tuple[Tensor | float, float]:
         pieces = cut(batch, self.piece_size)
         weight = objective.weight(source, batch)
         # DDP divides the sum of the ranks' gradients by their number.

@@ -19,6 +19,7 @@ from worker.tasks import load_task
 from worker.tasks.context import Context
 from worker.tasks.objectives import build_objective
 from worker.training import rendezvous
+from worker.training.advice import Advisor
 from worker.training.check_in import CheckIn
 from worker.training.checkpoint import Checkpoint
 from worker.training.failures import explain
@@ -73,6 +74,7 @@ def _prepare(order: RankOrder, channel: Channel) -> Loop:
         f"parameters, {len(task.train.rows):,} rows: {order.strategy} on {hardware.device} in "
         f"{spec.precision}, pieces of up to {parallel.piece_size} rows, from step {state.step}"
     )
+    steps_per_epoch = math.ceil(len(task.train.rows) / spec.batch_size)
     return Loop(
         spec=spec,
         task=task,
@@ -83,7 +85,7 @@ def _prepare(order: RankOrder, channel: Channel) -> Loop:
         check_in=CheckIn(channel, group, follow_threads=not spec.deterministic),
         state=state,
         saver=saver,
-        reporter=Reporter(channel, state, math.ceil(len(task.train.rows) / spec.batch_size)),
+        reporter=Reporter(channel, state, steps_per_epoch, Advisor(spec, group.size, channel.warn)),
     )
 
 

@@ -5,6 +5,7 @@ import time
 from trainport.protocol import EpochEnded, Progressed, Started
 from trainport.resources import Epoch, Progress
 from worker.channel import Channel
+from worker.training.advice import Advisor
 from worker.training.state import RunState
 
 # Progress starts out lively and slows with the run's age, so that a week's log stays small.
@@ -13,9 +14,12 @@ _PROGRESS_SHARE_OF_AGE = 1 / 60
 
 
 class Reporter:
-    def __init__(self, channel: Channel, state: RunState, steps_per_epoch: int) -> None:
+    def __init__(
+        self, channel: Channel, state: RunState, steps_per_epoch: int, advisor: Advisor
+    ) -> None:
         self._channel = channel
         self._state = state
+        self._advisor = advisor
         self._steps = state.epochs * steps_per_epoch
         self._first_step = state.step
         self._started_at = self._reported_at = time.monotonic()
@@ -34,6 +38,7 @@ class Reporter:
     def epoch_ended(self, record: Epoch) -> None:
         self._reported_at = time.monotonic()
         self._channel.send(EpochEnded(epoch=record, progress=self._progress()))
+        self._advisor.consider(record)
 
     def _progress(self) -> Progress:
         state = self._state

@@ -1,0 +1,46 @@
+"""Warnings for a job whose devices could be put to better use."""
+
+from collections.abc import Callable
+
+from trainport.resources import Epoch
+from trainport.spec import ResolvedSpec
+
+# Below this, the job is over before its owner could act.
+_WORTH_A_WORD_SECONDS = 5
+
+
+class Advisor:
+    """Says each thing at most once."""
+
+    def __init__(self, spec: ResolvedSpec, ranks: int, warn: Callable[[str, str], None]) -> None:
+        self._spec = spec
+        self._ranks = ranks
+        self._warn = warn
+        self._seconds = 0.0
+        self._has_spoken = False
+
+    def consider(self, record: Epoch) -> None:
+        self._seconds += record.seconds
+        if self._has_spoken or self._seconds < _WORTH_A_WORD_SECONDS:
+            return
+        batch_size = self._spec.batch_size
+        pieces = -(-batch_size // (self._spec.micro_batch_size or batch_size))
+        if pieces < self._ranks:
+            self._say(
+                "idle_devices",
+                f"A batch is cut into {pieces} piece{'s' * (pieces > 1)}, so only {pieces} of "
+                f"{self._ranks} devices do useful work. Use fewer devices, or pause the job and "
+                f"resume it with micro_batch_size {max(1, batch_size // self._ranks)}, which "
+                "changes what BatchNorm and dropout see.",
+            )
+        elif record.exchange_share and record.exchange_share > 0.5:
+            self._say(
+                "exchange_bound",
+                f"The ranks spend {record.exchange_share:.0%} of their time exchanging gradients, "
+                "which is more than they compute. Raise batch_size, or use fewer devices or nodes; "
+                "`trainport compare` shows which is fastest.",
+            )
+
+    def _say(self, code: str, message: str) -> None:
+        self._has_spoken = True
+        self._warn(code, message)
