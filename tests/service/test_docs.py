@@ -62,7 +62,8 @@ def test_the_stream_is_documented_and_worker_routes_stand_apart(document):
     assert "text/event-stream" in stream["responses"]["200"]["content"]
     for path, methods in document["paths"].items():
         for operation in methods.values():
-            assert (operation["tags"] == ["Worker protocol"]) == path.startswith("/v1/workers/")
+            for_workers = re.match("/v1/workers/(sync|assignments|errands)", path) is not None
+            assert (operation["tags"] == ["Worker protocol"]) == for_workers
 
 
 def test_every_example_is_accepted_and_placed_as_it_is(service, document):
