@@ -67,7 +67,9 @@ class Link:
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
             timeout=httpx.Timeout(15, connect=5),
             limits=httpx.Limits(max_connections=None),
+            # Loopback goes through no proxy, but its certificate may be in SSL_CERT_FILE.
             trust_env=not _is_loopback(self.url.host),
+            verify=httpx.create_ssl_context(trust_env=self.url.scheme == "https"),
         )
 
     async def close(self) -> None:
