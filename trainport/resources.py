@@ -89,6 +89,9 @@ class Epoch(EpochLoss):
     """The time that training and validation took."""
     samples_per_second: float
     """Training rows a second, validation time left out."""
+    exchange_share: Measure = None
+    """The share of the training time in which ranks waited for each other's gradients, from
+    sampled steps. 0 with one process; null where it was not measured, as for `dp` on GPUs."""
 
 
 class Progress(Resource):
