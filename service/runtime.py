@@ -98,6 +98,9 @@ class Runtime:
         **kwargs: Arguments.kwargs,
     ) -> Result:
         """A write that takes charge of new files. If it is refused, they are removed."""
+        if (cause := self.store.outage) is not None:
+            self.store.storage.remove(file_ids)
+            raise DatabaseAway(cause)
         try:
             # Shielded, since a write that is cancelled before it begins would leave them behind.
             return await asyncio.shield(self.write(action, *args, **kwargs))

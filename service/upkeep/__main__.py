@@ -34,8 +34,8 @@ def _run(verb: str, folder: Path) -> int:
     print(f"{done}: {contents.summary()}.")
     if contents.missing:
         print(
-            f"Warning: {len(contents.missing):,} stored files were gone from the service's disk "
-            "before the backup. Its backup.json lists them as `missing`.",
+            "Warning: some stored files were gone from the service's disk before the backup "
+            f"({len(contents.missing):,}). Its backup.json lists them as `missing`.",
             file=sys.stderr,
         )
     return 0

@@ -46,9 +46,10 @@ class Contents(_Header):
     """Files that the database knew of, and the service's disk had lost."""
 
     def summary(self) -> str:
+        jobs, files = self.tables["jobs"].rows, len(self.files)
         size = ByteSize(sum(p.size_bytes for p in (*self.tables.values(), *self.files.values())))
         return (
-            f"{self.tables['jobs'].rows:,} jobs and {len(self.files):,} files "
+            f"{jobs:,} job{'s' * (jobs != 1)} and {files:,} file{'s' * (files != 1)} "
             f"({size.human_readable(decimal=True, separator=' ')}), "
             f"as of {self.taken_at:%Y-%m-%d %H:%M:%S} UTC"
         )

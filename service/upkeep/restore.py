@@ -76,6 +76,8 @@ def _load_tables(connection: Connection, contents: Contents, backup: Path) -> No
         # It alters no table whose foreign keys are yet to be checked.
         connection.exec_driver_sql("SET CONSTRAINTS ALL IMMEDIATE")
         connection.exec_driver_sql("SET CONSTRAINTS ALL DEFERRED")
+        for table in tables:  # Or it plans for empty tables at first.
+            connection.exec_driver_sql(f'ANALYZE "{table.name}"')
     migrate(connection)
 
 

@@ -222,6 +222,6 @@ def test_the_command_keeps_its_backup_private_and_names_lost_files(bench, tmp_pa
     (path,) = bench.folder.glob("files/*/*")
     path.unlink()
     result = run("backup", tmp_path / "backup", "--data-dir", bench.folder)
-    assert "1 stored files were gone" in result.stderr
+    assert "before the backup (1)" in result.stderr
     made = [tmp_path / "backup", *(tmp_path / "backup").rglob("*")]
     assert {path.stat().st_mode & 0o077 for path in made} == {0}

@@ -175,6 +175,7 @@ def test_a_crash_of_the_server_gives_503_and_then_all_goes_on(service, postgres,
             service.http.post("/v1/jobs", json=TINY_JOB),
             service.http.get("/healthz"),
             worker.call_sync(),
+            service.upload(b"weights", to="/v1/files"),
         ):
             refused(reply, 503, "database_unavailable")
     finally:
