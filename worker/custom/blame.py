@@ -7,6 +7,7 @@ from pathlib import Path
 from traceback import FrameSummary, TracebackException
 
 CODE_FOLDER = "code"
+_OUR_FOLDER = Path(__file__).parent
 
 
 class Blame:
@@ -43,7 +44,12 @@ class Blame:
         if self.culprit(error):
             while whole.stack and not self._prefix.match(whole.stack[0].filename):
                 del whole.stack[0]
+            whole.stack[:] = [frame for frame in whole.stack if not _is_ours(frame)]
         return self._shorten("".join(whole.format()))
 
     def _shorten(self, text: str) -> str:
         return self._prefix.sub("", text)
+
+
+def _is_ours(frame: FrameSummary) -> bool:
+    return Path(frame.filename).parent == _OUR_FOLDER
