@@ -25,6 +25,8 @@ class Change:
     now: datetime
     queued_jobs: int
     """Kept up to date here, since counting them takes as long as the queue is."""
+    allows_code: bool = True
+    """Whether the service may start jobs that run users' code."""
     replan: bool = False
     """Whether the queue or the free devices changed."""
     events: list[NewEvent] = field(default_factory=list)

@@ -19,6 +19,7 @@ MAX_FOLDERS_LOOKED_FOR = 1000
 GPU_PATIENCE = timedelta(minutes=5)
 """How long `accelerator: auto` waits for a GPU worker that has gone offline."""
 
+_NO_CODE = "The service runs no users' code now. Start it with --allow-code."
 _HELD = (
     select(AssignmentRow.worker_id, AssignmentRow.devices, JobRow.id, JobRow.owner)
     .add_columns(col(JobRow.niceness), col(JobRow.by_admin), col(JobRow.status_reason))
@@ -55,7 +56,10 @@ def dispatch(change: Change) -> Outlook:
     depth = sum(worker.holders.count(None) for worker in online) + 2
     urgent_depth = sum(worker.size for worker in online) + 2
     waiting = list(lanes.fronts(connection, depth, urgent_depth, reserving))
-    decided = plan((job for _, job in waiting), workers, quotas(connection) if waiting else {})
+    barred = {job.id for _, job in waiting if job.demand.runs_code and not change.allows_code}
+    eligible = [job for _, job in waiting if job.id not in barred]
+    decided = plan(eligible, workers, quotas(connection) if eligible else {})
+    decided.reasons.update(dict.fromkeys(barred, _NO_CODE))
     _carry_out(change, decided, reserving)
     folders = {
         folder for _, job in waiting if job.id in decided.reasons for folder in job.demand.folders
@@ -111,6 +115,7 @@ def _known_workers(
             long_gone=not (row.online or is_awaited),
             sees=row.sees,
             versions=f"Trainport {offer.version} and torch {offer.torch_version}",
+            has_bf16=offer.has_bf16,
             allows_code=offer.allows_code,
             extras=offer.extras,
         )

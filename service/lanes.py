@@ -39,6 +39,7 @@ def lane_of(job: JobRow, spec: ResolvedSpec) -> str:
         parallel.min_devices if job.may_shrink else None,
         spec.runs_code,
         "huggingface" if spec.model.name == "huggingface" else None,
+        spec.precision == "bf16",
     )
     return _LANE.dump_json((job.owner, job.by_admin, demand), exclude_defaults=True).decode()
 

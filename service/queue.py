@@ -161,7 +161,14 @@ def resume(change: Change, job_id: str, request: ResumeRequest) -> None:
     asked = request.model_dump(mode="json")
     if job.status not in AT_REST:
         # A repeat can differ from the spec that it made, once `all` has become a number.
-        if revised != spec and asked != job.last_resume:
+        is_change = revised != spec and asked != job.last_resume
+        if job.desired == "cancelled" or (is_change and job.desired == "paused"):
+            detail = (
+                f"The job is still stopping. Wait with GET /v1/jobs/{job.id}?wait=60 until it is "
+                f"{job.desired}, and then resume it."
+            )
+            raise Rejection(409, "job_active", detail)
+        if is_change:
             detail = f"The job is {job.status}. Pause it, and then resume it with these changes."
             raise Rejection(409, "job_active", detail)
         if job.desired == "paused":
@@ -220,6 +227,8 @@ def _move(
     job.unchecked &= status == "queued"
     if job.progress.eta_seconds is not None:
         job.progress = job.progress.model_copy(update={"eta_seconds": None})
+    if status in AT_REST:
+        results.warn_of_outdated_weights(change, job)
     events.emit(
         change, job, "status", StatusChange(status=status, status_reason=reason, error=error)
     )

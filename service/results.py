@@ -11,7 +11,7 @@ from service.change import Change
 from service.errors import Rejection, no_such_job
 from service.storage import Upload
 from service.tables import ArtifactRow, CheckpointRow, EpochRow, FileRow, InheritedRow, JobRow
-from trainport.resources import AT_REST, Checkpoint, Epoch, EpochLoss
+from trainport.resources import AT_REST, Checkpoint, Epoch, EpochLoss, JobWarning
 
 LOSSES_SHOWN = 100
 CHECKPOINTS_KEPT = 2
@@ -19,6 +19,14 @@ WEIGHTS = "model.safetensors"
 CARD = "model.json"
 ONNX = "model.onnx"
 
+_OUTDATED_WEIGHTS = JobWarning(
+    code="weights_outdated",
+    message=(
+        f"An attempt ended before it could store its weights, so {WEIGHTS} is missing or older "
+        "than the checkpoint and the epochs shown. Resume the job, even just to pause it again "
+        "once it trains, to store the newer weights."
+    ),
+)
 _OF_JOB = col(EpochRow.job_id) == bindparam("job")
 _INSERT = insert(EpochRow)
 _FORGET = delete(EpochRow).where(_OF_JOB, col(EpochRow.epoch) == bindparam("number"))
@@ -77,6 +85,7 @@ def add_checkpoint(change: Change, job: JobRow, upload: Upload, epoch: int, step
     stored = checkpoints(change.session, job.id)
     if not stored or step > stored[0].step:
         job.faults_since_checkpoint = 0
+        job.checkpoint_attempt = job.attempt
     earlier = next((row for row in stored if row.step == step), None)
     row = CheckpointRow(
         job_id=job.id, step=step, epoch=epoch, created_at=change.now, **asdict(upload)
@@ -90,11 +99,21 @@ def add_checkpoint(change: Change, job: JobRow, upload: Upload, epoch: int, step
 
 
 def add_artifact(change: Change, job: JobRow, upload: Upload, name: str) -> None:
+    if name == WEIGHTS:
+        job.weights_attempt = job.attempt
+        job.warnings = [each for each in job.warnings if each != _OUTDATED_WEIGHTS]
     if name == WEIGHTS and (exported := _artifact(change.session, job.id, ONNX)):
         _discard(change, exported)
     earlier = _artifact(change.session, job.id, name)
     row = ArtifactRow(job_id=job.id, name=name, created_at=change.now, **asdict(upload))
     _replace(change, earlier, row)
+
+
+def warn_of_outdated_weights(change: Change, job: JobRow) -> None:
+    """Weights are sent as an attempt ends, so one that was lost leaves only its checkpoints."""
+    is_outdated = job.checkpoint and job.checkpoint_attempt > job.weights_attempt
+    if is_outdated and _OUTDATED_WEIGHTS not in job.warnings:
+        events.warn(change, job, _OUTDATED_WEIGHTS)
 
 
 def add_export(change: Change, job_id: str, upload: Upload, weights_sha256: str) -> None:

@@ -21,7 +21,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from trainport.manifest import Manifest
-from trainport.resources import Epoch, JobError, JobWarning, Progress, Resource
+from trainport.resources import Check, Epoch, JobError, JobWarning, Progress, Resource
 from trainport.spec import MAX_DEVICES, Accelerator, Name, ResolvedSpec, Strategy
 
 PROTOCOL_VERSION = 1
@@ -285,6 +285,8 @@ class Started(Resource):
     """The epochs that are complete."""
     progress: Progress
     """The step that training goes on from."""
+    check: Check | None = None
+    """What a check of the job's own code found, if the ranks made one."""
 
 
 class EpochEnded(Resource):

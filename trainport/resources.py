@@ -186,6 +186,19 @@ class Checkpoint(Resource):
     """The size of its file."""
 
 
+class Check(Resource):
+    """What one small batch, forward and backward, showed of a job's own code."""
+
+    parameters: int
+    """The model's parameters, tied ones counted once."""
+    trainable_parameters: int
+    """Those that training changes."""
+    input_shapes: list[list[int]]
+    """Of each tensor that the model was given."""
+    output_shapes: list[list[int]]
+    """Of each tensor that it returned."""
+
+
 class Job(Resource):
     """A training job and how it stands."""
 
@@ -218,6 +231,8 @@ class Job(Resource):
     """The first epoch with the lowest validation loss; null without validation."""
     checkpoint: Checkpoint | None
     """The newest checkpoint."""
+    check: Check | None = None
+    """What the check of the job's own code found; null until then."""
     warnings: list[JobWarning]
     """The latest 100 distinct warnings."""
     error: JobError | None
@@ -228,19 +243,6 @@ class Job(Resource):
     """When its first attempt began."""
     finished_at: datetime | None
     """When it ended."""
-
-
-class Check(Resource):
-    """What one small batch, forward and backward, showed of a job's own code."""
-
-    parameters: int
-    """The model's parameters, tied ones counted once."""
-    trainable_parameters: int
-    """Those that training changes."""
-    input_shapes: list[list[int]]
-    """Of each tensor that the model was given."""
-    output_shapes: list[list[int]]
-    """Of each tensor that it returned."""
 
 
 class DryRun(Resource):

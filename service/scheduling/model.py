@@ -22,6 +22,7 @@ class Demand:
     """Set only while the job may shrink, to this many devices on as few workers as it likes."""
     runs_code: bool = False
     extra: str | None = None
+    bf16: bool = False
 
     @property
     def least_devices(self) -> int:
@@ -69,6 +70,7 @@ class KnownWorker:
     """Whether it has each folder that it was asked about."""
     versions: str = ""
     """Those of Trainport and torch, in words. Only workers with the same ones share a job."""
+    has_bf16: bool = False
     allows_code: bool = False
     extras: Sequence[str] = ()
 

@@ -49,6 +49,10 @@ def _conditions(demand: Demand) -> Iterator[tuple[Callable[[KnownWorker], bool],
     if extra := demand.extra:
         lack = f"has the `{extra}` extra. Install trainport[{extra}] on one, and restart it."
         yield (lambda worker: extra in worker.extras), lack, f" with the `{extra}` extra"
+    if demand.bf16:
+        # A CPU emulates it.
+        lack = "computes in bf16. Start one with newer GPUs, or submit with another precision."
+        yield (lambda worker: worker.has_bf16 or worker.accelerator == "cpu"), lack, " with bf16"
     for folder in demand.folders:
 
         def may_see(worker: KnownWorker, folder: str = folder) -> bool:

@@ -16,6 +16,7 @@ from sqlmodel import Field
 
 from service.tables.base import Json, Row, belongs_to, document
 from trainport.resources import (
+    Check,
     Checkpoint,
     Epoch,
     EpochLoss,
@@ -90,6 +91,9 @@ class JobRow(Row, table=True):
     """It runs code that has yet to be checked. Select by `text("unchecked")`, for the index."""
 
     attempt: int = 0
+    checkpoint_attempt: int = 0
+    weights_attempt: int = 0
+    """The attempts that stored the newest checkpoint, and the weights."""
     most_ranks: int = 0
     faults: int = 0
     faults_since_checkpoint: int = 0
@@ -102,6 +106,7 @@ class JobRow(Row, table=True):
     losses: list[EpochLoss] = document(list[EpochLoss], default_factory=list)
     best: Epoch | None = document(Epoch, nullable=True)
     checkpoint: Checkpoint | None = document(Checkpoint, nullable=True)
+    check: Check | None = document(Check, nullable=True)
     warnings: list[JobWarning] = document(list[JobWarning], default_factory=list)
 
     created_at: datetime

@@ -7,23 +7,12 @@ import psutil
 import pytest
 from filelock import FileLock
 
+from tests.nodes.jobs import EXACT_JOB, SLOWLY, end_reasons, last_weights
 from tests.support.cluster import ENDLESS_JOB, TINY_JOB, Cluster, on, ranks_of, wait_until
 from tests.support.plain_loop import assert_matches_plain_loop
 
 SPREAD = on("ddp", 3, nodes=2)
 SHORT_JOB = TINY_JOB | SPREAD | {"epochs": 10}
-EXACT_JOB = {
-    "model": {"name": "mlp", "hidden": [16], "dropout": 0.2, "batch_norm": True},
-    "dataset": {"name": "synthetic", "samples": 240, "features": 6, "classes": 3},
-    "optimizer": "adam",
-    "batch_size": 12,
-    "micro_batch_size": 4,
-    "epochs": 6,
-    "seed": 1,
-    "deterministic": True,
-    "checkpoint_every_seconds": 0.1,
-}
-SLOWLY = {"tags": ["spy:dawdle"]}
 
 
 @pytest.fixture(scope="module")
@@ -38,18 +27,12 @@ def pair(tmp_path_factory):
 
 
 def assert_exact(pair, job):
-    assert job["status"] == "succeeded", job["error"]
-    weights = [pair.artifact(each["id"], "last.safetensors") for each in (job, pair.exact)]
-    assert weights[0] == weights[1]
+    assert last_weights(pair, job) == last_weights(pair, pair.exact)
 
 
-def end_reasons(job):
-    return [attempt["end_reason"] for attempt in job["attempts"]]
-
-
-def start_training(pair, spec, until="checkpoint"):
+def start_training(pair, spec):
     job_id = pair.submit(spec)
-    wait_until(lambda: pair.job(job_id)[until], until)
+    wait_until(lambda: pair.job(job_id)["checkpoint"], "a checkpoint")
     return job_id
 
 
@@ -66,7 +49,7 @@ def test_a_job_over_two_unequal_workers_gives_the_losses_of_one_device(pair):
     assert set(re.findall(r"\[rank (\d)\]", pair.logs(job["id"]))) == {"0", "1", "2"}
 
 
-def test_ranks_listen_on_the_advertised_interface_alone_and_end_on_cancel(pair):
+def test_ranks_do_not_listen_on_every_interface_and_all_end_on_cancel(pair):
     job_id = start_training(pair, ENDLESS_JOB | SPREAD | {"checkpoint_every_seconds": 0.1})
     listening = {
         connection.laddr.ip
@@ -94,16 +77,21 @@ def test_a_stall_on_one_worker_puts_the_stacks_of_both_in_the_log(pair):
     assert all(re.search(rf"\[rank {rank}\].* \d+ in _train_epoch", logs) for rank in range(3))
 
 
-def test_waiting_for_data_on_one_worker_is_no_stall_on_the_other(pair):
+def test_a_node_may_take_any_time_to_load_its_data_but_not_to_connect(pair):
     spec = {"dataset": "fashion_mnist", "model": "linear", "epochs": 1}
     pair.run(spec | on("single", 1, workers=["b"]))
     (stored,) = pair.b.settings["data_dir"].glob("cache/image-sets/fashion_mnist-*[0-9]")
     stored.rename(stored.with_name("put-aside"))
     with FileLock(f"{stored}.lock"):
         job_id = pair.submit(spec | SPREAD | {"stall_seconds": 2})
-        held = pair.call("GET", f"/v1/jobs/{job_id}", params={"wait": 3.5}).json()
+        held = pair.call("GET", f"/v1/jobs/{job_id}", params={"wait": 3}).json()
+        (leader,) = ranks_of(pair.a)
+        wait_until(leader.net_connections, "rank 0 to listen")
+        leader.suspend()
     assert (held["status"], held["progress"]["step"]) == ("running", 0)
-    assert end_reasons(pair.wait(job_id)) == ["succeeded"]
+    job = pair.wait(job_id)
+    assert end_reasons(job) == ["crashed", "succeeded"]
+    assert "(b) did not connect in 2 s" in job["attempts"][0]["error"]["message"]
 
 
 def test_neither_a_pause_nor_an_urgent_job_costs_a_step(pair):

@@ -136,7 +136,7 @@ def test_a_queued_job_stops_at_once_and_a_running_one_when_its_worker_confirms(
 def test_neither_pause_nor_resume_takes_back_a_cancel(service):
     worker, job_id = service.fake(), service.submit(TINY_JOB)
     assignment = worker.take()
-    for verb in ("pause", "cancel", "pause", "resume"):
+    for verb in ("pause", "cancel", "pause"):
         service.order(verb, job_id)
     worker.exit(assignment, "stopped")
     assert service.job(job_id)["status"] == "cancelled"

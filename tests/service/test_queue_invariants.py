@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from service import events, queue, views
+from service import events, queue, roster, views
 from service.errors import Rejection
 from tests.service.bench import LEASE_SECONDS, Bench
 from tests.support.fake_worker import epoch, exited, offer, started
@@ -20,7 +20,10 @@ SIZES = {"small": 1, "large": 3}
 NAMES = st.sampled_from(list(SIZES))
 PICKS = st.integers(0, 5)
 PARALLELS = st.sampled_from(
-    [{}, {"devices": 2}, {"devices": "all"}, {"device_ids": [2, 0]}, {"workers": ["small"]}]
+    [
+        *({}, {"devices": 2}, {"devices": "all"}, {"device_ids": [2, 0]}, {"workers": ["small"]}),
+        *({"nodes": 2}, {"nodes": 2, "devices": 2}, {"nodes": 2, "devices": 3, "min_devices": 2}),
+    ]
 )
 NEXT_STATUSES = {
     "queued": {"running", "paused", "cancelled"},
@@ -39,9 +42,13 @@ class Queue(RuleBasedStateMachine):
         """What each worker believes that it runs."""
         self.job_ids = []
         self.ended = {}
+        self.drained_at = {}
+        """For each drained worker, the attempts that had begun by then."""
 
     @initialize(parallels=st.lists(PARALLELS, min_size=2, max_size=4))
     def begin_busy(self, parallels):
+        for name in SIZES:
+            self.sync(name)
         for parallel in parallels:
             self.submit("ann", parallel, 0, 2)
         for name in SIZES:
@@ -86,6 +93,22 @@ class Queue(RuleBasedStateMachine):
             in_use = [device for assignment in running.values() for device in assignment.devices]
             assert len(in_use) == len(set(in_use))
 
+    @rule(name=NAMES, drained=st.booleans())
+    def drain(self, name, drained):
+        self.bench.store.write(roster.set_drained, name, drained=drained)
+        if drained:
+            self.drained_at[name] = self.attempts_on(name)
+        else:
+            self.drained_at.pop(name, None)
+
+    def attempts_on(self, name):
+        return {
+            (job.id, attempt.number)
+            for job in self.bench.jobs()
+            for attempt in job.attempts
+            if name in [worker.name for worker in attempt.placement.workers]
+        }
+
     @precondition(lambda self: any(self.running.values()))
     @rule(
         pick=PICKS,
@@ -97,8 +120,9 @@ class Queue(RuleBasedStateMachine):
         begun = [(name, one) for name, all_ in self.running.items() for one in all_.values()]
         name, assignment = begun[pick % len(begun)]
         with suppress(Rejection):
-            self.bench.report(assignment, started(), epoch(1))
-            self.bench.checkpoint(assignment, pick)
+            if assignment.node == 0:
+                self.bench.report(assignment, started(), epoch(1))
+                self.bench.checkpoint(assignment, pick)
             if outcome:
                 self.bench.report(assignment, exited(outcome))
         if outcome:
@@ -115,7 +139,10 @@ class Queue(RuleBasedStateMachine):
         jobs = self.bench.jobs()
         assert sorted(job.id for job in jobs) == self.job_ids
         self.no_device_is_given_twice(jobs)
+        for name, before in self.drained_at.items():
+            assert self.attempts_on(name) <= before
         for job in jobs:
+            self.it_was_placed_whole_and_displaced_only_by_its_betters(job, jobs)
             assert job.status == self.ended.get(job.id, job.status), "left a final state"
             if job.status in ENDED:
                 self.ended[job.id] = job.status
@@ -139,7 +166,25 @@ class Queue(RuleBasedStateMachine):
             for device in worker.devices
             if device.job_id
         ]
-        assert sorted(placed) == sorted(held)
+        assert len({entry[:2] for entry in held}) == len(held)
+        # The workers of one attempt give their devices back one by one.
+        spread = {job.id for job in jobs if job.placement and len(job.placement.workers) > 1}
+        assert set(held) <= set(placed)
+        assert {entry[2] for entry in set(placed) - set(held)} <= spread
+        assert {entry[2] for entry in placed} == {entry[2] for entry in held}
+
+    def it_was_placed_whole_and_displaced_only_by_its_betters(self, job, jobs):
+        if job.status == "running":
+            asked, given = job.spec["parallel"], job.placement
+            if (given.world_size, len(given.workers)) != (asked["devices"], asked["nodes"]):
+                assert asked["min_devices"] <= given.world_size <= asked["devices"]
+                assert {each.end_reason for each in job.attempts} & {
+                    "worker_lost",
+                    "worker_stopped",
+                }
+            for other in jobs:
+                if other.id in (job.status_reason or ""):
+                    assert other.spec["priority"] > job.spec["priority"]
 
     def the_events_tell_its_story(self, job):
         log = self.bench.store.read(events.read, job.id, 0, 1000).events
@@ -153,7 +198,8 @@ class Queue(RuleBasedStateMachine):
         with self.folder, self.bench:
             for name in SIZES:
                 self.sync(name, "reboot")
-            for _ in range(len(self.job_ids) + 10):
+                self.drain(name, drained=False)
+            for _ in range(2 * len(self.job_ids) + 10):
                 while any(self.running.values()):
                     self.train(0, "succeeded")
                 if not (left := [job for job in self.bench.jobs() if job.status not in AT_REST]):

@@ -1,7 +1,10 @@
 """The rules of `plan`."""
 
+from dataclasses import replace
+
 import pytest
 
+from benchmarks.simulation import OWNERS, Submission, fair_share, simulate
 from service.scheduler import BEHIND, plan
 from service.scheduling.model import Demand, KnownWorker, RunningJob, WaitingJob
 
@@ -103,3 +106,144 @@ def test_a_job_that_no_worker_could_fit_says_so_and_reserves_nothing(unfit, reas
     decided = plan([unfit, job("2", 2)], [worker("gpu-1", "..")])
     assert [start.job_id for start in decided.starts] == ["2"]
     assert reason in decided.reasons["1"]
+
+
+def test_a_users_priority_orders_their_own_jobs_and_preempts_nothing():
+    jobs = [job("1"), job("2", owner="bob"), job("3", priority=9)]
+    assert list(starts(jobs, [worker("w", "a...")])) == ["2", "3", "1"]
+    assert plan(jobs, [worker("w", "b")]).preempt == {}
+
+
+def test_a_job_that_has_begun_to_gather_devices_keeps_them_against_all_but_the_urgent():
+    workers, wide = [worker("w", "a..")], job("1", 3, reserving=True)
+    assert plan([job("1", 3)], workers).reserving == {"1"}
+    assert list(starts([job("1", 3), job("2", owner="bob")], workers)) == ["2"]
+    assert list(starts([wide, job("2", owner="bob"), urgent("3")], workers)) == ["3"]
+
+
+def test_each_owners_first_blocked_job_gathers_devices():
+    workers = [worker(name, "a.") for name in "xyz"]
+    jobs = [job("1", 2), job("2", 2), job("3", 2, "bob")]
+    assert plan(jobs, workers).reserving == {"1", "3"}
+
+
+def test_a_job_at_its_quota_says_so_holds_back_its_owners_and_reserves_nothing():
+    jobs = [job("1", 9), job("2", 2), job("3"), job("4", 2, "bob")]
+    decided = plan(jobs, [worker("w", "aabbb...."), worker("x", "b")], {"ann": 3})
+    assert ([start.job_id for start in decided.starts], decided.reserving) == (["4"], set())
+    assert "needs 9 devices, and its owner's quota is 3" in decided.reasons["1"]
+    assert "quota of 3 devices: 2 in use" in decided.reasons["2"]
+    assert decided.reasons["3"] == decided.reasons["2"]
+
+
+def test_all_stops_at_the_quota():
+    assert starts([job("1", "all")], [worker("w", "....")], {"ann": 2}) == {"1": ("w", [0, 1])}
+
+
+@pytest.mark.parametrize(
+    ("devices", "expected"),
+    [
+        (2, ("x", [1], "y", [0])),
+        (5, ("y", [0, 1], "z", [0, 1, 2])),
+        ("all", ("y", [0, 1], "z", [0, 1, 2, 3])),
+    ],
+)
+def test_nodes_get_shares_as_even_as_their_free_devices_allow(devices, expected):
+    workers = [worker("x", "b."), worker("y", ".."), worker("z", "....")]
+    assert starts([job("1", devices, nodes=2)], workers) == {"1": expected}
+
+
+def test_a_job_on_several_workers_starts_on_all_or_none_and_keeps_only_what_it_needs():
+    jobs, workers = [job("1", 3, nodes=2), job("2")], [worker("x", "...."), worker("y", "bb")]
+    assert starts(jobs, workers) == {"2": ("x", [2])}
+    assert "3 free devices on 2 workers: it has 2 on x, y" in plan(jobs, workers).reasons["1"]
+
+
+def test_workers_of_other_versions_or_kinds_are_not_put_together():
+    old, new = worker("x", "..", versions="torch 1"), worker("y", "..", versions="torch 2")
+    spread = [job("1", 2, nodes=2)]
+    assert "x has torch 1; y has torch 2" in plan(spread, [old, new]).reasons["1"]
+    assert "needs 2 workers with GPUs" in plan(spread, [old, worker("g", ".", "cuda")]).reasons["1"]
+    assert starts(spread, [old, new, worker("z", ".", versions="torch 2")]) == {
+        "1": ("y", [0], "z", [0])
+    }
+
+
+@pytest.mark.parametrize(
+    ("left", "expected"),
+    [
+        (["..", "..."], ("0", [0, 1], "1", [0, 1])),
+        (["...", "b"], ("0", [0, 1, 2])),
+        (["b.", "."], ("0", [1], "1", [0])),
+        (["b."], None),
+    ],
+)
+def test_a_job_that_may_shrink_takes_as_much_as_is_free(left, expected):
+    workers = [worker(str(name), devices) for name, devices in enumerate(left)]
+    assert starts([job("1", 4, nodes=2, min_devices=2)], workers).get("1") == expected
+
+
+@pytest.mark.parametrize(
+    ("need", "offer", "reason"),
+    [
+        ({"runs_code": True}, {"allows_code": True}, "--allow-code"),
+        ({"extra": "huggingface"}, {"extras": ["huggingface"]}, "trainport[huggingface]"),
+        ({"bf16": True}, {}, "computes in bf16"),
+    ],
+)
+def test_a_job_goes_only_where_its_code_libraries_and_precision_can_run(need, offer, reason):
+    jobs, plain = [job("1", **need)], worker("plain", ".", "cuda")
+    assert reason in plan(jobs, [plain]).reasons["1"]
+    assert starts(jobs, [plain, worker("able", "..", **offer)]) == {"1": ("able", [0])}
+
+
+@pytest.mark.parametrize("status", ["offline", "draining"])
+def test_a_job_says_whether_a_worker_that_is_away_could_fit_it(status):
+    workers = [worker("small", "."), worker("big", "..", status=status)]
+    reasons = plan([job("1", 2), job("2", 3)], workers).reasons
+    assert reasons["1"].endswith(f"It would fit with big ({status}).")
+    assert reasons["2"].endswith("No known worker, online or not, could run it.")
+
+
+@pytest.mark.parametrize(
+    ("asker", "held", "victims"),
+    [
+        (urgent("1", 2), ["abcc"], "c"),
+        (urgent("1", 1), ["aab", "ccc"], "b"),
+        (urgent("1", 3), ["aa.b", "cccc"], "a"),
+        (urgent("1", 2, priority=9), ["UU", "ab"], "ab"),
+        (urgent("1", device_ids=(0,)), ["aab"], "a"),
+        (urgent("1", 2, nodes=2), ["..", "aa", "UU"], "a"),
+        (urgent("1", 4, nodes=2), ["aa", "aa", "UU"], "a"),
+        (urgent("1", "all", nodes=2), ["ab", "Uc", "d."], "abd"),
+        (urgent("1", 2), ["as."], ""),
+        (urgent("1", 3), ["aUb"], ""),
+    ],
+)
+def test_an_urgent_job_stops_the_fewest_and_cheapest_and_only_if_that_is_enough(
+    asker, held, victims
+):
+    workers = [worker(str(name), devices) for name, devices in enumerate(held)]
+    assert plan([asker], workers).preempt == dict.fromkeys(victims, "1")
+
+
+def test_two_urgent_jobs_share_a_victim_and_nobody_else_gets_what_they_count_on():
+    decided = plan([urgent("2", 2), urgent("3", 2), job("1")], [worker("w", "aaa.bbbb")])
+    assert (decided.preempt, decided.starts) == ({"a": "2"}, [])
+
+
+def test_urgent_jobs_preempt_within_their_quota():
+    decided = plan([urgent("1"), urgent("2")], [worker("w", "ab")], {"root": 1})
+    assert list(decided.preempt.values()) == ["1"]
+
+
+def test_no_wide_job_starves_in_an_endless_stream_of_narrow_ones():
+    shapes = [Demand(8), Demand(16, nodes=2)]
+    submissions = [
+        Submission(number * 5, 100 + number % 97, job(f"{number:04}", owner=OWNERS[number % 2]))
+        for number in range(800)
+    ]
+    for place, demand in enumerate(shapes, 100):
+        narrow = submissions[place]
+        submissions[place] = replace(narrow, job=replace(narrow.job, demand=demand))
+    assert 0 < simulate(submissions, 3, fair_share).passed_over < 600

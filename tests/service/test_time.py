@@ -2,9 +2,11 @@
 
 import pytest
 
-from service import queue
+from service import queue, reports
+from service.errors import Rejection
+from service.storage import Upload
 from tests.service.bench import LEASE_SECONDS, Bench
-from tests.support.fake_worker import exited, offer
+from tests.support.fake_worker import exited, offer, started
 from trainport.resources import JobError
 from trainport.spec import ResumeRequest
 
@@ -96,3 +98,33 @@ def test_a_late_check_fails_a_job_only_if_it_still_waits(bench):
         bench.store.write(queue.fail_waiting, job_id, JobError(code="user_code", message="No."))
     assert bench.job(begun).status == "running"
     assert (bench.job(waiting).status, bench.job(waiting).error.code) == ("failed", "user_code")
+
+
+@pytest.mark.parametrize(("stop", "epochs"), [(queue.cancel, None), (queue.pause, 9)])
+def test_a_resume_that_must_wait_for_the_job_to_stop_says_so(bench, stop, epochs):
+    job_id = bench.submit()
+    wait_for_assignment(bench)
+    bench.store.write(stop, job_id)
+    with pytest.raises(Rejection, match=r"still stopping.*\?wait=60"):
+        bench.store.write(queue.resume, job_id, ResumeRequest(epochs=epochs))
+
+
+def test_a_job_at_rest_warns_for_as_long_as_its_weights_lag_behind_its_checkpoint(bench):
+    job_id, warned = bench.submit(max_attempts=1), []
+    for step, outcome in enumerate(["crashed", "failed", "crashed"]):
+        assignment, _ = wait_for_assignment(bench)
+        bench.checkpoint(assignment, step)
+        if outcome == "failed":
+            upload = Upload("weights", "0", 0)
+            bench.store.write(reports.take_artifact, assignment.id, upload, "model.safetensors")
+        bench.report(assignment, exited(outcome))
+        warned.append([warning.code for warning in bench.job(job_id).warnings])
+        bench.store.write(queue.resume, job_id, ResumeRequest())
+    assert warned == [["weights_outdated"], [], ["weights_outdated"]]
+
+
+def test_a_job_keeps_the_check_that_its_ranks_made(bench):
+    job_id = bench.submit()
+    check = {"parameters": 3, "trainable_parameters": 2, "input_shapes": [], "output_shapes": []}
+    bench.report(wait_for_assignment(bench)[0], started() | {"check": check}, started())
+    assert bench.job(job_id).check.model_dump() == check

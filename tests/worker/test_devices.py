@@ -3,9 +3,11 @@ from types import SimpleNamespace
 import pynvml
 import pytest
 
+from tests.support.cluster import wait_until
 from trainport.refusal import Refusal
 from trainport.settings import WorkerSettings
 from worker.agent.devices import discover
+from worker.agent.meter import Meter
 
 GPUS = [
     SimpleNamespace(uuid="GPU-aa11", name="Tesla V100", capability=(7, 0), memory=16 * 2**30),
@@ -18,7 +20,13 @@ MIG = SimpleNamespace(uuid="MIG-dd44", name="NVIDIA A100 MIG 1g.5gb", memory=5 *
 def memory_info(gpu):
     if gpu.memory is None:
         raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
-    return SimpleNamespace(total=gpu.memory)
+    return SimpleNamespace(total=gpu.memory, used=gpu.memory // 4)
+
+
+def utilization(gpu):
+    if gpu is MIG:
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+    return SimpleNamespace(gpu=10 * gpu.capability[0] % 100)
 
 
 @pytest.fixture(autouse=True)
@@ -30,10 +38,11 @@ def nvml(monkeypatch):
         "nvmlShutdown": lambda: None,
         "nvmlDeviceGetCount": lambda: len(GPUS),
         "nvmlDeviceGetHandleByIndex": GPUS.__getitem__,
-        "nvmlDeviceGetHandleByUUID": {MIG.uuid: MIG}.__getitem__,
+        "nvmlDeviceGetHandleByUUID": {gpu.uuid: gpu for gpu in (*GPUS, MIG)}.__getitem__,
         "nvmlDeviceGetName": lambda gpu: gpu.name,
         "nvmlDeviceGetUUID": lambda gpu: gpu.uuid,
         "nvmlDeviceGetMemoryInfo": memory_info,
+        "nvmlDeviceGetUtilizationRates": utilization,
         "nvmlDeviceGetCudaComputeCapability": lambda gpu: gpu.capability,
     }
     for name, stand_in in stand_ins.items():
@@ -65,6 +74,16 @@ def test_cuda_visible_devices_is_read_as_cuda_reads_it(monkeypatch, visible, gpu
     machine = discover(WorkerSettings(gpus=gpus))
     assert [device.uuid for device in machine.devices if device.uuid] == expected
     assert machine.accelerator == ("cuda" if expected else "cpu")
+
+
+def test_use_is_read_for_each_offered_gpu_as_far_as_the_driver_tells_it(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0,MIG-dd44")
+    meter = Meter(discover(WorkerSettings()))
+    meter.start()
+    usage = wait_until(lambda: meter.latest, "a reading")
+    meter.stop()
+    figures = [(each.utilization_percent, each.memory_used_bytes) for each in usage]
+    assert figures == [(20, None), (70, 2**32), (None, 5 * 2**28)]
 
 
 def test_a_gpu_that_is_not_there_is_refused():

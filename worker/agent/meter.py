@@ -32,7 +32,6 @@ class Meter:
             while not self._stopped.is_set():
                 self.latest = [_usage(uuid) for uuid in self._uuids]
                 self._stopped.wait(_INTERVAL_SECONDS)
-            pynvml.nvmlShutdown()
 
 
 def _usage(uuid: str) -> DeviceUsage:

@@ -16,6 +16,7 @@ from worker.agent.site import Site
 log = logging.getLogger(__name__)
 
 _POLL_SECONDS = 10
+_SENDING_SECONDS = 0.01
 _LEAVE_WITHOUT_SERVICE_SECONDS = 10
 
 
@@ -96,6 +97,8 @@ class Agent:
         call = asyncio.create_task(self._site.link.sync(request))
         news = asyncio.create_task(self._news.wait())
         try:
+            # So that news does not cut off a request that is only half sent.
+            await asyncio.wait([call], timeout=_SENDING_SECONDS)
             await asyncio.wait([call, news], return_when=asyncio.FIRST_COMPLETED)
             return call.result() if call.done() else None
         finally:

@@ -1,0 +1,80 @@
+"""What the nodes settle before any rank starts: their addresses, and one checkpoint."""
+
+import asyncio
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+import pytest
+
+from tests.support.cluster import TINY_JOB
+from trainport.defaults import resolve
+from trainport.protocol import Assignment, NodeState
+from trainport.spec import JobSpec
+from worker.agent.attempt import Attempt
+from worker.agent.peers import Peers
+from worker.faults import JobFailure
+from worker.network import find_network
+
+
+def assignment(node, nodes):
+    return Assignment(
+        id=f"part-{node}",
+        job_id="job",
+        attempt=2,
+        spec=resolve(JobSpec(**TINY_JOB), drawn_seed=0),
+        strategy="ddp",
+        devices=[0],
+        nodes=[{"name": f"w{index}", "devices": 1} for index in range(nodes)],
+        node=node,
+        checkpoints=[{"url": "", "sha256": "", "size_bytes": 1, "step": step} for step in (9, 5)],
+    )
+
+
+@pytest.mark.parametrize(
+    ("damaged", "expected"),
+    [([(), (), ()], "9"), ([(), (9,), ()], "5"), ([(5,), (9,), ()], None)],
+)
+def test_all_nodes_resume_from_the_newest_checkpoint_that_is_whole_on_all(
+    tmp_path, damaged, expected
+):
+    attempts = []
+
+    def relay():
+        for attempt in attempts:
+            attempt.hear([other.peers.own for other in attempts])
+
+    def attempt_of(node):
+        async def download(checkpoint, path):
+            await asyncio.sleep(0)
+            path.write_text(str(checkpoint.step))
+            return checkpoint.step not in damaged[node]
+
+        (tmp_path / f"part-{node}").mkdir()
+        link = SimpleNamespace(download=download, url=SimpleNamespace(host="127.0.0.1"))
+        site = SimpleNamespace(link=link, scratch_dir=tmp_path, advertise_host=None)
+        part = assignment(node, len(damaged))
+        return Attempt(part, site, allows_code=False, on_change=nullcontext, on_news=relay)
+
+    async def job_files(_, checkpoint):
+        return checkpoint and checkpoint.read_text()
+
+    async def prepare():
+        attempts.extend(map(attempt_of, range(len(damaged))))
+        fetch = SimpleNamespace(job_files=job_files)
+        return await asyncio.gather(*(attempt._fetch_files(fetch) for attempt in attempts))
+
+    assert asyncio.run(asyncio.wait_for(prepare(), 30)) == [expected] * len(damaged)
+
+
+def test_an_address_that_is_not_the_workers_own_is_named():
+    assert find_network("w", "localhost", "unused").interface == "lo"
+    with pytest.raises(JobFailure, match=r"w advertises 203\.0\.113\.7, which none of its own"):
+        find_network("w", "203.0.113.7", "unused")
+
+
+def test_loopback_is_not_offered_to_another_machine():
+    peers = Peers(assignment(0, 2), on_news=nullcontext)
+    peers.tell(host="127.0.0.1")
+    peers.hear([NodeState(), NodeState(host="10.0.0.2")])
+    with pytest.raises(JobFailure, match=r"127.0.0.1 \(w0\), 10.0.0.2 \(w1\).*--advertise-host"):
+        peers.require_common_network()
