@@ -138,6 +138,7 @@ def test_neither_pause_nor_resume_takes_back_a_cancel(service):
     assignment = worker.take()
     for verb in ("pause", "cancel", "pause"):
         service.order(verb, job_id)
+    assert service.http.post(f"/v1/jobs/{job_id}/resume").status_code == 409
     worker.exit(assignment, "stopped")
     assert service.job(job_id)["status"] == "cancelled"
 
