@@ -3,15 +3,14 @@ warm worker. The same as a script: the launch of torchrun to the first printed l
 """
 
 import subprocess
-import sys
 import time
 
-from benchmarks.harness import PEERS, Bench, CannotRun, judge, next_epoch, ratios, show
+from benchmarks.harness import PEERS, Bench, CannotRun, judge, next_epoch, ratios, show, torchrun
 from benchmarks.machine import accelerator_for
 from tests.support.cluster import TINY_JOB, Cluster, on
 
 TRIALS = 5
-TARGET = 15
+TARGET = 25
 RANKS = 2
 JOB = TINY_JOB | on("ddp", RANKS) | {"epochs": 10}
 
@@ -37,16 +36,12 @@ def _ours(cluster: Cluster) -> float:
 
 
 def _torchrun(bench: Bench) -> float:
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={RANKS}"),
-        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-        *(f"--log-dir={bench.folder}", str(PEERS / "linear_ddp.py"), accelerator_for(RANKS)),
-    ]
+    command = [*torchrun(RANKS, bench.folder), str(PEERS / "linear_ddp.py"), accelerator_for(RANKS)]
     began = time.perf_counter()
     with subprocess.Popen(
         command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    ) as torchrun:
-        lines = [(time.perf_counter(), line) for line in torchrun.stdout or ()]
+    ) as launcher:
+        lines = [(time.perf_counter(), line) for line in launcher.stdout or ()]
     for moment, line in lines:
         if line.startswith("Epoch 1,"):
             return moment - began

@@ -3,20 +3,26 @@
 import gzip
 import json
 import statistics
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+import tempfile
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
+
 from benchmarks.machine import accelerator_for
 from tests.support.cluster import Cluster, clean_environment
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
-PEERS = Path(__file__).parent / "peers"
+ROOT = Path(__file__).parent.parent
+PEERS = ROOT / "benchmarks" / "peers"
 
 Side = TypeVar("Side")
 Result = TypeVar("Result")
+Size = TypeVar("Size")
 
 
 class CannotRun(Exception):
@@ -29,6 +35,18 @@ class Bench:
     trials: int
     datasets_dir: Path | None
     megabytes: list[int] | None
+    quick: bool = False
+    cifar10: Path | None = None
+    works: list[str] | None = None
+    ranks: list[int] | None = None
+    longer: int = 1
+
+    def size(self, full: Size, quick: Size) -> Size:
+        return quick if self.quick else full
+
+    def service(self, **settings: Any) -> Cluster:
+        """A fresh service with no worker."""
+        return Cluster(tempfile.mkdtemp(dir=self.folder), **settings)
 
     @contextmanager
     def cluster(self, devices: int, **settings: Any) -> Iterator[Cluster]:
@@ -41,7 +59,7 @@ class Bench:
             settings["cpu_devices"] = devices
         # The tests' workers have a spy on their path, and no such thing belongs in a measurement.
         env = {"PYTHONPATH": clean_environment().get("PYTHONPATH", "")}
-        with Cluster(self.folder) as cluster:
+        with self.service(allow_code=settings.get("allow_code", False)) as cluster:
             cluster.add_worker(env=env, **settings)
             yield cluster
 
@@ -49,7 +67,7 @@ class Bench:
         """A torchvision root that has it."""
         root = (self.datasets_dir or self.folder / "datasets").absolute()
         raw = root / "FashionMNIST" / "raw"
-        if not self.datasets_dir:
+        if not self.datasets_dir and not raw.exists():
             raw.mkdir(parents=True)
             for packed in DEBIAN_FASHION_MNIST.glob("*.gz"):
                 (raw / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
@@ -82,6 +100,23 @@ def next_epoch(
                 if event["type"] == "epoch" and event["attempt"] == attempt:
                     return event
     raise CannotRun(f"the job ended without that epoch: {cluster.job(job_id)['error']}")
+
+
+def torchrun(ranks: int, log_dir: Path) -> list[str]:
+    """The command, up to its script."""
+    return [
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+        f"--log-dir={log_dir}",
+    ]
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    return sum(times.user + times.system for times in (each.cpu_times() for each in processes))
+
+
+def resident_megabytes(processes: Iterable[psutil.Process]) -> float:
+    return sum(process.memory_info().rss for process in processes) / 1e6
 
 
 def show(label: str, values: Sequence[float], unit: str, digits: int = 2) -> float:

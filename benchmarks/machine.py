@@ -5,6 +5,7 @@ import platform
 import re
 from functools import cache
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 
 import psutil
@@ -28,9 +29,8 @@ def core_count() -> int:
 def describe_machine() -> str:
     named = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     gpus = [torch.cuda.get_device_name(index) for index in range(gpu_count())]
-    packages = ", ".join(
-        f"{name} {version(name)}" for name in ("trainport", "torch", "torchvision")
-    )
+    names = ("trainport", "torch", "torchvision", "lightning", "accelerate", "fastapi", "sqlmodel")
+    packages = ", ".join(f"{name} {version(name)}" for name in names if find_spec(name))
     return (
         f"{named[1] if named else platform.machine()}, {core_count()} cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {', '.join(gpus) or 'no GPU'}; "

@@ -1,54 +1,149 @@
-"""MLP 256-128 on Fashion-MNIST: 3 epochs, batch 128, SGD, fp32, one device, no validation. Ours:
-POST to the job's end, with the data in the worker's cache. The textbook loop (DataLoader, ToTensor,
-Normalize): its epochs alone, without its imports and set-up. Both may use every core.
+"""Training beside the peers, on one device and under `ddp` on two ranks. All sides have the same
+model, number of images, batch, SGD with momentum and cores, no validation, and an untimed trial
+first. The peers train in fp32, and draw their own sample and initial weights.
+
+Trainport   POST to the job's end, on a warm worker with the data in its cache. That includes
+            making the model, reporting, and storing the last checkpoint and the weights.
+            "Its epochs alone" is the part of that which the job's own records give.
+peers       Their epochs alone: no imports, set-up, logging or checkpoint. A DataLoader transforms
+            images that are already decoded, in processes of its own where there is a GPU.
+limit       As many bare steps on one ready batch, tuned as our worker tunes them.
 """
 
-import subprocess
-import sys
+import statistics
 import time
-from pathlib import Path
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
 
-from benchmarks.harness import PEERS, Bench, judge, ratios, show
-from benchmarks.machine import accelerator_for
-from tests.support.cluster import Cluster
+from benchmarks import works
+from benchmarks.harness import Bench, judge, ratios, show
+from benchmarks.peers.process import Peer
+from benchmarks.peers.setting import Order, Trial
+from benchmarks.works import WORKS, Data, Work
+from tests.support.cluster import Cluster, on
+from trainport.card import Card
+from trainport.spec import ResolvedSpec
 
 TRIALS = 3
-TARGET = 2.5
-EPOCHS = 3
-SAMPLES = EPOCHS * 60_000
-JOB = {
-    "model": {"name": "mlp", "hidden": [256, 128], "dropout": 0, "batch_norm": False},
-    "dataset": {"name": "fashion_mnist", "validation": 0},
-    "optimizer": {"name": "sgd", "lr": 0.05},
-    "schedule": "constant",
-    "batch_size": 128,
-    "epochs": EPOCHS,
-    "precision": "fp32",
-}
+DDP_TARGET = 1.2
+LIMIT_TARGET_PERCENT = 90
+ACCURACY_TARGET_POINTS = 0.5
+OURS, LIMIT = "Trainport", "limit"
+_LIBRARIES = {"Lightning": "lightning", "Accelerate": "accelerate"}
+
+
+@dataclass(frozen=True)
+class OurTrial:
+    seconds: float
+    loss: float
+    epoch_seconds: float
 
 
 def run(bench: Bench) -> None:
     root = bench.fashion_mnist()
-    with bench.cluster(1, datasets_dir=root) as cluster:
-        cluster.run(JOB | {"epochs": 1})
-        trials = bench.interleave(
-            {"Trainport": lambda: _ours(cluster), "textbook loop": lambda: _textbook(root)}
-        )
-    rates = {side: [SAMPLES / seconds for seconds, _ in trials[side]] for side in trials}
-    for side, results in trials.items():
-        show(side, rates[side], "samples/s", digits=0)
-        show(f"{side}, last epoch", [loss for _, loss in results], "loss", digits=3)
-    faster = show("faster by", ratios(rates["Trainport"], rates["textbook loop"]), "times")
-    judge(f"{TARGET} times the samples a second", met=faster >= TARGET)
+    for ranks in bench.ranks or (1, 2):
+        with ExitStack() as stack:
+            peers = {
+                side: stack.enter_context(Peer(module, ranks, bench.folder))
+                for side, module in _peer_modules(ranks).items()
+            }
+            cluster = stack.enter_context(bench.cluster(ranks, datasets_dir=root))
+            chosen = {name: WORKS[name] for name in bench.works or WORKS}
+            sets = {work.data for work in chosen.values()}
+            data = {name: works.load(name, bench, cluster) for name in sets}
+            for name, work in chosen.items():
+                print(f"\n  -- {name}, {'ddp on 2 ranks' if ranks > 1 else 'one device'}")
+                if found := data[work.data]:
+                    _compare(bench, cluster, peers, work, found, ranks)
+                else:
+                    print("  skipped: give --cifar10, or a --datasets-dir that has CIFAR-10")
 
 
-def _ours(cluster: Cluster) -> tuple[float, float]:
+def _peer_modules(ranks: int) -> dict[str, str]:
+    if ranks > 1:
+        return {"torchrun": "textbook", LIMIT: "limit"}
+    modules = {"textbook loop": "textbook"}
+    for side, library in _LIBRARIES.items():
+        if find_spec(library):
+            modules[side] = f"with_{library}"
+        else:
+            print(f"  without {side}: pip install 'trainport[bench]'")
+    return modules | {LIMIT: "limit"}
+
+
+def _compare(
+    bench: Bench, cluster: Cluster, peers: dict[str, Peer], work: Work, data: Data, ranks: int
+) -> None:
+    rows, epochs = work.batch_size * bench.size(work.steps, 2), bench.size(work.epochs, 1)
+    epochs *= bench.longer
+    job = on("ddp" if ranks > 1 else "single", ranks) | {
+        "model": work.model,
+        "dataset": data.ours | {"limit": rows, "validation": 0},
+        "optimizer": {"name": "sgd", "lr": work.lr, "momentum": 0.9},
+        "schedule": "constant",
+        "batch_size": work.batch_size,
+        "epochs": epochs,
+        "precision": work.precision,
+        "seed": 0,
+    }
+    few_rows = 2 * work.batch_size
+    first = cluster.run(job | {"epochs": 1, "dataset": job["dataset"] | {"limit": few_rows}})
+    spec = ResolvedSpec.model_validate(first["spec"])
+    if work.precision != "fp32" and spec.precision == "fp32":
+        print("  skipped: this CPU has no bf16, so `auto` is fp32")
+        return
+    card = Card.model_validate_json(cluster.artifact(first["id"], "model.json"))
+    images = bench.folder / "images.npz"
+    for peer in peers.values():
+        peer.train(Order(card=card, spec=spec, images=data.write_sample(images, few_rows)))
+    spec = spec.model_copy(update={"epochs": epochs})
+    order = Order(card=card, spec=spec, images=data.write_sample(images, rows))
+    print(f"  {epochs} epochs of {rows:,} images, batch {work.batch_size}, {spec.precision}")
+    sides = {side: partial(peer.train, order) for side, peer in peers.items()}
+    trials = bench.interleave({OURS: partial(_ours, cluster, job)} | sides)
+    _report(trials, rows * epochs, work.target if ranks == 1 else DDP_TARGET)
+    if work.precision != "fp32" and ranks == 1:
+        _compare_accuracy(bench, cluster, work)
+
+
+def _ours(cluster: Cluster, spec: dict[str, Any]) -> OurTrial:
     began = time.perf_counter()
-    job = cluster.run(JOB)
-    return time.perf_counter() - began, job["losses"][-1]["loss"]
+    job = cluster.run(spec)
+    seconds = time.perf_counter() - began
+    epochs = cluster.metrics(job["id"])
+    cluster.call("DELETE", f"/v1/jobs/{job['id']}")
+    return OurTrial(seconds, epochs[-1]["loss"], sum(epoch["seconds"] for epoch in epochs))
 
 
-def _textbook(root: Path) -> tuple[float, float]:
-    arguments = [str(PEERS / "textbook_mlp.py"), accelerator_for(1), str(root), str(EPOCHS)]
-    seconds, loss = subprocess.check_output([sys.executable, *arguments]).split()
-    return float(seconds), float(loss)
+def _report(trials: dict[str, list[Trial | OurTrial]], samples: int, target: float) -> None:
+    rates = {side: [samples / trial.seconds for trial in trials[side]] for side in trials}
+    for side, results in trials.items():
+        loss = statistics.median(trial.loss for trial in results)
+        label = side if side == LIMIT else f"{side}, to a loss of {loss:.3f}"
+        show(label, rates[side], "samples/s", digits=0)
+    ours, limit = rates.pop(OURS), rates.pop(LIMIT)
+    fastest = max(rates, key=lambda side: statistics.median(rates[side]))
+    faster = show(f"against the fastest peer, {fastest}", ratios(ours, rates[fastest]), "times")
+    show("the limit against that peer", ratios(limit, rates[fastest]), "times")
+    share = show("of the limit", [100 * part for part in ratios(ours, limit)], "%", digits=0)
+    in_epochs = [100 * samples / trial.epoch_seconds for trial in trials[OURS]]
+    show("  in its epochs alone", ratios(in_epochs, limit), "%", digits=0)
+    show("  outside its epochs", [t.seconds - t.epoch_seconds for t in trials[OURS]], "s")
+    judge(f"{target} times the fastest peer", met=faster >= target)
+    judge(f"{LIMIT_TARGET_PERCENT}% of the limit", met=share >= LIMIT_TARGET_PERCENT)
+
+
+def _compare_accuracy(bench: Bench, cluster: Cluster, work: Work) -> None:
+    """With the model's own recipe and all the data, as a trial is too short to settle."""
+    dataset = {"name": work.data} | bench.size({}, {"limit": 256})
+    job = {"model": work.model, "dataset": dataset, "epochs": bench.size(2, 1), "seed": 0}
+    percent = {}
+    for precision in ("fp32", work.precision):
+        last = cluster.metrics(cluster.run(job | {"precision": precision}, timeout=900)["id"])[-1]
+        accuracy = [100 * last["metrics"]["val_accuracy"]]
+        percent[precision] = show(f"held-out accuracy, {precision}", accuracy, "%")
+    lost = percent["fp32"] - percent[work.precision]
+    judge(f"within {ACCURACY_TARGET_POINTS} points", met=lost <= ACCURACY_TARGET_POINTS)

@@ -1,0 +1,85 @@
+"""The model, data and optimizer of one of our jobs, made the way that the tutorials make them."""
+
+import time
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+from pydantic import BaseModel
+from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torchvision import transforms
+
+from benchmarks.machine import core_count
+from trainport.card import Card, ImageInputs
+from trainport.spec import ResolvedSpec
+from worker.models import build_model
+
+MAX_LOADER_PROCESSES = 8
+
+
+class Order(BaseModel):
+    card: Card
+    spec: ResolvedSpec
+    images: Path
+    """An `.npz` of `pixels` and `labels`."""
+
+
+class Trial(BaseModel):
+    seconds: float
+    loss: float
+    """The mean over the last epoch."""
+
+
+class Images(Dataset[tuple[Tensor, int]]):
+    """As torchvision's own datasets: decoded in memory, and transformed one at a time."""
+
+    def __init__(self, path: Path, inputs: ImageInputs, *, augment: bool) -> None:
+        with np.load(path) as arrays:
+            self.pixels, self.labels = arrays["pixels"], arrays["labels"].tolist()
+        steps = [transforms.ToTensor(), transforms.Normalize(inputs.mean, inputs.std)]
+        if augment:
+            shift = transforms.RandomCrop(inputs.size, inputs.size // 8, padding_mode="reflect")
+            steps = [shift, transforms.RandomHorizontalFlip(), *steps]
+        self.transform = transforms.Compose(steps)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, int]:
+        return self.transform(Image.fromarray(self.pixels[index])), self.labels[index]
+
+
+class Setting:
+    def __init__(self, order: Order, device: torch.device, ranks: int) -> None:
+        self.card, self.spec, self.device, self.ranks = order.card, order.spec, device, ranks
+        self.model = build_model(order.card)
+        assert isinstance(order.card.inputs, ImageInputs)
+        images = Images(order.images, order.card.inputs, augment=bool(self.spec.dataset.augment))
+        self.sampler = DistributedSampler(images) if ranks > 1 else None
+        # Beside a GPU, loader processes have cores to themselves. On a CPU they take the model's.
+        on_gpu = device.type == "cuda"
+        processes = min(MAX_LOADER_PROCESSES, core_count() // ranks - 1) if on_gpu else 0
+        self.loader = DataLoader(
+            images,
+            self.spec.batch_size // ranks,
+            shuffle=self.sampler is None,
+            sampler=self.sampler,
+            num_workers=max(0, processes),
+            persistent_workers=processes > 0,
+            pin_memory=on_gpu,
+        )
+
+    def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        spec = self.spec.optimizer
+        assert spec.name == "sgd"
+        return torch.optim.SGD(
+            model.parameters(), spec.lr, spec.momentum or 0, weight_decay=spec.weight_decay
+        )
+
+    def now(self) -> float:
+        """Once the device has done all that it was given."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
