@@ -1,18 +1,23 @@
 """Runs the benchmarks. Ratios come from interleaved trials of one run: use a quiet machine."""
 
 import argparse
+import importlib
 import sys
 import tempfile
+import time
 from pathlib import Path
 
-from benchmarks import checkpoints, first_loss, recovery, throughput, upload
+from benchmarks import upload
 from benchmarks.harness import Bench, CannotRun
 from benchmarks.machine import describe_machine
+from benchmarks.works import WORKS
 
-BENCHMARKS = {
-    module.__name__.rpartition(".")[2]: module
-    for module in (first_loss, throughput, checkpoints, recovery, upload)
+GROUPS = {
+    "training": ["first_loss", "throughput"],
+    "service": ["tiny_jobs", "load", "streams", "scale", "idle", "shape_error"],
+    "others": ["checkpoints", "recovery", "preemption", "scheduling", "upload"],
 }
+BENCHMARKS = [name for names in GROUPS.values() for name in names]
 
 
 def count(text: str) -> int:
@@ -21,26 +26,41 @@ def count(text: str) -> int:
     return int(text)
 
 
+def existing(text: str) -> Path:
+    if not Path(text).exists():
+        raise argparse.ArgumentTypeError(f"there is no {text}")
+    return Path(text).absolute()
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "names", nargs="*", metavar="NAME", help=f"any of {', '.join(BENCHMARKS)} (default: all)"
-    )
-    parser.add_argument("--trials", type=count, help="trials of each side (default: its own)")
-    parser.add_argument(
+    choices = "; ".join(f"{group} ({', '.join(names)})" for group, names in GROUPS.items())
+    add = parser.add_argument
+    add("names", nargs="*", metavar="NAME", help=f"groups or members: {choices} (default: all)")
+    add("--trials", type=count, help="trials of each side (default: its own)")
+    add("--quick", action="store_true", help="one small trial, whose figures mean nothing")
+    add(
         "--datasets-dir",
-        type=Path,
+        type=existing,
         help="a torchvision root with Fashion-MNIST (default: unpack Debian's package)",
     )
-    parser.add_argument(
+    add(
+        "--cifar10",
+        type=existing,
+        help="a zip of CIFAR-10 images in class folders (default: CIFAR-10 in --datasets-dir)",
+    )
+    add("--work", choices=WORKS, action="append", help="`throughput`: only this; may be repeated")
+    add("--ranks", type=int, choices=(1, 2), action="append", help="`throughput`: only so many")
+    add("--longer", type=count, default=1, help="`throughput`: times the epochs, as a GPU needs")
+    add(
         "--megabytes",
         type=count,
         action="append",
         help=f"a size for `upload`; may be repeated (default: {upload.MEGABYTES})",
     )
     options = parser.parse_args()
-    for name in set(options.names) - set(BENCHMARKS):
-        parser.error(f"there is no benchmark {name!r}; choose from {', '.join(BENCHMARKS)}")
+    for name in set(options.names) - {*BENCHMARKS, *GROUPS}:
+        parser.error(f"there is no benchmark {name!r}; choose from {choices}")
     return options
 
 
@@ -48,16 +68,28 @@ def main() -> int:
     options = parse_arguments()
     print(describe_machine())
     code = 0
-    for name in options.names or BENCHMARKS:
-        module = BENCHMARKS[name]
-        trials = options.trials or module.TRIALS
+    for name in [name for given in options.names or GROUPS for name in GROUPS.get(given, [given])]:
+        module = importlib.import_module(f"benchmarks.{name}")
+        trials, began = options.trials or (1 if options.quick else module.TRIALS), time.monotonic()
         print(f"\n== {name}: median (least to most) of {trials}\n{module.__doc__}", flush=True)
         with tempfile.TemporaryDirectory(prefix="trainport-bench-") as folder:
+            bench = Bench(
+                Path(folder),
+                trials,
+                options.datasets_dir,
+                options.megabytes or ([1] if options.quick else None),
+                quick=options.quick,
+                cifar10=options.cifar10,
+                works=options.work,
+                ranks=options.ranks,
+                longer=options.longer,
+            )
             try:
-                module.run(Bench(Path(folder), trials, options.datasets_dir, options.megabytes))
+                module.run(bench)
             except CannotRun as error:
                 print(f"{name} cannot run: {error}", file=sys.stderr)
                 code = 1
+        print(f"  ({name} took {time.monotonic() - began:.0f} s)", flush=True)
     return code
 
 
