@@ -97,6 +97,7 @@ def _record(change: Change, job_id: str, found: DryRun | JobError) -> None:
     if isinstance(found, JobError):
         queue.fail_waiting(change, job_id, found)
         return
+    job.check = found.check
     for warning in found.warnings:
         events.warn(change, job, warning)
 

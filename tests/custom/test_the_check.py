@@ -147,10 +147,16 @@ def test_a_waiting_job_is_checked_while_every_device_is_busy(cluster):
         assert (job["status"], job["attempt"]) == ("failed", 0)
         assert job["error"]["code"] == "invalid_model"
         assert job["error"]["traceback"].splitlines()[1].startswith('  File "model.py"')
+        assert wait_until(lambda: cluster.job(sound)["check"])["parameters"] == 21
         assert cluster.job(sound)["status"] == "queued"
     finally:
         cluster.call("POST", f"/v1/jobs/{blocker}/cancel")
     assert cluster.wait(sound)["status"] == "succeeded"
+
+
+def test_a_job_that_starts_at_once_shows_what_its_ranks_check_found(cluster):
+    job = cluster.run({"dataset": ROWS, "model": own(Net), "epochs": 1})
+    assert job["check"]["output_shapes"] == [[5, 3]]
 
 
 def test_with_no_worker_a_dry_run_says_that_the_code_was_not_checked(tmp_path):

@@ -1,7 +1,7 @@
 """The commands that submit, list and steer jobs."""
 
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
@@ -112,31 +112,21 @@ def resume(
     devices: Annotated[
         str | None, flag("--devices", metavar="N|all", help="Another number of devices.")
     ] = None,
+    micro_batch_size: Annotated[
+        int | None, flag("--micro-batch-size", metavar="N", help="Another size of the pieces.")
+    ] = None,
     watch: Watch = False,
     as_json: Json = False,
 ) -> None:
     """Go on with a paused or ended job, from its checkpoint."""
     if devices not in (None, "all") and not str(devices).isdecimal():
         raise Failure(f"--devices takes a number or `all`, not {devices!r}.")
-    parallel = None
-    if strategy or devices:
-        parallel = _changed_parallel(client.job(job_id).spec["parallel"], strategy, devices)
-    job = client.resume(job_id, epochs=epochs, parallel=parallel)
+    changed = {"strategy": strategy, "devices": devices}
+    parallel = {name: value for name, value in changed.items() if value} or None
+    job = client.resume(job_id, epochs=epochs, parallel=parallel, micro_batch_size=micro_batch_size)
     if job.status == "succeeded":
         say(err, f"It has done its {job.progress.epochs} epochs. For more, give --epochs.")
     _report_queued(client, job, watch, as_json)
-
-
-def _changed_parallel(
-    current: dict[str, Any], strategy: str | None, devices: str | None
-) -> dict[str, Any]:
-    """The job's `parallel` with what the flags change, and without what would contradict them."""
-    if strategy is None:
-        strategy = "auto" if current["strategy"] == "single" else current["strategy"]
-    changed = current | {"strategy": strategy}
-    if devices or strategy == "single" or current["devices"] == 1:
-        changed |= {"devices": devices, "device_ids": None}
-    return changed
 
 
 def _report_queued(client: Client, job: Job, watch: bool, as_json: bool) -> None:

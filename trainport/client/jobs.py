@@ -155,9 +155,12 @@ class JobCalls(Calls):
         *,
         epochs: int | None = None,
         parallel: ParallelSpec | Mapping[str, Any] | str | None = None,
+        micro_batch_size: int | None = None,
     ) -> Job:
         """Queue a paused or ended job again, with a higher total of `epochs` or other devices."""
-        changes = with_body({"epochs": epochs, "parallel": parallel})
+        changes = with_body(
+            {"epochs": epochs, "parallel": parallel, "micro_batch_size": micro_batch_size}
+        )
         return self._call("POST", job_path(job_id, "resume"), Job, **changes)
 
     def delete(self, job_id: str) -> None:

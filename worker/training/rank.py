@@ -52,6 +52,7 @@ def _prepare(order: RankOrder, channel: Channel) -> Loop:
         context = Context(order, hardware, channel.warn)
         task = load_task(context)
         model = initial_model(task.card, context)
+    check = None
     if spec.runs_code:
         objective, check = check_code(model, task, context)
         print(f"Checked: the shapes {check.input_shapes} give {check.output_shapes}")
@@ -75,6 +76,9 @@ def _prepare(order: RankOrder, channel: Channel) -> Loop:
         f"{spec.precision}, pieces of up to {parallel.piece_size} rows, from step {state.step}"
     )
     steps_per_epoch = math.ceil(len(task.train.rows) / spec.batch_size)
+    reporter = Reporter(channel, state, steps_per_epoch, Advisor(spec, group.size, channel.warn))
+    if group.is_leader:
+        reporter.started(check)
     return Loop(
         spec=spec,
         task=task,
@@ -85,7 +89,7 @@ def _prepare(order: RankOrder, channel: Channel) -> Loop:
         check_in=CheckIn(channel, group, follow_threads=not spec.deterministic),
         state=state,
         saver=saver,
-        reporter=Reporter(channel, state, steps_per_epoch, Advisor(spec, group.size, channel.warn)),
+        reporter=reporter,
     )
 
 
@@ -126,8 +130,6 @@ def _use_deterministic_kernels(channel: Channel) -> None:
 
 
 def _train(loop: Loop, channel: Channel) -> Finished:
-    if loop.group.is_leader:
-        loop.reporter.started()
     exited = Exited(outcome="succeeded")
     try:
         loop.run()

@@ -5,7 +5,7 @@ import socket
 import traceback
 from datetime import timedelta
 
-import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore, TCPStore
 
 from trainport.protocol import Exited
 from trainport.resources import JobError
@@ -27,7 +27,7 @@ def join(order: RankOrder, hardware: Hardware, channel: Channel) -> RankGroup:
     elif order.strategy == "ddp":
         # The ranks share a machine, so they meet in a file and listen on loopback alone.
         _listen_on("lo")
-        store = dist.FileStore(str(order.scratch_dir / "rendezvous"), group.size)
+        store = FileStore(str(order.scratch_dir / "rendezvous"), group.size)
         hardware.join_group(store, group.rank, group.size)
     return group
 
@@ -52,7 +52,7 @@ def _join_across_workers(
         if store is None:
             # The store is known to listen, and torch's client would keep trying for ever.
             socket.create_connection(address, _CONNECT_SECONDS).close()
-            store = dist.TCPStore(host, port, timeout=_NEVER)
+            store = TCPStore(host, port, timeout=_NEVER)
         trouble = f"Rank {group.rank} at {network.host} cannot connect to the other ranks"
         hardware.join_group(store, group.rank, group.size)
     except (OSError, RuntimeError) as error:
@@ -66,11 +66,11 @@ def _join_across_workers(
     channel.send(Joined())
 
 
-def _open_store(host: str) -> dist.TCPStore:
+def _open_store(host: str) -> TCPStore:
     # Left to itself, the store would listen on every interface.
     listener = socket.create_server((host, 0), family=family_of(host))
     port = listener.getsockname()[1]
-    return dist.TCPStore(
+    return TCPStore(
         host,
         port,
         is_master=True,

@@ -3,7 +3,7 @@
 import time
 
 from trainport.protocol import EpochEnded, Progressed, Started
-from trainport.resources import Epoch, Progress
+from trainport.resources import Check, Epoch, Progress
 from worker.channel import Channel
 from worker.training.advice import Advisor
 from worker.training.state import RunState
@@ -24,8 +24,9 @@ class Reporter:
         self._first_step = state.step
         self._started_at = self._reported_at = time.monotonic()
 
-    def started(self) -> None:
-        self._channel.send(Started(epochs_done=self._state.epochs_done, progress=self._progress()))
+    def started(self, check: Check | None) -> None:
+        done = self._state.epochs_done
+        self._channel.send(Started(epochs_done=done, progress=self._progress(), check=check))
 
     def progressed(self, *, force: bool = False) -> None:
         now = time.monotonic()
