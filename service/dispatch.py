@@ -23,6 +23,7 @@ _NO_CODE = "The service runs no users' code now. Start it with --allow-code."
 _HELD = (
     select(AssignmentRow.worker_id, AssignmentRow.devices, JobRow.id, JobRow.owner)
     .add_columns(col(JobRow.niceness), col(JobRow.by_admin), col(JobRow.status_reason))
+    .add_columns(col(JobRow.alone))
     .join(JobRow, col(JobRow.id) == AssignmentRow.job_id)
     .where(col(AssignmentRow.finished_at).is_(None))
 )
@@ -49,7 +50,7 @@ class Outlook:
 def dispatch(change: Change) -> Outlook:
     change.session.flush()
     connection = change.session.connection()
-    workers, patience_ends = _known_workers(connection, change.now)
+    workers, patience_ends = known_workers(connection, change.now)
     online = [worker for worker in workers if worker.status == "online"]
     reserving = set(connection.scalars(_RESERVING))
     # Beyond those that may start: the one that is blocked first, and one to speak for the rest.
@@ -90,16 +91,19 @@ def _carry_out(change: Change, decided: Plan, was_reserving: set[str]) -> None:
         queue.find(change, job_id).reserving = job_id in decided.reserving
 
 
-def _known_workers(
+def known_workers(
     connection: Connection, now: datetime
 ) -> tuple[list[KnownWorker], list[datetime]]:
     """Also the times at which jobs will give up waiting for an absent one's GPUs."""
     holders: dict[tuple[str, int], RunningJob] = {}
+    alone: dict[str, RunningJob] = {}
     for row in connection.execute(_HELD):
         urgency = urgency_of(-row.niceness, by_admin=row.by_admin)
         # A running job has a reason only while it is stopping.
         job = RunningJob(row.id, row.owner, -row.niceness, urgency, bool(row.status_reason))
         holders |= {(row.worker_id, index): job for index in row.devices}
+        if row.alone:
+            alone[row.worker_id] = job
     workers, patience_ends = [], []
     for row in connection.execute(select(WorkerRow)):
         offer, awaited_until = row.offer, row.last_seen_at + GPU_PATIENCE
@@ -110,7 +114,9 @@ def _known_workers(
             row.id,
             row.name,
             offer.accelerator,
-            holders=[holders.get((row.id, index)) for index in range(len(offer.devices))],
+            holders=[
+                holders.get((row.id, i), alone.get(row.id)) for i in range(len(offer.devices))
+            ],
             status=status_of(row),
             long_gone=not (row.online or is_awaited),
             sees=row.sees,

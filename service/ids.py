@@ -13,8 +13,11 @@ Table = type[JobRow | DatasetRow | UserFileRow]
 
 
 def next_id(change: Change, table: Table, prefix: str) -> str:
+    return id_after(change, change.session.connection().scalar(_newest(table)), prefix)
+
+
+def id_after(change: Change, newest: str | None, prefix: str) -> str:
     """The time in microseconds, but always past the newest id, even if the clock was set back."""
-    newest = change.session.connection().scalar(_newest(table))
     floor = int(newest[-20:-6], 16) + 1 if newest else 0
     return f"{prefix}_{max(floor, int(change.now.timestamp() * 1e6)):014x}{secrets.token_hex(3)}"
 

@@ -28,8 +28,13 @@ _URGENT = _IN_ORDER.where(JobRow.lane == bindparam("lane"), JobRow.niceness < 0)
 
 
 def lane_of(job: JobRow, spec: ResolvedSpec) -> str:
+    lane = job.owner, job.by_admin, demand_of(job, spec)
+    return _LANE.dump_json(lane, exclude_defaults=True).decode()
+
+
+def demand_of(job: JobRow, spec: ResolvedSpec) -> Demand:
     parallel = spec.parallel
-    demand = Demand(
+    return Demand(
         parallel.devices,
         tuple(parallel.device_ids) if parallel.device_ids else None,
         parallel.accelerator,
@@ -40,8 +45,8 @@ def lane_of(job: JobRow, spec: ResolvedSpec) -> str:
         spec.runs_code,
         "huggingface" if spec.model.name == "huggingface" else None,
         spec.precision == "bf16",
+        alone=job.alone,
     )
-    return _LANE.dump_json((job.owner, job.by_admin, demand), exclude_defaults=True).decode()
 
 
 def fronts(

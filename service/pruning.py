@@ -6,10 +6,11 @@ from datetime import datetime
 from typing import Any
 
 from sqlmodel import Session, col, func, select
+from sqlmodel import delete as delete_rows
 
 from service import queue
 from service.change import Change
-from service.tables import ArtifactRow, CheckpointRow, DeliveryRow, JobRow
+from service.tables import ArtifactRow, CheckpointRow, DeliveryRow, GroupRow, JobRow
 from trainport.operations import Pruned
 
 BATCH_JOBS = 50
@@ -44,11 +45,23 @@ def delete(change: Change, before: datetime, job_ids: Sequence[str]) -> tuple[Pr
     return Pruned(jobs=jobs, size_bytes=size_bytes), job_id
 
 
+def delete_emptied_groups(change: Change, before: datetime) -> None:
+    """A comparison or a sweep goes with the last of its jobs."""
+    has_jobs = select(JobRow.id).where(JobRow.group_id == GroupRow.id).exists()
+    change.session.exec(delete_rows(GroupRow).where(col(GroupRow.finished_at) <= before, ~has_jobs))
+
+
 def _prunable(before: datetime) -> Any:
     owed = select(DeliveryRow.id).where(
         DeliveryRow.job_id == JobRow.id, DeliveryRow.status == "pending"
     )
-    return select(JobRow.id).where(col(JobRow.finished_at) <= before, ~owed.exists())
+    in_young_group = select(GroupRow.id).where(
+        GroupRow.id == JobRow.group_id,
+        col(GroupRow.finished_at).is_(None) | (col(GroupRow.finished_at) > before),
+    )
+    return select(JobRow.id).where(
+        col(JobRow.finished_at) <= before, ~owed.exists(), ~in_young_group.exists()
+    )
 
 
 def _size(session: Session, job_ids: Any) -> int:

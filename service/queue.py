@@ -7,10 +7,13 @@
 
 `cancel` and `pause` move a queued job at once. Of a running job they only record the wish, as
 `preempt` does, and `finish` honours it once every one of its workers has stopped it.
+
+A job of a comparison or a sweep begins as `paused`, and its group queues it with `release`.
 """
 
 import math
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from datetime import timedelta
 
 from sqlmodel import Session, col, select, update
@@ -39,6 +42,15 @@ MAX_QUEUED_JOBS = 100_000
 MAX_BACK_OFF_SECONDS = 30
 
 
+@dataclass(frozen=True)
+class Seat:
+    """A job's place in a group. These are columns of `JobRow`."""
+
+    group_id: str
+    alone: bool
+    stop_after_epoch: int | None
+
+
 def submit(
     change: Change,
     owner: str,
@@ -48,6 +60,7 @@ def submit(
     warnings: Sequence[JobWarning] = (),
     *,
     by_admin: bool = True,
+    seat: Seat | None = None,
 ) -> str:
     """Queue a job and return its id. A repeated idempotency `key` returns the first job's id."""
     if key is not None and (earlier := submitted_before(change.session, owner, submitted, key)):
@@ -65,14 +78,35 @@ def submit(
         niceness=-spec.priority,
         progress=Progress(epoch=0, epochs=spec.epochs, step=0),
         created_at=change.now,
+        **(asdict(seat) if seat else {}),
     )
     inputs.attach(change, job, spec)
     _set_spec(job, spec)
-    _move(change, job, "queued")
+    if seat:
+        _move(change, job, "paused", f"Waiting for its turn in {seat.group_id}.")
+    else:
+        _move(change, job, "queued")
     for warning in warnings:
         events.warn(change, job, warning)
     change.session.add_all([job, *(TagRow(tag=tag, job_id=job.id) for tag in set(spec.tags))])
     return job.id
+
+
+def amend(change: Change, job: JobRow, spec: ResolvedSpec) -> None:
+    """Change the spec of a job that has never started."""
+    _set_spec(job, spec)
+    change.replan = True
+
+
+def release(change: Change, job: JobRow) -> None:
+    """Queue a job that its group has kept paused. Unlike `resume`, this renews no limit."""
+    job.unchecked = job.attempt == 0 and spec_of(job).runs_code
+    _move(change, job, "queued")
+
+
+def is_at_stop(job: JobRow) -> bool:
+    stop = job.stop_after_epoch
+    return stop is not None and bool(job.losses) and job.losses[-1].epoch >= stop
 
 
 def start(change: Change, job: JobRow, shares: Sequence[attempts.Share]) -> None:
@@ -98,6 +132,10 @@ def finish(change: Change, assignment: AssignmentRow, exited: Exited) -> None:
         case "failed":
             attempts.close(change, job, "failed", error)
             _move(change, job, "failed", error=error)
+        case "stopped" if is_at_stop(job) and job.desired != "cancelled":
+            attempts.close(change, job, "paused")
+            reason = f"After epoch {job.stop_after_epoch}, it goes on if it is among the best."
+            _move(change, job, "paused", reason)
         case "stopped" if job.desired == "queued":
             attempts.close(change, job, "preempted")
             _retry(change, job, f"Attempt {job.attempt} made way for an urgent job.")
@@ -138,12 +176,12 @@ def end_back_offs(change: Change) -> None:
     change.replan = True
 
 
-def cancel(change: Change, job_id: str) -> None:
+def cancel(change: Change, job_id: str, reason: str | None = None) -> None:
     job = find(change, job_id)
     if job.status == "running":
         _ask_to_stop(change, job, "cancelled", "Cancelling: waiting for the worker to stop it.")
     elif job.status not in ENDED:
-        _move(change, job, "cancelled")
+        _move(change, job, "cancelled", reason)
 
 
 def pause(change: Change, job_id: str) -> None:

@@ -3,6 +3,7 @@
 import heapq
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from service.scheduling import preemption
 from service.scheduling.fitting import Devices, Fit, nearest
@@ -95,6 +96,8 @@ class _Floor:
                 "and the owner's jobs take the rest in order."
             )
             return self._block(job, self._at_quota.setdefault(owner, reason))
+        if demand.alone:
+            return self._try_alone(job, pools, fit)
         if not fit.missing(self._free):
             self.result.starts.append(Start(job.id, self._take(fit, self._free)))
             self.held[owner] += fit.wanted
@@ -106,6 +109,17 @@ class _Floor:
             return f"Waiting for other jobs to checkpoint and stop on {_names(cleared)}."
         self._block(job, BEHIND)
         return self._reserve(job, pools, fit)
+
+    def _try_alone(self, job: WaitingJob, pools: list[Pool], fit: Fit) -> str | None:
+        """It gathers whole workers, and preempts nobody: a measurement can wait."""
+        whole = Fit.on(replace(job.demand, devices="all", device_ids=None), fit.team, MAX_DEVICES)
+        if whole.missing(self._free):
+            self._block(job, BEHIND)
+            return self._reserve(job, pools, whole)
+        self.result.starts.append(Start(job.id, fit.shares(self._free)))
+        self._take(whole, self._free)
+        self.held[job.owner] += whole.wanted
+        return None
 
     def _block(self, job: WaitingJob, reason: str) -> str:
         """Gives the same answer to the owner's later jobs that ask for the same."""
@@ -134,6 +148,8 @@ class _Floor:
         elif self._kept_on.intersection(fit.team):
             return BEHIND
         names, size = _names(fit), sum(worker.size for worker in fit.team)
+        if job.demand.alone:
+            return f"Waiting for {names} to be idle, so that it is timed alone."
         if ids := job.demand.device_ids:
             return f"Waiting for device_ids {', '.join(map(str, ids))} of {names} to be free."
         wanted = _devices(fit.wanted, "free ")

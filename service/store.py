@@ -15,6 +15,7 @@ from service.change import Change
 from service.database import Database
 from service.dispatch import Outlook, dispatch
 from service.errors import CannotStart
+from service.groups import life
 from service.leases import Clock, Leases
 from service.signals import EVERYTHING, Topic
 from service.storage import Storage, folder_of
@@ -74,7 +75,9 @@ class Store:
         ):
             change = Change(session, self._clock.now(), self._queued_jobs)
             result = action(change, *args, **kwargs)
+            life.advance(change)
             outlook = dispatch(change) if change.replan else self.outlook
+            life.note_starts(change)
             events.store(change)
             deliveries.record(change)
             obsolete = results.unshared(session, change.obsolete_files)

@@ -24,6 +24,7 @@ from service.tables import (
 from trainport.protocol import DeviceUsage
 from trainport.refusal import suggest
 from trainport.resources import Artifact, Attempt, Device, Epoch, Job, JobStatus, Page, Worker
+from trainport.spec import MAX_DEVICES
 
 ATTEMPTS_SHOWN = 20
 
@@ -68,9 +69,10 @@ def jobs(
     tag: str | None,
     after: str | None,
     limit: int,
+    group_id: str | None = None,
 ) -> Page[Job]:
-    wanted = [(col(JobRow.status), status), (col(JobRow.owner), owner)]
-    conditions = [column == value for column, value in wanted if value is not None]
+    wanted = [(JobRow.status, status), (JobRow.owner, owner), (JobRow.group_id, group_id)]
+    conditions = [col(column) == value for column, value in wanted if value is not None]
     job_id = col(JobRow.id)
     if tag is not None:
         # Not a join, which the planner may begin from the far longer list of an owner's jobs.
@@ -119,11 +121,16 @@ def worker(session: Session, leases: Leases, name: str) -> Worker:
 
 
 def _holders(session: Session) -> dict[tuple[str, int], str]:
-    held = select(AssignmentRow).where(col(AssignmentRow.finished_at).is_(None))
+    """A job that runs alone holds all the devices of its workers."""
+    held = (
+        select(AssignmentRow, JobRow.alone)
+        .join(JobRow, col(JobRow.id) == AssignmentRow.job_id)
+        .where(col(AssignmentRow.finished_at).is_(None))
+    )
     return {
         (assignment.worker_id, index): assignment.job_id
-        for assignment in session.exec(held)
-        for index in assignment.devices
+        for assignment, is_alone in session.exec(held)
+        for index in (range(MAX_DEVICES) if is_alone else assignment.devices)
     }
 
 

@@ -74,6 +74,7 @@ def check_in(
     worker.key_id = key_id
     if request.sees != worker.sees:
         worker.sees, change.replan = request.sees, True
+        change.woken.add(WORKERS)
     nodes.record(change, worker.id, request)
     if request.leaving:
         for assignment in _open_assignments(change.session, worker.id):
@@ -186,6 +187,7 @@ def _describe(session: Session, assignment: AssignmentRow, job: JobRow) -> Assig
             )
             for row in stored
         ],
+        stop_after_epoch=job.stop_after_epoch,
         seconds_left=spec.timeout_seconds and max(0, spec.timeout_seconds - job.seconds_used),
     )
     return described.model_copy(update=inputs.describe(session, job.id, spec, f"{url}/inputs"))

@@ -9,21 +9,24 @@ from trainport.resources import JobStatus, Measure, Resource
 from trainport.spec import Epochs, JobSpec, Metric, Name, ParallelSpec, Strict
 
 MAX_VARIANTS = 12
+MAX_COMPARED_EPOCHS = 10_000
 MAX_PARAMETERS = 16
 MAX_VALUES = 100
 MAX_TRIALS = 256
 DEFAULT_RANDOM_TRIALS = 16
 
-Bound = Annotated[float, Field(ge=-1e12, le=1e12)]
+Bound = Annotated[int, Field(ge=-(10**12), le=10**12)] | Annotated[float, Field(ge=-1e12, le=1e12)]
 TrialCount = Annotated[int, Field(ge=1, le=MAX_TRIALS)]
 MemberStatus = JobStatus | Literal["waiting", "halved"]
+
+RISING_METRICS: frozenset[Metric] = frozenset({"val_accuracy", "val_f1", "val_auc"})
 
 
 class ComparisonRequest(Strict):
     """One job to run under several `parallel` settings."""
 
     job: JobSpec
-    """The job. It needs at least 2 epochs, as the first is warm-up and is not timed."""
+    """The job. It needs 2 to 10,000 epochs, as the first is warm-up and is not timed."""
     variants: Annotated[list[ParallelSpec], Field(min_length=2, max_length=MAX_VARIANTS)] = [
         ParallelSpec(strategy="single"),
         ParallelSpec(strategy="dp"),

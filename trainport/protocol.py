@@ -217,6 +217,8 @@ class Assignment(JobInputs):
     """Newest first. The worker resumes from the first that is whole."""
     seconds_left: float | None = None
     """What remains of the job's `timeout_seconds`."""
+    stop_after_epoch: int | None = None
+    """Exit as `stopped`, with a checkpoint, once this epoch has ended."""
 
     @property
     def all_devices(self) -> int:

@@ -208,6 +208,8 @@ class Job(Resource):
     """The name from its spec."""
     owner: str
     """Who submitted it; `local` on an open service."""
+    group_id: str | None = None
+    """The comparison or sweep that it is part of."""
     status: JobStatus
     """Where the job is in its life."""
     status_reason: str | None

@@ -73,6 +73,7 @@ class RankOrder(JobOrder):
     local_rank: int
     network: Network | None = None
     """Only for a job on several workers."""
+    stop_after_epoch: int | None = None
 
     @property
     def world_size(self) -> int:

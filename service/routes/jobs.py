@@ -22,6 +22,9 @@ async def list_jobs(
     status: Annotated[JobStatus | None, Query(description="Only jobs with this status.")] = None,
     owner: Annotated[Name | None, Query(description="Only this owner's jobs.")] = None,
     tag: Annotated[Name | None, Query(description="Only jobs with this tag.")] = None,
+    group_id: Annotated[
+        Name | None, Query(description="Only the jobs of this comparison or sweep.")
+    ] = None,
     after: Annotated[
         str | None,
         Query(
@@ -33,7 +36,14 @@ async def list_jobs(
     """The jobs, newest first."""
     outlook = service.store.outlook
     return await service.read(
-        views.jobs, outlook, status=status, owner=owner, tag=tag, after=after, limit=limit
+        views.jobs,
+        outlook,
+        status=status,
+        owner=owner,
+        tag=tag,
+        group_id=group_id,
+        after=after,
+        limit=limit,
     )
 
 

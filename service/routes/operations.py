@@ -29,7 +29,8 @@ async def prune_jobs(service: Service, _: Admin, request: PruneRequest) -> Prune
     """Delete the jobs that ended long ago, with their files. Only for admins.
 
     A call works for some seconds; repeat it while `has_more` is true. Datasets stay, and so does
-    a job whose webhook is still pending.
+    a job whose webhook is still pending. A comparison or a sweep goes with its jobs, once it is
+    itself that old.
     """
     before = datetime.now(UTC) - timedelta(seconds=request.older_than_seconds)
     if request.dry_run:
@@ -41,4 +42,5 @@ async def prune_jobs(service: Service, _: Admin, request: PruneRequest) -> Prune
             break
         done, last = await service.write(pruning.delete, before, batch)
         jobs, size_bytes = jobs + done.jobs, size_bytes + done.size_bytes
+    await service.write(pruning.delete_emptied_groups, before)
     return Pruned(jobs=jobs, size_bytes=size_bytes, has_more=bool(batch))

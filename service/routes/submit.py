@@ -4,9 +4,10 @@ from typing import Annotated
 
 from fastapi import APIRouter, Body, Header, Query, Request, Response
 
-from service import checks, inputs, queue, quotas, views
-from service.access import Caller, CodePermit
+from service import checks, queue, views
+from service.access import Caller
 from service.access.code import CODE_REFUSAL
+from service.admission import Admission
 from service.openapi import JOB_EXAMPLES
 from service.routes.common import Service, refusals, while_connected
 from service.routes.strict import StrictRoute
@@ -14,6 +15,15 @@ from trainport.resources import DryRun, Job
 from trainport.spec import JobSpec, Name
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"], route_class=StrictRoute)
+
+IdempotencyKey = Annotated[
+    Name | None,
+    Header(
+        alias="Idempotency-Key",
+        description="Any text of your own. The same key with the same body returns what the first "
+        "call made, so the call is safe to repeat.",
+    ),
+]
 
 
 @router.post(
@@ -35,7 +45,7 @@ async def submit_job(
     service: Service,
     request: Request,
     caller: Caller,
-    permit: CodePermit,
+    admission: Admission,
     submitted: Annotated[JobSpec, Body(openapi_examples=JOB_EXAMPLES)],
     dry_run: Annotated[
         bool,
@@ -44,34 +54,19 @@ async def submit_job(
             "a custom model, loss or dataset on one small batch."
         ),
     ] = False,
-    idempotency_key: Annotated[
-        Name | None,
-        Header(
-            alias="Idempotency-Key",
-            description="Any text of your own. The same key with the same body returns the job "
-            "that the first call made, so the call is safe to repeat.",
-        ),
-    ] = None,
+    idempotency_key: IdempotencyKey = None,
 ) -> Response:
     """Queue a job. It starts at once if devices are free; if not, `status_reason` says why."""
-    permit.check_submit(submitted)
-
-    async def check() -> inputs.Checked:
-        service.webhook_guard.check_url(submitted.webhook)
-        storage, root = service.store.storage, service.data_root
-        checked = await service.read(inputs.check, submitted, storage=storage, root=root)
-        permit.check_submit(checked.spec)  # `init_from` may have brought code with it.
-        await service.read(quotas.require_room, caller.owner, checked.spec.parallel)
-        return checked
-
+    admission.permit.check_submit(submitted)
     if dry_run:
-        shown = await while_connected(request, checks.dry_run(service, await check()))
+        checked = await service.read(admission.check, submitted)
+        shown = await while_connected(request, checks.dry_run(service, checked))
         return Response(shown.model_dump_json(), media_type="application/json")
     owner, key = caller.owner, idempotency_key
     # A repeat is answered before the check, as the job's dataset may be gone by now.
     job_id = key and await service.read(queue.submitted_before, owner, submitted, key)
     if not job_id:
-        checked = await check()
+        checked = await service.read(admission.check, submitted)
         job_id = await service.write(
             queue.submit,
             owner,

@@ -23,6 +23,8 @@ class Demand:
     runs_code: bool = False
     extra: str | None = None
     bf16: bool = False
+    alone: bool = False
+    """It needs its workers idle, and keeps the devices that it does not use from others."""
 
     @property
     def least_devices(self) -> int:

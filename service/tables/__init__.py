@@ -2,6 +2,7 @@
 
 from service.tables.base import InstallationRow, Row
 from service.tables.cluster import AssignmentRow, AttemptRow, WorkerRow
+from service.tables.groups import GroupRow, MemberRow
 from service.tables.jobs import JobRow, TagRow
 from service.tables.keys import KeyRow
 from service.tables.results import (
@@ -26,12 +27,14 @@ __all__ = [
     "EpochRow",
     "EventRow",
     "FileRow",
+    "GroupRow",
     "InheritedRow",
     "InputRow",
     "InstallationRow",
     "JobRow",
     "KeyRow",
     "LogRow",
+    "MemberRow",
     "Row",
     "TagRow",
     "UploadRow",

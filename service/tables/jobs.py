@@ -48,6 +48,7 @@ class JobRow(Row, table=True):
         UniqueConstraint("owner", "idempotency_key"),
         Index("ix_jobs_status", "status", "id"),
         Index("ix_jobs_owner", "owner", "id"),
+        Index("ix_jobs_group", "group_id", "id"),
         Index("ix_jobs_owner_status", "owner", "status", "id"),
         Index("ix_jobs_queue", "status", "lane", "niceness", "id", "retry_at"),
         Index("ix_jobs_position", "owner", "status", "niceness", "id"),
@@ -64,6 +65,10 @@ class JobRow(Row, table=True):
     by_admin: bool = False
     """Only then does a priority above 0 outrank the jobs of other owners."""
     group_id: str | None = None
+    alone: bool = False
+    """It is being timed, so no other job may run on its workers meanwhile."""
+    stop_after_epoch: int | None = None
+    """Its worker is to stop it there, and it then pauses."""
     idempotency_key: str | None = None
     submitted_spec: Json = document(Json)
     spec: Json = document(Json)

@@ -10,6 +10,7 @@ from service import events, queue, workers
 from service.change import Change
 from service.database import RESTORING, connect, migrate, require_known
 from service.errors import CannotStart
+from service.groups import life
 from service.storage import folder_of
 from service.tables import AssignmentRow, JobRow
 from service.upkeep import rows
@@ -101,6 +102,7 @@ def _release_attempts(connection: Connection, taken_at: datetime) -> None:
                 queue.finish(change, assignment, Exited(outcome="stopped"))
         for worker in workers.online(session):
             worker.online = False
+        life.advance(change)
         events.store(change)
         deliveries.record(change)
         session.flush()

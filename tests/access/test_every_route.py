@@ -29,7 +29,9 @@ ADMITTED = {
     r"\w+ /v1/workers/(assignments|errands)/.*": {"worker"},
     r"POST /v1/(jobs|datasets|files|webhook-secret/rotate|jobs/\{job_id\}/predict)": USERS,
     r"POST /v1/jobs/\{job_id\}/(cancel|pause|resume)": {"user", "admin"},
-    r"DELETE /v1/(jobs|datasets|files)/\{\w+\}": {"user", "admin"},
+    r"POST /v1/(comparisons|sweeps)": USERS,
+    r"POST /v1/(comparisons|sweeps)/\{\w+\}/cancel": {"user", "admin"},
+    r"DELETE /v1/(jobs|datasets|files|comparisons|sweeps)/\{\w+\}": {"user", "admin"},
     r"GET .*": USERS,
     r".*": {"admin"},
 }
@@ -69,6 +71,10 @@ def test_each_route_admits_exactly_those_whom_it_should(team, tmp_path, meanwhil
         "dataset_id": user.post("/v1/datasets", files=upload).json()["id"],
         "file_id": user.post("/v1/files", files=upload).json()["id"],
     }
+    nowhere = {"job": TINY_JOB | {"parallel": {"workers": ["absent"]}}}
+    ids["comparison_id"] = user.post("/v1/comparisons", json=nowhere).json()["id"]
+    swept = nowhere | {"parameters": {"seed": [1]}}
+    ids["sweep_id"] = user.post("/v1/sweeps", json=swept).json()["id"]
     # Those who may delete come last.
     callers = {
         "none": team.calling_with(None),

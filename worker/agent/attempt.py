@@ -183,6 +183,7 @@ class Attempt:
             rank=rank,
             local_rank=rank - self.assignment.ranks.start,
             network=self._network,
+            stop_after_epoch=self.assignment.stop_after_epoch,
             threads=self._threads,
             files=files,
             scratch_dir=self._scratch,

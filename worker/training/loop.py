@@ -24,7 +24,7 @@ from worker.training.updater import Updater
 
 
 class Stopped(Exception):
-    """The agent asked for it. All ranks raise it after the same step."""
+    """The agent asked for it, or a rung is reached. All ranks raise it after the same step."""
 
 
 @dataclass
@@ -39,6 +39,7 @@ class Loop:
     state: RunState
     saver: Saver
     reporter: Reporter
+    stop_after_epoch: int | None = None
 
     def __post_init__(self) -> None:
         self._steps_per_epoch = math.ceil(len(self.task.train.rows) / self.spec.batch_size)
@@ -47,6 +48,8 @@ class Loop:
     def run(self) -> None:
         state, stopping = self.state, self.spec.early_stopping
         while state.epochs_done < state.epochs and not state.is_out_of_patience(stopping):
+            if self.stop_after_epoch and state.epochs_done >= self.stop_after_epoch:
+                raise Stopped
             self._train_epoch()
             validation_began = time.monotonic()
             scores = self._validate()

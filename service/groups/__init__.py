@@ -1,0 +1,1 @@
+"""Comparisons and sweeps. `life` is the place to begin."""

@@ -1,0 +1,61 @@
+"""What only a sweep does: it keeps each trial's best value of the metric, and ranks by it."""
+
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
+
+from sqlmodel import col, select
+
+from service.change import Change
+from service.groups.turns import Standing
+from service.tables import EpochRow, JobRow, MemberRow
+from service.tables.groups import SweepPlan
+from trainport.groups import RISING_METRICS, Trial
+from trainport.resources import Epoch
+from trainport.spec import Metric
+
+Scored = TypeVar("Scored", MemberRow, Trial)
+
+
+def count(member: MemberRow, plan: SweepPlan, epochs: Iterable[Epoch]) -> None:
+    """Take in further epochs, in order."""
+    for epoch in epochs:
+        member.epochs = epoch.epoch
+        value = ({"loss": epoch.loss, "val_loss": epoch.val_loss} | epoch.metrics).get(plan.metric)
+        if value is not None and (
+            member.value is None or _cost(plan.metric, value) < _cost(plan.metric, member.value)
+        ):
+            member.value, member.best_epoch = value, epoch.epoch
+        if epoch.epoch in plan.rungs:
+            member.rung_values = [
+                *member.rung_values[: plan.rungs.index(epoch.epoch)],
+                member.value,
+            ]
+
+
+def take_result(change: Change, member: MemberRow, plan: SweepPlan, job: JobRow) -> None:
+    """Count afresh, since an attempt that was lost may have had epochs that no longer count."""
+    member.epochs, member.epochs_in_full = 0, job.spec["epochs"]
+    member.value, member.best_epoch, member.rung_values = None, None, []
+    stored = select(col(EpochRow.record)).where(EpochRow.job_id == job.id)
+    count(member, plan, change.session.exec(stored.order_by(col(EpochRow.epoch))))
+
+
+def next_stop(plan: SweepPlan, epochs_done: int, epochs: int) -> int | None:
+    return next((rung for rung in plan.rungs if epochs_done < rung < epochs), None)
+
+
+def standing(member: MemberRow, plan: SweepPlan) -> Standing:
+    costs = [value and _cost(plan.metric, value) for value in member.rung_values]
+    return Standing(member.number, member.status, costs)
+
+
+def best(trials: Sequence[Scored], metric: Metric) -> Scored | None:
+    """Only of those that succeeded: any other has diverged, or still might."""
+    finished = [
+        trial for trial in trials if trial.status == "succeeded" and trial.value is not None
+    ]
+    return min(finished, key=lambda trial: _cost(metric, trial.value or 0), default=None)
+
+
+def _cost(metric: Metric, value: float) -> float:
+    return -value if metric in RISING_METRICS else value
