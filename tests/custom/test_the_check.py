@@ -147,7 +147,7 @@ def test_a_waiting_job_is_checked_while_every_device_is_busy(cluster):
         assert (job["status"], job["attempt"]) == ("failed", 0)
         assert job["error"]["code"] == "invalid_model"
         assert job["error"]["traceback"].splitlines()[1].startswith('  File "model.py"')
-        assert wait_until(lambda: cluster.job(sound)["check"])["parameters"] == 21
+        assert wait_until(lambda: cluster.job(sound)["check"], "a check")["parameters"] == 21
         assert cluster.job(sound)["status"] == "queued"
     finally:
         cluster.call("POST", f"/v1/jobs/{blocker}/cancel")
