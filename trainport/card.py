@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from trainport.manifest import ColumnType
+from trainport.manifest import ColumnType, Spelling
 from trainport.spec import ModelSpec, TaskName
 
 Label = int | str
@@ -163,6 +163,8 @@ class Card(BaseModel):
     spec: dict[str, Any] | None = None
     columns: dict[str, ColumnType] = {}
     """The columns that a table for prediction must have."""
+    spellings: dict[str, Spelling] = {}
+    """How the training's file wrote the numbers and dates in those columns."""
     config: dict[str, Any] | None = None
     """`huggingface`: the model's `config.json`."""
     inputs: Annotated[Inputs, Field(discriminator="kind")]

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import warnings
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -15,6 +16,7 @@ from PIL import ExifTags, Image, ImageOps, UnidentifiedImageError
 # Pillow reads dozens more, some through outside programs.
 FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 MAX_PIXELS = 120_000_000
+IMAGE_NAME = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|avif|hei[cf])$", re.I)
 _JUNK_NAMES = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "icon\r"})
 _ORIENTATIONS_ON_THE_SIDE = (5, 6, 7, 8)
 
@@ -149,6 +151,17 @@ def _stays_inside(link: str, root: Path) -> bool:
         return Path(os.path.realpath(link, strict=True)).is_relative_to(root)
     except OSError:
         return False
+
+
+def changes_since(recorded: list[ListedFile], folder: Path) -> list[str]:
+    """What has happened to a folder's images, in clauses. Other files may come and go."""
+    before, changes = {file.path: file for file in recorded}, []
+    for file in list_folder(folder):
+        if earlier := before.pop(file.path, None):
+            changes += [f"{file.path!r} was modified"] * (earlier != file)
+        elif IMAGE_NAME.search(file.path):
+            changes.append(f"{file.path!r} is new")
+    return changes + [f"{path!r} is gone" for path in before]
 
 
 def fingerprint(listing: Iterable[ListedFile]) -> str:

@@ -6,7 +6,8 @@ Each kind of data is stored in one form, which is all that a worker has to under
   whole column is whole, else float64. Categories and text are strings; times are timestamp[us].
 - `images`: `index.parquet` (`path`, `label`, `split`, `offset`, `size`) and `images.bin`, the
   encoded files end to end. A folder read in place has only the index, with a null `offset` and
-  each `path` relative to the folder. `split` is `train` or `validation`.
+  each `path` relative to the folder. `split` is `train` or `validation`. Beside that index,
+  `listing.json` has the path, size and time of each image that was in the folder.
 - `arrays`: `x.npy` and `y.npy`, in C order and native byte order.
 """
 
@@ -22,6 +23,7 @@ from trainport.resources import JobWarning, Resource
 TABLE_FILE = "data.parquet"
 INDEX_FILE = "index.parquet"
 IMAGES_FILE = "images.bin"
+LISTING_FILE = "listing.json"
 X_FILE = "x.npy"
 Y_FILE = "y.npy"
 
@@ -31,6 +33,7 @@ MAX_COUNTED_VALUES = 100_000
 DataKind = Literal["table", "images", "arrays"]
 ColumnType = Literal["number", "category", "text", "datetime"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
+DecimalMark = Literal[".", ","]
 
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 
@@ -50,7 +53,7 @@ class ReadOptions(Resource):
     """The text encoding, such as `utf-8`, `cp1252` or `gbk`."""
     types: dict[str, ColumnType] = {}
     """The types of some columns, as an object or as `name:type,name:type`."""
-    decimal: Literal[".", ","] | None = None
+    decimal: DecimalMark | None = None
     """The decimal mark, for numbers such as `1,234` that can be read in two ways."""
     date_order: DateOrder | None = None
     """The order of day, month and year, for dates such as `01/02/2024`."""
@@ -109,6 +112,23 @@ def _split_commas(text: str) -> list[str]:
         raise ValueError("Write it on one line, with commas between the items") from None
 
 
+class Spelling(Resource):
+    """How a file wrote the numbers or dates of a column."""
+
+    decimal: DecimalMark | None = None
+    """The decimal mark, if the file or an option told it."""
+    semicolons: bool = False
+    """Whether semicolons separated the cells, which often goes with a decimal comma."""
+    unit: str = ""
+    """The unit or currency that was dropped from the numbers."""
+    date_order: DateOrder | None = None
+    """The order of day, month and year, if the file or an option told it."""
+
+    def has_other_unit(self, other: "Spelling | None") -> bool:
+        """Numbers without a unit go with any."""
+        return bool(other and self.unit and other.unit and self.unit != other.unit)
+
+
 class Column(Resource):
     """A table's column, or the `y` of arrays."""
 
@@ -129,6 +149,8 @@ class Column(Resource):
     too long to list."""
     counts: list[int] | None = None
     """How often each of `values` occurs."""
+    spelling: Spelling | None = None
+    """How a table's numbers or dates were written."""
 
 
 class ImageFacts(Resource):
@@ -196,7 +218,7 @@ class Manifest(Resource):
     files: dict[str, StoredFile] = {}
     """The stored files, by name."""
     fingerprint: str | None = None
-    """For a folder read in place, the `trainport.images.fingerprint` of its listing."""
+    """For a folder read in place, the `trainport.images.fingerprint` of its images."""
 
     @property
     def size_bytes(self) -> int:

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from service.ingest.intake import Intake, listed, shown
@@ -10,11 +10,14 @@ from service.ingest.members import Member
 from trainport.manifest import MAX_CLASSES
 from trainport.refusal import Refusal
 
+_FILLER = "(set|data|dataset|images?|imgs?|files|pics|photos)"
 _SPLIT_WORDS = {
-    "train": re.compile(r"(?<![a-z])train(ing)?(set|data)?(?![a-z])|训练"),
-    "validation": re.compile(r"(?<![a-z])(val|valid|validation|dev|eval)(set|data)?(?![a-z])|验证"),
-    "test": re.compile(r"(?<![a-z])test(ing)?(set|data)?(?![a-z])|测试"),
+    "train": re.compile(rf"(?<![a-z])train(ing)?{_FILLER}?(?![a-z])|训练"),
+    "validation": re.compile(rf"(?<![a-z])(val|valid|validation|dev|eval){_FILLER}?(?![a-z])|验证"),
+    "test": re.compile(rf"(?<![a-z])test(ing)?{_FILLER}?(?![a-z])|测试"),
 }
+# Unlike "train", "valid" and "test tube", these are hardly ever classes.
+_HELD_OUT_NAME = re.compile(rf"(?i)(test(ing)?|val(idation)?|测试集?|验证集?)[\W_]?{_FILLER}?\d*")
 _LAYOUT_ADVICE = "Put each class in a folder of its own, such as cats/1.jpg and dogs/2.jpg."
 
 
@@ -43,12 +46,21 @@ def place_images(members: list[Member], intake: Intake) -> list[Placed]:
         for member in sorted(members, key=lambda member: member.path)
     ]
     folders = _unwrapped(entries, intake)
+    if _has_splits_within_classes(folders):
+        folders = _splits_first(folders)
     splits = {name: _split_of(name) for name in folders}
     # A class may be called "train" as well, but then it holds images and not folders.
     train = [name for name in folders if splits[name] == "train" and _nested(folders[name])]
     if not train:
         if len(folders) > 1 and all(splits.values()):
             raise Refusal("file", f"{listed(folders)} hold no training classes. {_LAYOUT_ADVICE}")
+        if name := next(filter(_HELD_OUT_NAME.fullmatch, folders), None):
+            raise Refusal(
+                "file",
+                f"The folder {shown(name)} is named like a held-out part, but lies among the "
+                "classes. Move the classes into a folder `train`, or rename it if it is a class.",
+            )
+        _warn_of_shared_subfolders(folders, intake)
         return _labelled(folders, "train")
     held_out = [
         name
@@ -59,6 +71,7 @@ def place_images(members: list[Member], intake: Intake) -> list[Placed]:
     if len(train) > 1:
         raise Refusal("file", f"Each of {listed(train)} seems to be for training. Keep one.")
     classes = _unwrapped(folders.pop(train[0]), intake)
+    _warn_of_shared_subfolders(classes, intake)
     placed = _labelled(classes, "train")
     if held_out:
         held_out_classes = _unwrapped(folders.pop(held_out[0]), intake, frozenset(classes))
@@ -73,8 +86,8 @@ def check_classes(images: list[Placed], unreadable: int = 0) -> None:
     classes = {image.label for image in images if image.label and image.split == "train"}
     after = f" after {unreadable:,} unreadable images were skipped" if unreadable else ""
     if len(classes) < 2:
-        found = f"only the class {listed(classes)}" if classes else "no class folders"
-        raise Refusal("file", f"There are {found}{after}; two are needed. {_LAYOUT_ADVICE}")
+        found = f"is only the class {listed(classes)}" if classes else "are no class folders"
+        raise Refusal("file", f"There {found}{after}; two are needed. {_LAYOUT_ADVICE}")
     if len(classes) > MAX_CLASSES:
         raise Refusal(
             "file",
@@ -111,8 +124,38 @@ def _nested(entries: list[_Entry]) -> bool:
     return sum(bool(entry.folders) for entry in entries) * 2 > len(entries)
 
 
+def _subfolders(entries: list[_Entry]) -> set[str]:
+    return {entry.folders[0] if entry.folders else "" for entry in entries}
+
+
+def _has_splits_within_classes(folders: dict[str, list[_Entry]]) -> bool:
+    """As in cat/train, cat/test, dog/train and dog/test."""
+    inner = [set(map(_split_of, _subfolders(entries))) for entries in folders.values()]
+    return len(inner) > 1 and all("train" in splits and None not in splits for splits in inner)
+
+
+def _splits_first(folders: dict[str, list[_Entry]]) -> dict[str, list[_Entry]]:
+    splits = defaultdict(list)
+    for label, entries in folders.items():
+        for (split, *deeper), member in entries:
+            splits[split].append(_Entry((label, *deeper), member))
+    return splits
+
+
+def _warn_of_shared_subfolders(classes: dict[str, list[_Entry]], intake: Intake) -> None:
+    """batch1/cat and batch2/cat have the very shape of cat/indoor and dog/indoor."""
+    counts = Counter(name for entries in classes.values() for name in _subfolders(entries) if name)
+    if len(shared := [name for name, count in counts.items() if count > 1]) > 1:
+        intake.warn(
+            "shared_subfolders",
+            f"The outer folders, {listed(classes)}, were taken for the classes, but several of "
+            f"them hold the folders {listed(shared)}. If those are the classes, move them to the "
+            "top and send the images again.",
+        )
+
+
 def _split_of(folder: str) -> str | None:
-    name = folder.casefold()
+    name = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", folder).casefold()
     return next((split for split, words in _SPLIT_WORDS.items() if words.search(name)), None)
 
 

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import IO
 
 from service.ingest.intake import refusing_damage, shown
+from trainport.images import IMAGE_NAME
 
 _IMAGE_START = re.compile(
     rb"\xff\xd8\xff|\x89PNG|GIF8[79]a|RIFF....WEBP|BM....\0\0\0\0|II\*\0|MM\0\*"
     rb"|P[1-6]\s+(#.*?\n\s*)?\d+\s+\d+\s|....ftyp(avif|hei[cx]|mif1)",
     re.DOTALL,
 )
-_IMAGE_NAME = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|avif|hei[cf])$", re.I)
 _START_BYTES = 256
 
 
@@ -32,4 +32,4 @@ class Member:
 
     def is_image(self) -> bool:
         """The name counts too, so that a broken image is reported as one."""
-        return bool(_IMAGE_NAME.search(self.path)) or starts_as_image(self.read(_START_BYTES))
+        return bool(IMAGE_NAME.search(self.path)) or starts_as_image(self.read(_START_BYTES))

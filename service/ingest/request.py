@@ -6,7 +6,7 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict
 
 from service.ingest.limits import MEMORY_BYTES
-from trainport.manifest import Manifest, ReadOptions
+from trainport.manifest import Manifest, ReadOptions, Spelling
 from trainport.resources import FieldError
 
 REQUEST_FILE = "request.json"
@@ -28,6 +28,8 @@ class IngestRequest(BaseModel):
     """For prediction: the training's columns, which tell a header from a row."""
     categories: dict[str, list[str]] = {}
     """For prediction: the training's values of category columns, which tell `NA` from a gap."""
+    spellings: dict[str, Spelling] = {}
+    """For prediction: how the training's numbers and dates were written."""
     memory_bytes: int = MEMORY_BYTES
     seconds: float | None = None
     """The time allowed; by default the limit for a file or a folder."""

@@ -39,6 +39,7 @@ async def read_rows(
         purpose="prediction",
         column_names=list(card.columns),
         categories=_categories(card),
+        spellings=card.spellings,
     )
     manifest = await read_file(request)
     _check_kind(manifest, card)

@@ -187,7 +187,7 @@ def test_a_folder_is_read_in_place_without_links_that_leave_it(read, tmp_path):
     (folder / "cat/loop").symlink_to(folder)
     (folder / "dog/same.png").symlink_to("1.png")
     stored = read(folder)
-    assert list(stored.manifest.files) == ["index.parquet"]
+    assert list(stored.manifest.files) == ["index.parquet", "listing.json"]
     assert stored.index["path"] == [*PETS, "dog/same.png"]
     assert stored.manifest.fingerprint == fingerprint(list_folder(folder))
 

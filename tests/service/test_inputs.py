@@ -40,7 +40,7 @@ def test_a_folder_is_read_in_place_by_the_workers_that_see_it(service, meanwhile
     dataset = register(service, write_photos(service.root / "pets" / "photos")).json()
     assert (dataset["path"], dataset["in_place"]) == ("pets/photos", True)
     assert (dataset["classes"], dataset["image_size"]) == (["cat", "dog"], [12, 10])
-    assert len(service.files()) == 1
+    assert len(service.files()) == 2  # The index and the listing, and no image.
 
     blind = service.fake("blind")
     held = meanwhile(blind.sync, wait_seconds=60)
@@ -54,7 +54,7 @@ def test_a_folder_is_read_in_place_by_the_workers_that_see_it(service, meanwhile
     seeing = service.fake("seeing")
     (assignment,) = seeing.sync(sees={"pets/photos": True}).run
     assert (assignment.job_id, assignment.dataset.path) == (job_id, "pets/photos")
-    assert list(assignment.dataset.files) == ["index.parquet"]
+    assert list(assignment.dataset.files) == ["index.parquet", "listing.json"]
     assert seeing.sync().look_for == []
 
 

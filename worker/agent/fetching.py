@@ -1,15 +1,19 @@
 """Brings the files that a job or an errand names onto this worker."""
 
 import asyncio
+import json
 from contextlib import ExitStack
 from pathlib import Path
 
-from trainport.images import fingerprint, list_folder
+from trainport.images import ListedFile, changes_since
+from trainport.manifest import LISTING_FILE
 from trainport.protocol import JobInputs, StoredDataset, StoredFile
 from worker.agent.site import Site
 from worker.cache import RETRY_SECONDS
 from worker.faults import JobFailure
 from worker.messages import LocalDataset, LocalFiles
+
+_CHANGES_SHOWN = 5
 
 
 class Fetcher(ExitStack):
@@ -51,10 +55,9 @@ class Fetcher(ExitStack):
         return entry.path
 
     async def dataset(self, dataset: StoredDataset) -> LocalDataset:
-        folder = None
+        folder, files = None, await self.files(dataset.files)
         if dataset.path is not None:
-            folder = await asyncio.to_thread(self._unchanged_folder, dataset)
-        files = await self.files(dataset.files)
+            folder = await asyncio.to_thread(self._unchanged_folder, dataset, files[LISTING_FILE])
         return LocalDataset(manifest=dataset.manifest, files=files, folder=folder)
 
     async def rows(self, dataset: StoredDataset, scratch: Path) -> LocalDataset:
@@ -74,12 +77,17 @@ class Fetcher(ExitStack):
                 "service's disk, and upload it again.",
             )
 
-    def _unchanged_folder(self, dataset: StoredDataset) -> Path:
+    def _unchanged_folder(self, dataset: StoredDataset, listing: Path) -> Path:
+        recorded = [ListedFile(*file) for file in json.loads(listing.read_bytes())]
         folder = self._site.find(dataset.path or "")
         if folder is None:
             problem = "is not under this worker's --data-root. Mount it, and resume the job."
-        elif fingerprint(list_folder(folder)) != dataset.manifest.fingerprint:
-            problem = "has changed since it was registered. Register it again, for a new job."
+        elif changes := changes_since(recorded, folder):
+            more = len(changes) - _CHANGES_SHOWN
+            named = ", ".join(changes[:_CHANGES_SHOWN]) + f", and {more:,} more" * (more > 0)
+            problem = (
+                f"has changed since it was registered: {named}. Register it again, for a new job."
+            )
         else:
             return folder
         raise JobFailure("dataset_unavailable", f"The folder {dataset.path!r} {problem}")

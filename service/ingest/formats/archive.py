@@ -1,5 +1,6 @@
 """A zip, a tar or a folder: images in class folders, or one file in another format."""
 
+import json
 import os
 import re
 import stat
@@ -16,8 +17,8 @@ from service.ingest.image_set import store_images
 from service.ingest.intake import Intake, Source, listed, refusing_damage, shown
 from service.ingest.limits import MAX_MEMBERS
 from service.ingest.members import Member
-from trainport.images import fingerprint, is_junk, list_folder
-from trainport.manifest import Manifest
+from trainport.images import ListedFile, fingerprint, is_junk, list_folder
+from trainport.manifest import LISTING_FILE, Manifest
 from trainport.refusal import Refusal
 
 _UTF8_NAME_FLAG = 0x800
@@ -77,15 +78,13 @@ def _read_folder(folder: Path, intake: Intake) -> Manifest | Path:
         if not is_utf8(os.fsencode(file.path)):
             raise Refusal("file", f"The name {shown(file.path)} is not UTF-8. Rename it.")
     members = [Member(file.path, file.size, partial(open_file, file.path)) for file in listing]
-    result = _read_members(members, intake, in_place=True)
-    if isinstance(result, Path):
-        return result
-    return result.model_copy(update={"fingerprint": fingerprint(listing)})
+    return _read_members(members, intake, listing)
 
 
 def _read_members(
-    members: list[Member], intake: Intake, *, in_place: bool = False
+    members: list[Member], intake: Intake, listing: list[ListedFile] | None = None
 ) -> Manifest | Path:
+    """`listing` is that of a folder, whose images stay in place."""
     images, others = list[Member](), list[Member]()
     for member in members:
         (images if member.is_image() else others).append(member)
@@ -93,7 +92,13 @@ def _read_members(
     if images:
         for member in others:
             intake.warn("other_files", "Skipped files that are not images", shown(member.path))
-        return store_images(images, intake, in_place=in_place)
+        manifest = store_images(images, intake, in_place=listing is not None)
+        if listing is None:
+            return manifest
+        skipped = {member.path for member in others}
+        listing = [file for file in listing if file.path not in skipped]
+        (intake.stored / LISTING_FILE).write_text(json.dumps(listing))
+        return manifest.model_copy(update={"fingerprint": fingerprint(listing)})
     if not data:
         raise Refusal("file", "It holds no images and no table. Check what was packed.")
     if len(data) > 1:

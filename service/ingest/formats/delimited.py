@@ -23,6 +23,7 @@ from service.ingest.tables.quoting import Chunk, regular_chunks
 from service.ingest.tables.raw import Block, RawTable, cleaned_block
 from service.ingest.tables.store import store_table
 from trainport.manifest import Manifest
+from trainport.refusal import Refusal
 
 # Among equals the rarer character wins: commas are also found in numbers and sentences.
 _DELIMITERS = "\t;|,"
@@ -76,6 +77,12 @@ def _find_delimiter(text: TextIO, skip: int, intake: Intake) -> str:
     lines = [line for line in start.split("\n", HEAD_ROWS)[:HEAD_ROWS] if line.strip()]
     if _is_one_column_of_numbers(lines):
         return _ONE_COLUMN
+    if _is_cut_by_double_colons(lines):
+        raise Refusal(
+            "delimiter",
+            "The cells seem to be separated by '::', and a delimiter is one character. Replace "
+            "each '::' with a tab, or set `delimiter` if they are separated otherwise.",
+        )
     shares = {each: _agreement(_head(text, skip, each)) for each in _DELIMITERS if each in start}
     if any(shares.values()):
         return max(shares, key=shares.__getitem__)
@@ -96,6 +103,12 @@ def _is_one_column_of_numbers(lines: list[str]) -> bool:
     """One name above numbers with decimal commas, which look just like two columns."""
     has_one_name = bool(lines) and not any(each in lines[0] for each in _DELIMITERS)
     return has_one_name and all(parse_number(line.strip()) for line in lines[1:])
+
+
+def _is_cut_by_double_colons(lines: list[str]) -> bool:
+    """As in the older MovieLens files, whose rows begin with an id."""
+    counts = {line.count("::") for line in lines}
+    return len(counts) == 1 and counts != {1} and all(re.match(r"\w+::", line) for line in lines)
 
 
 def _agreement(rows: list[Row]) -> float:

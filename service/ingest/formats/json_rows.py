@@ -7,6 +7,7 @@ Python's.
 import json
 import re
 from collections.abc import Iterator
+from difflib import get_close_matches
 from itertools import chain, islice
 from typing import Any, TextIO
 
@@ -15,6 +16,7 @@ import numpy as np
 from service.ingest.encoding import declared_encoding, open_text
 from service.ingest.intake import Intake, Source, shown
 from service.ingest.limits import MAX_ROW_CHARACTERS
+from service.ingest.tables import as_trained
 from service.ingest.tables.raw import (
     Block,
     RawTable,
@@ -38,7 +40,12 @@ _CHUNK_CHARACTERS = 2**20
 _BLOCK_CELLS = 500_000
 _BLOCK_CHARACTERS = 8 * 2**20
 _MAX_NESTING = 20
+_NEAR = 0.75
 _Record = tuple[int, dict[str, Any]]
+
+
+class _Fraction(str):
+    """A number with a point or an exponent, as opposed to a string that looks like one."""
 
 
 def recognises(source: Source) -> bool:
@@ -61,7 +68,7 @@ class _Scanner:
         self._position = 0
         self._line = 1
         # Numbers stay as they were written, like the cells of any other format.
-        self._decoder = json.JSONDecoder(parse_float=str, parse_int=str, strict=False)
+        self._decoder = json.JSONDecoder(parse_float=_Fraction, parse_int=str, strict=False)
 
     def records(self) -> Iterator[_Record]:
         in_array = False
@@ -134,6 +141,7 @@ def _blocks(records: Iterator[_Record], intake: Intake) -> Iterator[Block]:
     lines: list[int] = []
     rows: list[dict[str, str | None]] = []
     characters = 0
+    misspellings = _Misspellings(intake.request.column_names)
 
     def block() -> Block:
         cells = {name: text_array([row.get(name) for row in rows]) for name in names.values()}
@@ -141,6 +149,7 @@ def _blocks(records: Iterator[_Record], intake: Intake) -> Iterator[Block]:
 
     for line, record in records:
         row: dict[str, str | None] = {}
+        keys = set()
         for key, value in _flattened(record, "", line, 0):
             if isinstance(value, list):
                 if key not in with_lists:
@@ -150,16 +159,51 @@ def _blocks(records: Iterator[_Record], intake: Intake) -> Iterator[Block]:
             if key not in names:
                 names[key] = clean_name(key) or "unnamed"
                 check_width(len(names))
+            keys.add(names[key])
+            if isinstance(value, _Fraction) and as_trained.is_number(names[key], intake):
+                value += "0" * (value[-4:-3] == "." and value[-3:].isdigit())  # Not a thousand.
             if value is not None:
                 row[names[key]] = text = value if isinstance(value, str) else str(value).lower()
                 characters += len(text)
+        misspellings.look_at(keys, line)
         lines.append(line)
         rows.append(row)
         if len(rows) * (len(names) + 1) > _BLOCK_CELLS or characters > _BLOCK_CHARACTERS:
             yield block()
             lines, rows, characters = [], [], 0
+    misspellings.refuse(set(names.values()))
     if rows:
         yield block()
+
+
+class _Misspellings:
+    """For prediction: a key that is misspelt in some rows would be a gap in each of them."""
+
+    def __init__(self, wanted: list[str]) -> None:
+        self._wanted = set(wanted)
+        self._folded = {name.casefold(): name for name in wanted}
+        self._near: dict[str, list[str]] = {}
+        self._found: dict[str, tuple[str, int]] = {}
+
+    def look_at(self, keys: set[str], line: int) -> None:
+        if self._wanted <= keys:
+            return
+        for key in keys - self._wanted:
+            if key not in self._near:
+                near = get_close_matches(key.casefold(), self._folded, cutoff=_NEAR)
+                self._near[key] = [self._folded[name] for name in near]
+            for name in set(self._near[key]) - keys:
+                self._found.setdefault(name, (key, line))
+
+    def refuse(self, columns: set[str]) -> None:
+        """A column that every row lacks is not this class's to report."""
+        for name, (key, line) in self._found.items():
+            if name in columns:
+                raise Refusal(
+                    "file",
+                    f"The row on line {line:,} has {shown(key)} but no {shown(name)}. Correct "
+                    f"that key, or give {shown(name)} as null if it is a gap.",
+                )
 
 
 def _flattened(

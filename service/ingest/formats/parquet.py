@@ -9,6 +9,7 @@ import pyarrow.parquet as pq
 
 from service.ingest.intake import Intake, Source, refusing_damage
 from service.ingest.limits import MAX_ROWS
+from service.ingest.tables import as_trained
 from service.ingest.tables.raw import Block, RawTable, cleaned_block, column_names, warn_of_lists
 from service.ingest.tables.store import store_table
 from trainport.manifest import Manifest
@@ -48,11 +49,16 @@ def _blocks(source: Source, intake: Intake) -> Iterator[Block]:
             cells = {}
             for name, column in zip(names, table.columns, strict=True):
                 if (text := _as_text(column.combine_chunks())) is not None:
-                    cells[name] = text
+                    is_plain = as_trained.is_number(name, intake) and _is_fraction(column.type)
+                    cells[name] = as_trained.with_plain_point(text) if is_plain else text
                 elif first_row == 1:
                     warn_of_lists(name, intake)
             yield cleaned_block(np.arange(first_row, first_row + len(table)), cells)
             first_row += len(table)
+
+
+def _is_fraction(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_floating(kind) or pa.types.is_decimal(kind))
 
 
 def _as_text(column: pa.Array) -> pa.Array | None:

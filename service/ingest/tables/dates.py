@@ -143,7 +143,6 @@ class DateTally:
     def best_orders(self) -> list[DateOrder]:
         return [order for order in ORDERS if self.fits[order] == self.count()]
 
-    def dispute(self) -> Example | None:
-        """A cell on which the orders that fit best disagree."""
-        best = set(self.best_orders())
-        return next((cell for pair, cell in self._disputes.items() if best >= set(pair)), None)
+    def dispute(self, orders: set[DateOrder]) -> Example | None:
+        """A cell on which these orders disagree."""
+        return next((cell for pair, cell in self._disputes.items() if orders >= set(pair)), None)

@@ -10,8 +10,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from service.ingest.tables.raw import Example, Lines, distinct_matches, first_where
+from trainport.manifest import DecimalMark
 
-MARKS = (".", ",")
+MARKS: tuple[DecimalMark, ...] = (".", ",")
 _CURRENCIES = "$€£¥₹₩₽"
 _TO_ASCII = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.maketrans(
     "\u2212\u2013\u2019\xa0\u202f\u2009\uffe5", "--'   ¥"
@@ -58,7 +59,7 @@ def parse_number(text: str) -> Number | None:
         return Number(dict.fromkeys(MARKS, text), "") if _INFINITY.fullmatch(text) else None
     signs = [sign for sign in match.group("open", "sign", "late_sign", "last_sign") if sign]
     sign = "-" if signs and signs != ["+"] else ""
-    readings = {}
+    readings: dict[str, str] = {}
     for mark, pattern in _DIGITS.items():
         if digits := pattern.fullmatch(match["digits"]):
             whole = "".join(filter(str.isdigit, digits[1])) or "0"
@@ -140,7 +141,7 @@ class NumberTally:
         return False
 
     @property
-    def proven_mark(self) -> str | None:
+    def proven_mark(self) -> DecimalMark | None:
         return None if len(set(self.fits.values())) == 1 else max(MARKS, key=self.fits.__getitem__)
 
     def main_units(self) -> frozenset[str]:
@@ -154,7 +155,7 @@ class NumberTally:
         return sum(self.units[unit] for unit in self.main_units())
 
     def _add_plain(
-        self, cells: pa.Array, lines: Lines, values: pa.Array, mark: str, other: str
+        self, cells: pa.Array, lines: Lines, values: pa.Array, mark: DecimalMark, other: DecimalMark
     ) -> None:
         count = len(cells) - cells.null_count
         if self.proven_mark != mark:
@@ -183,7 +184,9 @@ class NumberTally:
         if (differs := pc.not_equal(*values.values())).true_count:
             self.ambiguous = self.ambiguous or first_where(differs, cells, lines)
 
-    def _note_values(self, cells: pa.Array, lines: Lines, values: pa.Array, mark: str) -> None:
+    def _note_values(
+        self, cells: pa.Array, lines: Lines, values: pa.Array, mark: DecimalMark
+    ) -> None:
         if not self.whole[mark]:
             return
         numbers = values.to_numpy(zero_copy_only=False)

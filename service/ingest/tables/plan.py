@@ -1,20 +1,26 @@
 """Decides how each column is read, and refuses to guess where a guess would change values."""
 
+import re
 from dataclasses import dataclass, field
 from functools import partial
 
 from service.ingest.intake import Intake, listed, shown
+from service.ingest.tables import as_trained
 from service.ingest.tables.dates import parse_date
 from service.ingest.tables.gaps import CATEGORY_GAP_WORDS
 from service.ingest.tables.numbers import parse_number
-from service.ingest.tables.raw import Example, RawTable
+from service.ingest.tables.raw import RawTable, where
 from service.ingest.tables.survey import Survey
-from trainport.manifest import ColumnType, DateOrder
+from trainport.manifest import ColumnType, DateOrder, DecimalMark, Spelling
 from trainport.refusal import Refusal, suggest
 
 # A few words among numbers are faults. More of them, as in ticket numbers, make it a category.
 _FEW_STRAYS = 2
 _STRAY_SHARE = 0.02
+_PART_OF_A_TIME = re.compile(
+    r"(?i)\d{1,2}:[0-5]\d(:[0-5]\d(\.\d+)?)?( ?[ap]m)?"
+    r"|(19|20)\d\d[-/](0?[1-9]|1[0-2])|(0?[1-9]|1[0-2])/(19|20)\d\d"
+)
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,7 @@ class ColumnPlan:
     units: frozenset[str] = frozenset({""})
     order: DateOrder = "ymd"
     respelled: dict[str, str] = field(default_factory=dict)
+    spelling: Spelling | None = None
 
 
 def plan_columns(surveys: dict[str, Survey], table: RawTable, intake: Intake) -> list[ColumnPlan]:
@@ -40,7 +47,8 @@ def plan_columns(surveys: dict[str, Survey], table: RawTable, intake: Intake) ->
         for name, survey in surveys.items()
         if survey.present or name not in table.unnamed
     }
-    marks = {surveys[name].numbers.proven_mark for name in types if types[name] == "number"}
+    numbers = [surveys[name].numbers for name in types if types[name] == "number"]
+    marks = {each.proven_mark for each in numbers if each.proven_mark}
     orders = [surveys[name].dates.best_orders() for name in types if types[name] == "datetime"]
     proven_orders = {best[0] for best in orders if len(best) == 1}
     plans = []
@@ -49,11 +57,17 @@ def plan_columns(surveys: dict[str, Survey], table: RawTable, intake: Intake) ->
         gap_words = _gap_words(name, kind, survey, intake)
         plan = partial(ColumnPlan, name, kind, name in declared, gap_words)
         if kind == "number":
-            mark = _decimal_mark(name, survey, marks - {None}, table, intake)
-            units = _units(name, survey, intake)
-            plans.append(plan(whole=survey.numbers.whole[mark], mark=mark, units=units))
+            mark = as_trained.decimal_mark(name, surveys, table, intake)
+            mark = mark or _decimal_mark(name, survey, marks, table, intake)
+            units, whole = _units(name, survey, intake), survey.numbers.whole[mark or "."]
+            semicolons = table.point_in_doubt and not table.typed
+            spelling = Spelling(decimal=mark, semicolons=semicolons, unit=max(units))
+            plans.append(plan(whole=whole, mark=mark or ".", units=units, spelling=spelling))
         elif kind == "datetime":
-            plans.append(plan(order=_date_order(name, survey, proven_orders, table, intake)))
+            order = as_trained.date_order(name, surveys, table, intake)
+            order = order or _date_order(name, survey, proven_orders, table, intake)
+            spelling = Spelling(date_order=order)
+            plans.append(plan(order=order or survey.dates.best_orders()[0], spelling=spelling))
         else:
             plans.append(
                 plan(respelled=_respelled(name, survey, intake) if kind == "category" else {})
@@ -88,6 +102,12 @@ def _infer_type(name: str, survey: Survey, table: RawTable, intake: Intake) -> C
         others = sorted(each for each in survey.values or () if not _is_bare_value(each))
         such_as = f", such as {listed(others[:3])}" if others else ""
         intake.warn("mixed_columns", summary, f"{shown(name)} has {strays:,} others{such_as}")
+    elif survey.first_cells and all(map(_PART_OF_A_TIME.fullmatch, survey.first_cells)):
+        summary = (
+            "Times of day and months were read as categories, which have no order (write them as "
+            "numbers or whole dates to keep it)"
+        )
+        intake.warn("partial_times", summary, f"{shown(survey.first_cells[0])} in {shown(name)}")
     return "category"
 
 
@@ -121,6 +141,8 @@ def _respelled(name: str, survey: Survey, intake: Intake) -> dict[str, str]:
 
 
 def _units(name: str, survey: Survey, intake: Intake) -> frozenset[str]:
+    if trained := intake.request.spellings.get(name):
+        return frozenset({"", trained.unit})
     units = survey.numbers.main_units()
     if unit := max(units):
         summary = "Read the numbers as written, without their unit"
@@ -129,18 +151,21 @@ def _units(name: str, survey: Survey, intake: Intake) -> frozenset[str]:
 
 
 def _decimal_mark(
-    name: str, survey: Survey, elsewhere: set[str | None], table: RawTable, intake: Intake
-) -> str:
+    name: str, survey: Survey, elsewhere: set[DecimalMark], table: RawTable, intake: Intake
+) -> DecimalMark | None:
+    """None if nothing tells it, and no cell depends on it."""
     cell = survey.numbers.ambiguous
-    if cell is None or survey.numbers.proven_mark:
-        return survey.numbers.proven_mark or "."
-    is_usual_point = "." in cell.text and not table.point_in_doubt
+    if survey.numbers.proven_mark:
+        return survey.numbers.proven_mark
+    is_usual_point = cell and "." in cell.text and not table.point_in_doubt
     if is_usual_point and table.typed:
         return "."
     if intake.options.decimal:
         return intake.options.decimal
     if len(elsewhere) == 1 and not (table.typed and elsewhere == {"."}):
-        return str(*elsewhere)
+        return next(iter(elsewhere))
+    if cell is None:
+        return None
     if is_usual_point:
         return "."
     raise Refusal(
@@ -152,20 +177,19 @@ def _decimal_mark(
 
 def _date_order(
     name: str, survey: Survey, elsewhere: set[DateOrder], table: RawTable, intake: Intake
-) -> DateOrder:
-    best, cell = survey.dates.best_orders(), survey.dates.dispute()
+) -> DateOrder | None:
+    """None if nothing tells it, and no cell depends on it."""
+    best = survey.dates.best_orders()
     if intake.options.date_order in best:
         return intake.options.date_order
-    if cell is None:
+    if len(best) == 1:
         return best[0]
     if intake.options.date_order is None and len(elsewhere) == 1 and elsewhere <= set(best):
         return next(iter(elsewhere))
+    if (cell := survey.dates.dispute(set(best))) is None:
+        return None
     raise Refusal(
         "date_order",
         f"{where(name, cell, table)} can be more than one date, and nothing in the file tells "
         f"which. Set `date_order` to {' or '.join(best)}.",
     )
-
-
-def where(name: str, cell: Example, table: RawTable) -> str:
-    return f"{shown(cell.text)} (column {shown(name)}, {table.place} {cell.line:,})"

@@ -22,6 +22,8 @@ _ID_NAME = re.compile(
     r"|^unnamed: 0|^__index_level_0__)$|[a-z](Id|ID)$|(?i:^id[\W_])"
 )
 _MIN_ROWS_TO_TELL = 20
+# Ids are still ids with a gap here and a repeated row there.
+_NEARLY_ALL = 0.95
 
 
 def profile_table(
@@ -57,9 +59,7 @@ def profile_column(
     assert tally is not None
     whole = pa.types.is_integer(tally["value"].type)
     column = Column(name=name, type=kind, missing=missing, distinct=len(tally), whole=whole)
-    update: dict[str, object] = {
-        "identifier": not missing and _is_identifier(column, tally, unnamed_index)
-    }
+    update: dict[str, object] = {"identifier": _is_identifier(column, tally, unnamed_index)}
     listable = (whole or kind in ("category", "text")) and complete
     if listable and len(tally) <= MAX_CLASSES and tally["value"].nbytes <= _MAX_LISTED_BYTES:
         tally = tally.sort_by("value")
@@ -81,17 +81,19 @@ def _counted(chunk: pa.Array, earlier: pa.Table | None) -> pa.Table:
 def _is_identifier(column: Column, tally: pa.Table, unnamed_index: bool) -> bool:
     if not (column.whole or column.type == "category") or len(tally) < 2:
         return False
-    if pc.max(tally["count"]).as_py() > 1:
+    filled = pc.sum(tally["count"]).as_py()
+    if len(tally) < _NEARLY_ALL * filled:
         return False
     if unnamed_index or _ID_NAME.search(column.name):
         return True
     if len(tally) < _MIN_ROWS_TO_TELL:
         return False
     if not column.whole:
-        return True
+        return bool(len(tally) == filled)
     low, high = (each.as_py() for each in pc.min_max(tally["value"]).values())
+    is_run = len(tally) >= _NEARLY_ALL * (high - low + 1)
     # A short run from elsewhere is more likely years or ages.
-    return bool(high - low + 1 == len(tally) and (low in (0, 1) or len(tally) > 200))
+    return bool(is_run and (low in (0, 1) or len(tally) > 200))
 
 
 def _warn_of_near_twins(column: Column, intake: Intake) -> None:

@@ -101,6 +101,10 @@ def first_where(mask: pa.Array, cells: pa.Array, lines: Lines) -> Example:
     return Example(int(lines[row]), cells[row].as_py())
 
 
+def where(name: str, cell: Example, table: RawTable) -> str:
+    return f"{shown(cell.text)} (column {shown(name)}, {table.place} {cell.line:,})"
+
+
 def check_width(columns: int) -> None:
     if columns > MAX_COLUMNS:
         raise Refusal(

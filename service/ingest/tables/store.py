@@ -9,12 +9,13 @@ import pyarrow.parquet as pq
 
 from service.ingest.intake import Intake, shown
 from service.ingest.limits import MAX_BYTES, MAX_CELL_BYTES, MAX_ROWS
+from service.ingest.tables.as_trained import KnownCategories
 from service.ingest.tables.dates import TIMESTAMP, read_dates
 from service.ingest.tables.layout import no_rows
 from service.ingest.tables.numbers import parse_number, read_numbers
-from service.ingest.tables.plan import ColumnPlan, plan_columns, where
+from service.ingest.tables.plan import ColumnPlan, plan_columns
 from service.ingest.tables.profile import profile_table
-from service.ingest.tables.raw import Block, Example, Lines, RawTable, first_where, nulled
+from service.ingest.tables.raw import Block, Example, Lines, RawTable, first_where, nulled, where
 from service.ingest.tables.survey import Survey
 from trainport.manifest import TABLE_FILE, Manifest
 from trainport.refusal import Refusal
@@ -38,7 +39,11 @@ def store_table(table: RawTable, intake: Intake) -> Manifest:
     for converter in converters:
         converter.report(rows)
     types = {plan.name: plan.type for plan in plans}
-    return Manifest(kind="table", rows=rows, columns=profile_table(path, types, table, intake))
+    columns = [
+        column.model_copy(update={"spelling": plan.spelling})
+        for plan, column in zip(plans, profile_table(path, types, table, intake), strict=True)
+    ]
+    return Manifest(kind="table", rows=rows, columns=columns)
 
 
 def _survey(table: RawTable, spool: Path, intake: Intake) -> tuple[dict[str, Survey], int]:
@@ -104,6 +109,8 @@ class _Converter:
         self._table = table
         self._intake = intake
         self._gap_words = pa.array(plan.gap_words, pa.string())
+        known = intake.request.categories.get(plan.name)
+        self._known = KnownCategories(known) if known else None
         self._converted = 0
         self._misfits = 0
         self._first_misfit: Example | None = None
@@ -121,7 +128,7 @@ class _Converter:
         else:
             for found, spelling in plan.respelled.items():
                 cells = pc.if_else(pc.equal(cells, found), spelling, cells)
-            return cells
+            return self._known.respell(cells) if self._known else cells
         self._converted += len(values) - values.null_count
         if values.null_count > cells.null_count:
             self._note_misfits(pc.and_(values.is_null(), cells.is_valid()), cells, block.lines)
@@ -132,6 +139,10 @@ class _Converter:
         self._first_misfit = self._first_misfit or first_where(misfits, cells, lines)
         if self._intake.predicting:
             mend = "as it was in training. Correct it, or leave the cell empty."
+            number, unit = parse_number(self._first_misfit.text), max(self._plan.units)
+            if self._plan.type == "number" and number and number.unit not in self._plan.units:
+                wanted = f"in {shown(unit)}" if unit else "without a unit"
+                mend = f"as in training, whose numbers were {wanted}. Convert it."
             raise self._refusal(self._first_misfit, mend)
         # Dividing by zero leaves infinities in many a table. They are gaps, with a warning.
         words = pc.and_not(misfits, pc.match_substring_regex(cells, r"(?i)^[-+]?inf(inity)?$"))

@@ -11,6 +11,7 @@ from service.ingest.tables.gaps import GAP_WORDS
 from service.ingest.tables.numbers import NumberTally, parse_number
 from service.ingest.tables.raw import Lines, content_bytes, nulled
 
+_FIRST_CELLS = 10
 _MAX_REMEMBERED = 1000
 _MAX_REMEMBERED_BYTES = 200_000
 _CHARACTERS_A_WORD = 2  # In scripts that are written without spaces.
@@ -32,6 +33,8 @@ class Survey:
         self.dates = DateTally()
         self.values: set[str] | None = set()
         """The different cells of blocks that were not all numbers; None once they are many."""
+        self.first_cells: list[str] = []
+        """Some from the first of those blocks."""
         self._words = 0.0
 
     def add(self, cells: pa.Array, lines: Lines) -> None:
@@ -48,6 +51,7 @@ class Survey:
         if is_gap.true_count == present or self.numbers.add_bare(cells, lines):
             return
         self._remember(cells)
+        self.first_cells = self.first_cells or cells.drop_null()[:_FIRST_CELLS].to_pylist()
         self._count_words(cells.drop_null())
         if self.values is None or any(
             parse_number(each) or parse_date(each) for each in self.values
