@@ -26,7 +26,21 @@ _SYNONYMS = {
     "gpus": "devices",
     "num_gpus": "devices",
     "world_size": "devices",
+    "pretrained": "weights",
 }
+_VALUE_SYNONYMS = {"gpu": "cuda", "nvidia": "cuda"}
+# For the fields whose types alone would not tell what to write.
+_HINTS = {
+    "dataset.validation": "Give a fraction such as 0.2 for 20%, 0 for none, or an upload's id.",
+    "dataset.features": 'For a table, give a list of columns, such as ["age", "town"].',
+    "dataset.exclude": 'Give a list of columns, such as ["age"].',
+    "early_stopping": 'Give {} for the defaults, or an object such as {"patience": 5}.',
+    "parallel": 'Give a strategy such as "ddp", or an object such as {"devices": 2}.',
+    "parallel.devices": "Give how many. To say which, use parallel.device_ids.",
+    "model.weights": 'Give "imagenet" for torchvision\'s own.',
+}
+_ID_PATTERN = re.compile(r"\^([a-z]+)_\[0-9a-f\]\{20\}\$")
+_ID_KINDS = {"ds": "dataset", "job": "job", "file": "file"}
 
 Error = Mapping[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
@@ -104,15 +118,18 @@ def _message(field: str, errors: list[Error], known: list[str]) -> str:
     if first["type"] == "missing":
         example = ' For example: {"dataset": "synthetic"}' if field in ("body", "dataset") else ""
         return f"This is required.{example}"
-    head, *others = dict.fromkeys(map(_expectation, errors))
+    # Of a union, "a valid string" says nothing beside the branches that were nearly met.
+    telling = [error for error in errors if error["type"] != "string_type"] or errors
+    head, *others = dict.fromkeys(map(_expectation, telling))
     alternatives = [other.removeprefix(_SHOULD_BE) for other in others]
     message = ", or ".join([head, *alternatives]) + "."
     for error in errors:
         if error["type"] == "literal_error" and isinstance(error["input"], str):
-            advice = suggest(error["input"], re.findall(r"'([^']*)'", error["ctx"]["expected"]))
+            meant = _VALUE_SYNONYMS.get(error["input"].lower(), error["input"])
+            advice = suggest(meant, re.findall(r"'([^']*)'", error["ctx"]["expected"]))
             if advice.startswith("Did you mean"):
                 return f"{message} {advice}"
-    return message
+    return f"{message} {_HINTS[field]}" if field in _HINTS else message
 
 
 def _expectation(error: Error) -> str:
@@ -120,6 +137,9 @@ def _expectation(error: Error) -> str:
         return f"{_SHOULD_BE}a JSON object"
     if error["type"] == "string_pattern_mismatch" and r"\x00" in error["ctx"]["pattern"]:
         return f"{_SHOULD_BE}free of control characters, such as a newline or NUL"
+    prefix = _ID_PATTERN.fullmatch(error.get("ctx", {}).get("pattern", ""))
+    if prefix and (kind := _ID_KINDS.get(prefix[1])):
+        return f"{_SHOULD_BE}a {kind}'s id, {prefix[1]}_ and 20 characters, as in GET /v1/{kind}s"
     return re.sub(", (unable to|got) .*| after validation|^Value error, ", "", error["msg"])
 
 

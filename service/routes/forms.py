@@ -11,7 +11,7 @@ from pydantic import BaseModel
 from python_multipart.exceptions import FormParserError
 from python_multipart.multipart import MultipartParser, parse_options_header
 
-from service.errors import Rejection
+from service.errors import Rejection, quoted
 from service.ingest.limits import MAX_BYTES
 from service.storage import BLOCK_BYTES
 from service.validation import dotted
@@ -20,6 +20,7 @@ from trainport.refusal import Refusal, suggest
 MAX_OPTION_BYTES = 2**20
 HOW_TO_SEND = "Send it as the multipart field `file`, as `curl -F file=@PATH` does."
 _MAX_NAME_CHARACTERS = 200
+_MAX_PATH_BYTES = 4096
 
 # It would log what is wrong with a caller's body, which the caller is told instead.
 logging.getLogger("python_multipart").setLevel(logging.ERROR)
@@ -59,6 +60,8 @@ async def receive_form(request: Request, path: Path, options: type[BaseModel]) -
         raise _malformed(str(error)) from None
     if not parts.is_complete:
         raise _malformed("it ends before its closing boundary")
+    if parts.is_bare_text:
+        await asyncio.to_thread(_refuse_a_path, path)
     return parts.form
 
 
@@ -92,6 +95,8 @@ class _Parts:
     def __init__(self, boundary: bytes, file: BinaryIO, known: list[str]) -> None:
         self.form = Form()
         self.is_complete = False
+        self.is_bare_text = False
+        """Whether `file` came without a file's name."""
         self._file, self._known = file, known
         self._header, self._value = bytearray(), bytearray()
         self._disposition: dict[bytes, bytes] = {}
@@ -124,6 +129,7 @@ class _Parts:
         if name == "file":
             if self.form.filename is not None:
                 raise Refusal("file", "There are several. Send one, or a zip of them.")
+            self.is_bare_text = b"filename" not in disposition
             filename = disposition.get(b"filename", b"")
             self.form.filename = printable_name(filename.decode(errors="replace"))
         elif name not in self._known:
@@ -160,6 +166,17 @@ class _Parts:
                 f"The fields other than `file` may have {MAX_OPTION_BYTES // 2**20} MiB in all."
             )
             raise Rejection(413, "too_large", f"{detail} Send less.")
+
+
+def _refuse_a_path(path: Path) -> None:
+    with path.open("rb") as file:
+        text = file.read(_MAX_PATH_BYTES).decode(errors="replace")
+    if 0 < path.stat().st_size < _MAX_PATH_BYTES and text.isprintable() and text[0] not in "[{":
+        raise Refusal(
+            "file",
+            f"This is the text {quoted(text)} and not a file. With curl, put an @ before the "
+            "path: -F file=@PATH.",
+        )
 
 
 def _check_size(size: int) -> None:

@@ -13,16 +13,18 @@ from trainport.defaults.parts import (
 from trainport.refusal import Refusal, suggest
 from trainport.spec import DatasetSpec
 
+BUILT_IN = ("synthetic", *IMAGE_SETS)
 MAX_SYNTHETIC_VALUES = 2**28
 
 
 def resolve_built_in(dataset: DatasetSpec) -> Data:
     name = dataset.name
-    if name != "synthetic" and name not in IMAGE_SETS:
+    if name and name.startswith("ds_"):
+        raise Refusal("dataset.name", "This is an upload's id. Give it as dataset.id.")
+    if name is None or name not in BUILT_IN:
         problem = f"There is no dataset {name!r}." if name else "Give a name, or an upload's id."
-        raise Refusal(
-            "dataset.name", f"{problem} {suggest(name or '', ['synthetic', *IMAGE_SETS])}"
-        )
+        own = " For your own data, give the id of an upload to POST /v1/datasets." * bool(name)
+        raise Refusal("dataset.name", f"{problem} {suggest(name or '', BUILT_IN)}{own}")
     if isinstance(dataset.validation, str) and dataset.validation != "held_out":
         raise Refusal("dataset.validation", "An upload validates only an upload. Give a fraction.")
     return _synthetic(dataset) if name == "synthetic" else _image_set(dataset, name)

@@ -1,5 +1,7 @@
 """Decides which of a table's columns a job learns from."""
 
+import re
+
 from trainport.defaults.parts import COMMON_DATASET_OPTIONS, refuse_other_options, some
 from trainport.manifest import Column, Manifest
 from trainport.refusal import Refusal, suggest
@@ -7,6 +9,8 @@ from trainport.resources import JobWarning
 from trainport.spec import DatasetSpec
 
 _OPTIONS = (*COMMON_DATASET_OPTIONS, "target")
+_USER = re.compile(r"(?i)(user|customer|member|reviewer)[\W_]?(id)?|uid")
+_ITEM = re.compile(r"(?i)(item|movie|product|book|song|track|anime|game)[\W_]?(id)?|isbn|asin")
 
 
 def find_column(manifest: Manifest, field: str, name: str | None) -> Column:
@@ -97,4 +101,19 @@ def _infer(dataset: DatasetSpec, manifest: Manifest) -> tuple[DatasetSpec, list[
         for reason, names in left_out.items()
         if names
     ]
+    warnings += _hint_at_ratings(useful)
     return dataset.model_copy(update=chosen | {"exclude": None}), warnings
+
+
+def _hint_at_ratings(columns: list[Column]) -> list[JobWarning]:
+    user, item = (
+        next((column.name for column in columns if pattern.fullmatch(column.name)), None)
+        for pattern in (_USER, _ITEM)
+    )
+    if not (user and item):
+        return []
+    message = (
+        f"{user!r} and {item!r} are used as plain features. If the rows are ratings, name them as "
+        "dataset.user and dataset.item, which learns each one's taste."
+    )
+    return [JobWarning(code="may_be_ratings", message=message)]

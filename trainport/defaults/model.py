@@ -24,14 +24,17 @@ def resolve_model(model: ModelSpec | None, data: Data, *, inherits_weights: bool
     info = MODELS.get(model.name)
     if info is None:
         advice = suggest(model.name, MODELS)
+        if "/" in model.name or not advice.startswith("Did you mean"):
+            advice += (
+                ' For one from the Hugging Face Hub, give {"name": "huggingface", "repo": ...}.'
+            )
         raise Refusal("model.name", f"There is no model {model.name!r}. {advice}")
     if not _takes(info, data):
         fitting = [other.name for other in MODELS.values() if _takes(other, data)]
-        raise Refusal(
-            "model.name",
-            f"{info.name} takes {' or '.join(info.inputs)}, and this dataset gives {data.kind}. "
-            + suggest("", fitting),
-        )
+        problem = f"takes {' or '.join(info.inputs)}, and this dataset gives {data.kind}."
+        if len(data.row_shape) > 1 and info.inputs == ["images"]:
+            problem = _wanted_shape(info, data)
+        raise Refusal("model.name", f"{info.name} {problem} {suggest('', fitting)}")
     refuse_other_options("model", model, ["name", *info.options], info.name)
     model = ModelSpec.model_validate(info.options | given(model))
     if model.name == "custom":
@@ -68,9 +71,19 @@ def _takes(info: ModelInfo, data: Data) -> bool:
     if data.kind == "custom":
         return "images" in info.inputs and info.name != "huggingface"
     if data.kind == "arrays" and data.image_size and info.inputs == ["images"]:
-        has_channels = data.channels == 3 or info.name not in TORCHVISION_MODELS
+        has_channels = data.row_shape[0] == 3 or info.name not in TORCHVISION_MODELS
         return has_channels and _fits(info, data.image_size)
     return data.kind in info.inputs
+
+
+def _wanted_shape(info: ModelInfo, data: Data) -> str:
+    channels = "3" if info.name in TORCHVISION_MODELS else "C"
+    side = f"{'exactly' if info.max_image_size else 'at least'} {info.min_image_size}"
+    return (
+        f"takes an x of the shape (N, {channels}, H, W), with H and W equal and {side}, and this "
+        f"one has (N, {', '.join(map(str, data.row_shape))}). Save it so, as x[:, None] or "
+        "x.transpose(0, 3, 1, 2) may, or choose another model."
+    )
 
 
 def _fits(info: ModelInfo, size: int) -> bool:

@@ -22,7 +22,8 @@ class Data:
     """None when the target is a number."""
     image_size: int | None = None
     """The images' own size. Arrays have one if they are shaped like square images."""
-    channels: int | None = None
+    row_shape: Sequence[int] = ()
+    """Of uploaded arrays."""
     warnings: list[JobWarning] = field(default_factory=list)
 
     @property

@@ -1,5 +1,6 @@
 """Completes the `dataset` of a job on an upload, from its manifest alone."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -17,6 +18,8 @@ from trainport.resources import JobWarning
 from trainport.spec import MAX_CLASSES, DatasetSpec, JobSpec, TaskName
 
 MAX_INFERRED_CLASSES = 20
+_FEW_SINGLE_ROWS = 4
+_NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 
 
 def resolve_upload(spec: JobSpec, manifests: Mapping[str, Manifest]) -> Data:
@@ -89,8 +92,8 @@ def _arrays(
             target_classes(other.arrays.y, "regression")
     filled = dataset.model_copy(update={"validation": choose_validation(dataset, manifest.rows)})
     if len(shape) == 3 and shape[1] == shape[2]:
-        return Data(filled, "arrays", classes, image_size=shape[1], channels=shape[0])
-    return Data(filled, "arrays", classes)
+        return Data(filled, "arrays", classes, image_size=shape[1], row_shape=shape)
+    return Data(filled, "arrays", classes, row_shape=shape)
 
 
 def _images(dataset: DatasetSpec, manifest: Manifest, other: Manifest | None) -> Data:
@@ -122,11 +125,30 @@ def target_classes(target: Column, task: TaskName | None) -> Sequence[int | str]
         if not is_number:
             raise refuse("is not numbers, so it cannot be a rating or a regression's target.")
         return None
+    if task is None and not is_number and (doubt := _doubt_about_classes(target)):
+        raise refuse(f"{doubt} If its values are classes, set `task` to classification.")
     if target.values is None:
         if is_number and not target.whole:
             raise refuse("has fractions. Use regression, or upload it with the type category.")
         raise refuse(f"has over {MAX_CLASSES:,} classes, or very long ones. Choose another target.")
     return target.values
+
+
+def _doubt_about_classes(target: Column) -> str | None:
+    values = [str(value) for value in target.values or ()]
+    others = [value for value in values if not _NUMBER.fullmatch(value)]
+    if len(values) > MAX_INFERRED_CLASSES and 0 < len(others) * 2 < len(values):
+        return (
+            f"mixes numbers with {some(others)}. To predict a number, correct those, or upload it "
+            "with the type number, which leaves their rows out."
+        )
+    single = (target.counts or []).count(1)
+    if single > _FEW_SINGLE_ROWS and single * 2 > len(values):
+        return (
+            f"has {len(values):,} values, and {single:,} of them are in only one row, which is too "
+            "few to learn from. Choose another target."
+        )
+    return None
 
 
 def _check_same_type(column: Column, other: Manifest) -> None:
@@ -136,6 +158,12 @@ def _check_same_type(column: Column, other: Manifest) -> None:
             "dataset.validation",
             f"Its column {column.name!r} has the type {found.type}, and training's has "
             f"{column.type}. Upload one of them again with `types`.",
+        )
+    if found.spelling and column.spelling and found.spelling.has_other_unit(column.spelling):
+        raise Refusal(
+            "dataset.validation",
+            f"Its column {column.name!r} is in {found.spelling.unit!r}, and training's is in "
+            f"{column.spelling.unit!r}. Convert it, and upload it again.",
         )
 
 
