@@ -24,6 +24,8 @@ from service.tables import (
     UserFileRow,
 )
 from trainport.defaults import resolve
+from trainport.defaults.built_in import BUILT_IN
+from trainport.defaults.lineage import OVERLAP, inherit, overlap_warning
 from trainport.manifest import Manifest
 from trainport.protocol import StoredDataset, StoredFile
 from trainport.refusal import Refusal
@@ -42,21 +44,26 @@ class Checked:
 
 def check(session: Session, submitted: JobSpec, *, storage: Storage, root: Path | None) -> Checked:
     """Look up all that a spec names and fill in its defaults, or raise `Refusal`."""
+    _refuse_upload_by_name(session, submitted.dataset.name)
+    parent, parent_warnings = None, []
+    if submitted.init_from:
+        _parent_files(session, submitted.init_from)
+        row = session.get_one(JobRow, submitted.init_from)
+        parent, parent_warnings = ResolvedSpec.model_validate(row.spec), row.warnings
     manifests: dict[str, Manifest] = {}
-    for field, input_id in _named(submitted).items():
+    for field, input_id in _named(inherit(submitted, parent) if parent else submitted).items():
         if field in _ROLES:
             manifests[input_id] = _manifest(session, root, field, input_id)
         else:
             _check_file(session, storage, field, input_id)
-    parent = None
-    if submitted.init_from:
-        _parent_files(session, submitted.init_from)
-        parent = ResolvedSpec.model_validate(session.get_one(JobRow, submitted.init_from).spec)
     warnings: list[JobWarning] = []
     seed = secrets.randbelow(MAX_SEED + 1)
     spec = resolve(
         submitted, drawn_seed=seed, manifests=manifests, parent=parent, warn=warnings.append
     )
+    overlapped = any(warning.code == OVERLAP for warning in parent_warnings)
+    if parent and (overlap := overlap_warning(spec, parent, overlapped)):
+        warnings.append(overlap)
     return Checked(spec, warnings)
 
 
@@ -170,6 +177,18 @@ def _named(spec: JobSpec) -> dict[str, str]:
         for field, value in given.items()
         if isinstance(value, str) and value.startswith(("ds_", "file_"))
     }
+
+
+def _refuse_upload_by_name(session: Session, name: str | None) -> None:
+    if name is None or name in BUILT_IN or name == "custom":
+        return
+    named = select(DatasetRow.id).where(DatasetRow.name == name)
+    if dataset_id := session.exec(named.order_by(col(DatasetRow.id).desc()).limit(1)).first():
+        raise Refusal(
+            "dataset.name",
+            f"{quoted(name)} is an upload's name, and a job takes its id. For the newest of that "
+            f'name, give {{"id": "{dataset_id}"}}.',
+        )
 
 
 def _first_gone(session: Session, spec: ResolvedSpec) -> tuple[str, str] | None:

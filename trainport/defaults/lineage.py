@@ -2,7 +2,10 @@
 
 from trainport.defaults.parts import given
 from trainport.refusal import Refusal
+from trainport.resources import JobWarning
 from trainport.spec import JobSpec, ModelSpec, ResolvedSpec
+
+OVERLAP = "validation_overlap"
 
 _INPUTS = ("features", "text", "user", "item", "image_size")
 # Whether weights fit changed code is for the check to find out.
@@ -10,10 +13,15 @@ _FREE_MODEL_OPTIONS = ("dropout", "freeze", "regularization", "code", "bundle", 
 
 
 def inherit(spec: JobSpec, parent: ResolvedSpec) -> JobSpec:
-    """Use the parent's values as defaults. Its seed keeps its validation rows out of training."""
+    """Use the parent's values as defaults. Its seed and fraction give its split again."""
     own, theirs = given(spec.dataset), given(parent.dataset)
     names = ["target", *(_INPUTS if own.keys().isdisjoint([*_INPUTS, "exclude"]) else [])]
     inherited = {name: theirs[name] for name in names if name in theirs and name not in own}
+    same_source = (spec.dataset.id, spec.dataset.name) == (parent.dataset.id, parent.dataset.name)
+    # A custom dataset's held-out part depends on arguments that the job states for itself.
+    is_portable = isinstance(parent.dataset.validation, float) or spec.dataset.name != "custom"
+    if same_source and is_portable and "validation" not in own:
+        inherited["validation"] = parent.dataset.validation
     same_target = own.get("target", theirs.get("target")) == theirs.get("target")
     same_data = same_target and (own.get("id"), own.get("name")) == (parent.dataset.id, None)
     model = given(spec.model) if spec.model else {}
@@ -41,6 +49,39 @@ def check_lineage(spec: ResolvedSpec, parent: ResolvedSpec) -> None:
     for name in _INPUTS:
         if getattr(spec.dataset, name) != getattr(parent.dataset, name):
             raise _differs(f"dataset.{name}", getattr(parent.dataset, name))
+
+
+def overlap_warning(
+    spec: ResolvedSpec, parent: ResolvedSpec, parent_overlapped: bool
+) -> JobWarning | None:
+    """Whether the job may validate on rows that its weights have already been trained on."""
+    own, theirs = spec.dataset, parent.dataset
+    if theirs.id and own.validation == theirs.id:
+        cause = "The upload that validates is the one that init_from trained on"
+    elif not isinstance(own.validation, float) or not own.validation or own.name != theirs.name:
+        return None
+    elif own.id != theirs.id:
+        cause = "If this upload shares rows with that of init_from, some may validate here"
+    elif own.name == "synthetic" and spec.seed != parent.seed:
+        return None  # Another seed draws other rows.
+    elif changed := [name for name, value in _split(spec).items() if value != _split(parent)[name]]:
+        cause = f"With another {' and '.join(changed)} than init_from, other rows validate"
+    elif parent_overlapped:
+        cause = "The job of init_from had this warning, and the same rows validate"
+    else:
+        return None
+    message = (
+        f"{cause}. Rows that the weights were trained on would make the scores too good. For fair "
+        "ones, keep the first job's data and split, or validate on an upload of new rows."
+    )
+    return JobWarning(code=OVERLAP, message=message)
+
+
+def _split(spec: ResolvedSpec) -> dict[str, object]:
+    """What decides which rows validate. `limit` does not: it samples the other rows."""
+    names = ("validation", "target", "samples", "code", "bundle", "args")
+    fields = {f"dataset.{name}": getattr(spec.dataset, name) for name in names}
+    return fields | {"seed": spec.seed, "task": spec.task}
 
 
 def _differs(field: str, value: object) -> Refusal:

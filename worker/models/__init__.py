@@ -13,6 +13,9 @@ from trainport.card import Card
 from worker.custom.workspace import Workspace
 from worker.models import custom
 
+# With `init_from`, these get a row for each new user, item or word.
+GROWING_MODELS = ("matrix_factorization", "ngram_bag")
+
 _MODULES = {
     module.name: importlib.import_module(f"{__name__}.{module.name}")
     for module in pkgutil.iter_modules(__path__)

@@ -35,6 +35,13 @@ class Context:
         """The files of a `huggingface` model."""
         return huggingface.locate(self.spec.model, self.order.data_root)
 
+    @property
+    def has_new_target(self) -> bool:
+        """Whether the job predicts another column than `init_from` did."""
+        if self.parent is None or self.parent.spec is None:
+            return False
+        return bool(self.parent.spec["dataset"].get("target") != self.spec.dataset.target)
+
     def seed_everything(self, seed: int) -> None:
         self.hardware.seed(seed)
         seed_python(seed)

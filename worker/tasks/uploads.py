@@ -7,7 +7,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from trainport.card import Inputs, Label, TargetScale
+from trainport.card import Card, Inputs, Label
 from trainport.defaults.columns import input_columns
 from trainport.defaults.uploads import target_classes
 from trainport.manifest import Manifest
@@ -16,6 +16,7 @@ from worker.messages import LocalDataset
 from worker.tasks import arrays, images, tables
 from worker.tasks.context import Context
 from worker.tasks.split import split_rows
+from worker.tasks.targets import fit_scale
 from worker.tasks.task import Feed, FeedSource, Source, Subset, Task
 from worker.training.hardware import Hardware
 
@@ -49,7 +50,7 @@ def load(context: Context) -> Task:
     if spec.dataset.validation == "held_out":
         validation_rows = held_out.nonzero().flatten()
     inputs = reader.fit(data, train_rows, context)
-    scale = None if classes else _fit_scale(targets[train_rows], context)
+    scale = None if classes else fit_scale(targets[train_rows], context)
 
     def source(data: LocalDataset, targets: Tensor) -> Source:
         if scale:
@@ -62,15 +63,32 @@ def load(context: Context) -> Task:
         targets, labelled = _encode(reader.read_targets(files.validation, context), classes)
         validation = Subset(source(files.validation, targets), labelled.nonzero().flatten())
     card = context.card(inputs, classes, scale)
-    types = {column.name: column.type for column in data.manifest.columns}
-    card.columns = {name: types[name] for name in input_columns(spec.dataset)}
-    if context.parent and context.parent.columns != card.columns:
+    _describe_columns(card, data.manifest, context)
+    return Task(card, train, validation or None)
+
+
+def _describe_columns(card: Card, manifest: Manifest, context: Context) -> None:
+    columns, parent = {column.name: column for column in manifest.columns}, context.parent
+    names = input_columns(context.spec.dataset)
+    card.columns = {name: columns[name].type for name in names}
+    card.spellings = {name: found for name in names if (found := columns[name].spelling)}
+    if parent is None:
+        return
+    if parent.columns != card.columns:
         raise JobFailure(
             "invalid_model",
-            f"The job of init_from had the column types {context.parent.columns}. Upload this "
-            "dataset with those `types`.",
+            f"The job of init_from had the column types {parent.columns}. Upload this dataset "
+            "with those `types`.",
         )
-    return Task(card, train, validation or None)
+    for name in card.spellings.keys() & parent.spellings.keys():
+        own, theirs = card.spellings[name], parent.spellings[name]
+        if own.has_other_unit(theirs):
+            raise JobFailure(
+                "invalid_model",
+                f"The column {name!r} is in {own.unit!r}, and the job of init_from had it in "
+                f"{theirs.unit!r}. Convert it, and upload the dataset again.",
+            )
+        card.spellings[name] = own.model_copy(update={"unit": own.unit or theirs.unit})
 
 
 def _classes(manifest: Manifest, context: Context) -> list[Label] | None:
@@ -86,15 +104,3 @@ def _encode(targets: pa.ChunkedArray, classes: list[Label] | None) -> tuple[Tens
         targets = pc.index_in(targets.cast(known.type), known)
     values = targets.cast(pa.int64() if classes else pa.float64(), safe=False).fill_null(0)
     return torch.tensor(values.to_numpy()), torch.tensor(targets.is_valid().to_numpy())
-
-
-def _fit_scale(targets: Tensor, context: Context) -> TargetScale:
-    if context.parent and context.parent.task == "regression":
-        return context.parent.target
-    # A rating outside the scale that people rate on would be of no use.
-    bounds = (targets.min().item(), targets.max().item()) if context.spec.dataset.user else None
-    if context.spec.dataset.scale_target is False:
-        return TargetScale(bounds=bounds)
-    # Through NumPy, whose sums do not depend on the number of threads.
-    values = targets.numpy()
-    return TargetScale(mean=values.mean(), std=values.std() or 1, bounds=bounds)

@@ -1,5 +1,6 @@
 """The model as training first meets it: fresh, pretrained, or taken over from another job."""
 
+import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor, nn
@@ -8,7 +9,7 @@ from torch.nn.parameter import is_lazy
 from trainport.card import Card
 from trainport.defaults.parts import some
 from worker.faults import JobFailure
-from worker.models import build_model, huggingface, torchvision_classifier
+from worker.models import GROWING_MODELS, build_model, huggingface, torchvision_classifier
 from worker.tasks.context import Context
 
 
@@ -18,10 +19,17 @@ def initial_model(card: Card, context: Context) -> nn.Module:
         parent = context.parent
         # Of a custom model on a custom dataset, only the check will tell the classes.
         is_known = card.classes is not None or card.inputs.kind != "custom"
-        has_new_head = parent is not None and is_known and _head_of(parent) != _head_of(card)
+        has_new_head = parent is not None and (
+            context.has_new_target or (is_known and _head_of(parent) != _head_of(card))
+        )
         if has_new_head:
-            message = "The classes are not those of init_from, so the last layer starts afresh."
+            message = (
+                "The target, its classes or its scale is not that of init_from, so the last layer "
+                "starts afresh."
+            )
             context.warn("head_replaced", message)
+        if parent and card.model.name in GROWING_MODELS:
+            trained = _with_new_rows(trained, model)
         _load(model, trained, new_head=has_new_head, may_lack_head=parent is None)
     if card.model.freeze:
         body = getattr(model, "base_model", model)
@@ -31,7 +39,18 @@ def initial_model(card: Card, context: Context) -> nn.Module:
 
 
 def _head_of(card: Card) -> object:
-    return card.classes, card.outputs
+    return card.classes, card.outputs, card.target.mean, card.target.std
+
+
+def _with_new_rows(trained: dict[str, Tensor], model: nn.Module) -> dict[str, Tensor]:
+    """Users, items and words that are new come last in their tables, and start afresh."""
+    for name, layer in model.named_modules():
+        if not isinstance(layer, nn.Embedding):
+            continue
+        known = trained[f"{name}.weight"]
+        if known.shape[1] == layer.embedding_dim:
+            trained[f"{name}.weight"] = torch.cat([known, layer.weight.detach()[len(known) :]])
+    return trained
 
 
 def _trained_state(card: Card, context: Context) -> dict[str, Tensor] | None:

@@ -27,6 +27,9 @@ class Encoding(Protocol):
 
     def fit(self, training_rows: pa.Table, context: Context) -> Inputs: ...
 
+    def inherit(self, inputs: Any, training_rows: pa.Table, context: Context) -> Inputs:
+        """The inputs of `init_from`, with what is new in these rows if the model can grow."""
+
     def encode(self, table: pa.Table, inputs: Any) -> list[np.ndarray]: ...
 
     @property
@@ -51,12 +54,15 @@ def fit(data: LocalDataset, rows: Tensor, context: Context) -> Inputs:
     kind: type[Inputs] = RatingInputs if dataset.user else TableInputs
     if dataset.text:
         kind = TokenInputs if context.spec.model.name == "huggingface" else NgramInputs
-    if inherited := context.inherited(kind):
-        return inherited
+    encoding, inherited = _ENCODINGS[kind], context.inherited(kind)
 
     def write(folder: Path) -> None:
         table = read_columns(data, input_columns(dataset)).take(rows.numpy())
-        (folder / "json").write_bytes(_INPUTS.dump_json(_ENCODINGS[kind].fit(table, context)))
+        if inherited:
+            inputs = encoding.inherit(inherited, table, context)
+        else:
+            inputs = encoding.fit(table, context)
+        (folder / "json").write_bytes(_INPUTS.dump_json(inputs))
 
     fitted = made_once(context.order.scratch_dir / "fitted", write)
     return _INPUTS.validate_json((fitted / "json").read_bytes())

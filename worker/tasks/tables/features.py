@@ -15,6 +15,7 @@ from torch import Tensor
 
 from trainport.card import CategoryFeature, NumberFeature, TableInputs
 from worker.tasks.context import Context
+from worker.tasks.tables.unknown import unknown_share, warn_of_unknown
 from worker.tasks.task import Feed, Store
 from worker.training.hardware import Hardware
 
@@ -25,21 +26,36 @@ _CYCLES = (_DAY, 7 * _DAY, 365.2425 * _DAY)
 _MAX_BINS = 32
 _ROWS_PER_BIN = 1000
 _MAX_BINS_IN_ALL = 1024
+# Outliers or a long tail squeeze a column's middle half into a small part of its standard
+# deviation. Such a column gets bins in a table of any size; others would only overfit with them.
+_CRAMPED = 0.5
+_CRUSHED = 0.01
+_BINS_WHEN_CRAMPED = 8
+_FAR_OUT = 3
 
 
 def fit(training_rows: pa.Table, context: Context) -> TableInputs:
-    bins = min(_MAX_BINS, len(training_rows) // _ROWS_PER_BIN)
-    bins = min(bins, _MAX_BINS_IN_ALL // training_rows.num_columns)
+    most_bins = min(_MAX_BINS, _MAX_BINS_IN_ALL // training_rows.num_columns)
     if context.spec.model.name == "linear":
-        bins = 0
+        most_bins = 0
     return TableInputs(
         features=[
             _fit_category(name, column, context)
             if pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
-            else _fit_number(name, column, bins)
+            else _fit_number(name, column, most_bins, context)
             for name, column in zip(training_rows.column_names, training_rows.columns, strict=True)
         ]
     )
+
+
+def inherit(inputs: TableInputs, training_rows: pa.Table, context: Context) -> TableInputs:
+    shares = {
+        feature.name: unknown_share(training_rows[feature.name], feature.values)
+        for feature in inputs.features
+        if isinstance(feature, CategoryFeature)
+    }
+    warn_of_unknown(shares, context)
+    return inputs
 
 
 def _fit_category(name: str, column: pa.ChunkedArray, context: Context) -> CategoryFeature:
@@ -57,11 +73,31 @@ def _fit_category(name: str, column: pa.ChunkedArray, context: Context) -> Categ
     return CategoryFeature(name=name, values=values)
 
 
-def _fit_number(name: str, column: pa.ChunkedArray, bins: int) -> NumberFeature:
+def _fit_number(
+    name: str, column: pa.ChunkedArray, most_bins: int, context: Context
+) -> NumberFeature:
     values = _numbers(column)
     known = values[~np.isnan(values)] if column.null_count < len(column) else np.zeros(1)
     center, scale = known.mean(), known.std() if np.ptp(known) else 1.0
-    edges = np.unique(np.quantile((known - center) / scale, np.linspace(0, 1, bins + 1)).round(5))
+    bins = min(most_bins, len(column) // _ROWS_PER_BIN)
+    edges = _quantiles(known, bins)
+    # Each value counts once, so that a code such as -999 stands out however often it occurs.
+    distinct = np.unique(known)
+    low, middle, high = np.quantile(distinct, [0.25, 0.5, 0.75])
+    if 0 < high - low < _CRAMPED * scale and most_bins > 1:
+        reach = _FAR_OUT * (high - low)
+        fences = np.clip([low - reach, high + reach], distinct[0], distinct[-1])
+        if len(np.unique(edges)) <= _BINS_WHEN_CRAMPED:
+            edges = _quantiles(distinct, min(most_bins, _BINS_WHEN_CRAMPED))
+        center, edges = middle, np.concatenate([edges, fences])
+    elif 0 < high - low < _CRUSHED * scale:
+        context.warn(
+            "outliers",
+            f"The column {name!r} runs from {distinct[0]:g} to {distinct[-1]:g}, but mostly lies "
+            f"near {middle:g}, where this model can hardly tell values apart. If the far ones "
+            "stand for gaps, upload it with those as `missing`.",
+        )
+    edges = np.unique(((edges - center) / scale).round(20).astype(np.float32))
     is_time = pa.types.is_timestamp(column.type)
     return NumberFeature(
         name=name,
@@ -72,6 +108,10 @@ def _fit_number(name: str, column: pa.ChunkedArray, bins: int) -> NumberFeature:
         flags_gaps=column.null_count > 0,
         cycles=list(_CYCLES) if is_time else [],
     )
+
+
+def _quantiles(values: np.ndarray, bins: int) -> np.ndarray:
+    return np.asarray(np.quantile(values, np.linspace(0, 1, bins + 1)))
 
 
 def _numbers(column: pa.ChunkedArray) -> np.ndarray:

@@ -13,8 +13,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainport.card import NgramInputs
+from worker.models import GROWING_MODELS
 from worker.tasks.context import Context
 from worker.tasks.tables import ragged
+from worker.tasks.tables.unknown import warn_of_unknown
 from worker.tasks.task import Feed
 from worker.training.hardware import Hardware
 
@@ -50,6 +52,20 @@ def fit(training_rows: pa.Table, context: Context) -> NgramInputs:
         vocabulary=[ngram for ngram, _ in common],
         idf=[round(1 + math.log((1 + len(sample)) / (1 + count)), 4) for _, count in common],
     )
+
+
+def inherit(inputs: NgramInputs, training_rows: pa.Table, context: Context) -> NgramInputs:
+    own, known = fit(training_rows, context), set(inputs.vocabulary)
+    new = [place for place, ngram in enumerate(own.vocabulary) if ngram not in known]
+    # Twice the usual limit, so that a full vocabulary still has room for the next dataset's.
+    room = 2 * MAX_VOCABULARY - len(known) if context.spec.model.name in GROWING_MODELS else 0
+    # By the rule for `idf` in `fit`, each of these is in proportion to a count plus one.
+    frequencies = np.exp(-np.array(own.idf))
+    lost = frequencies[new[room:]].sum() / (frequencies.sum() or 1)
+    warn_of_unknown({inputs.column: lost}, context)
+    own.vocabulary = inputs.vocabulary + [own.vocabulary[place] for place in new[:room]]
+    own.idf = inputs.idf + [own.idf[place] for place in new[:room]]
+    return own
 
 
 def encode(table: pa.Table, inputs: NgramInputs) -> list[np.ndarray]:

@@ -6,7 +6,9 @@ import pyarrow.compute as pc
 from torch import Tensor
 
 from trainport.card import RatingInputs
+from worker.models import GROWING_MODELS
 from worker.tasks.context import Context
+from worker.tasks.tables.unknown import unknown_share, warn_of_unknown
 from worker.tasks.task import Feed, Store
 from worker.training.hardware import Hardware
 
@@ -18,6 +20,17 @@ def fit(training_rows: pa.Table, context: Context) -> RatingInputs:
         for name in (user, item)
     )
     return RatingInputs(user_column=user, item_column=item, users=users, items=items)
+
+
+def inherit(inputs: RatingInputs, training_rows: pa.Table, context: Context) -> RatingInputs:
+    if context.spec.model.name not in GROWING_MODELS:
+        known = {inputs.user_column: inputs.users, inputs.item_column: inputs.items}
+        warn_of_unknown({n: unknown_share(training_rows[n], known[n]) for n in known}, context)
+        return inputs
+    own = fit(training_rows, context)
+    own.users = list(dict.fromkeys(inputs.users + own.users))
+    own.items = list(dict.fromkeys(inputs.items + own.items))
+    return own
 
 
 def encode(table: pa.Table, inputs: RatingInputs) -> list[np.ndarray]:

@@ -19,6 +19,10 @@ def fit(training_rows: pa.Table, context: Context) -> TokenInputs:
     return TokenInputs(column=training_rows.column_names[0], tokenizer=tokenizer, pad_id=pad_id)
 
 
+def inherit(inputs: TokenInputs, training_rows: pa.Table, context: Context) -> TokenInputs:
+    return inputs
+
+
 def encode(table: pa.Table, inputs: TokenInputs) -> list[np.ndarray]:
     tokenizer = huggingface.require("tokenizers").Tokenizer.from_str(json.dumps(inputs.tokenizer))
     return ragged.pack(
