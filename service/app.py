@@ -3,7 +3,7 @@
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from service import checks, openapi, operations, problems
+from service import checks, dashboard, openapi, operations, problems
 from service.access.gate import Gate
 from service.access.keyring import Keyring
 from service.access.rules import DOCS_ASSETS
@@ -38,6 +38,7 @@ _ROUTES = (
     sync,
     protocol,
     errands,
+    dashboard,
 )
 
 

@@ -7,8 +7,17 @@ from typing import Literal
 Audience = Literal["anyone", "users", "admins", "workers"]
 
 DOCS_ASSETS = "/static-offline-docs"
+DASHBOARD_ASSET = "/dashboard/{name:path}"
 
-_PUBLIC = {"/", "/healthz", "/docs", "/docs/oauth2-redirect", "/openapi.json", DOCS_ASSETS}
+_PUBLIC = {
+    "/",
+    DASHBOARD_ASSET,
+    "/healthz",
+    "/docs",
+    "/docs/oauth2-redirect",
+    "/openapi.json",
+    DOCS_ASSETS,
+}
 _OF_WORKERS = ("/v1/workers/assignments/{assignment_id}/", "/v1/workers/errands/{errand_id}/")
 # Those that change what exists also check whose it is.
 _USERS_MAY = {

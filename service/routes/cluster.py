@@ -3,7 +3,6 @@
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query
-from fastapi.responses import RedirectResponse
 from sqlmodel import select
 
 from service import roster, views
@@ -72,11 +71,6 @@ async def check_health(service: Service) -> Health:
     """Answers when the service and its database do."""
     await service.read(lambda session: session.exec(select(InstallationRow.id)).one())
     return Health(version=__version__)
-
-
-@router.get("/", include_in_schema=False)
-async def go_to_docs() -> RedirectResponse:
-    return RedirectResponse("/docs")
 
 
 def _index_after(keys: list[str], after: str | None) -> int:

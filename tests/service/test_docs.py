@@ -20,9 +20,9 @@ def examples(document, path):
 
 
 def test_every_asset_of_the_docs_is_served_by_the_service(service):
-    page = service.http.get("/", follow_redirects=True)
+    page = service.http.get("/docs")
     assets = re.findall(r"""(?:src=|href=|url: )["']([^"']+)""", page.text)
-    assert (page.url.path, len(assets)) == ("/docs", 4)
+    assert len(assets) == 4
     assert '"validatorUrl": null' in page.text
     assert not re.search("https?://", page.text)
     for asset in assets:

@@ -1,0 +1,154 @@
+// One job: how it stands, its curves, and all that it left behind.
+
+import { call, get, list } from "../api.js";
+import { Board } from "../charts/board.js";
+import { fill, h, patch } from "../dom.js";
+import { bytes, count, duration, measure, nameOf, parallelOf, plural, secondsBetween, workOf } from "../format.js";
+import { hasEnded, History, isActive, stampOf } from "../history.js";
+import { poll } from "../live.js";
+import { datasetNames, learnNames } from "../names.js";
+import {
+  action,
+  badge,
+  card,
+  confirmed,
+  deleteButton,
+  dotted,
+  downloadButton,
+  figures,
+  groupLink,
+  heading,
+  jobProgress,
+  jsonCard,
+  notice,
+  table,
+  warnings,
+  when,
+} from "../widgets.js";
+import { LogCard } from "./logs.js";
+
+const WEIGHTS = "model.safetensors";
+const ONNX = "model.onnx";
+
+export function jobPage(page) {
+  const path = `jobs/${page.id}`;
+  const [history, board] = [new History(page.id), new Board(page)];
+  const [top, attempts, side] = [h("div.stack"), h("div.stack"), h("div.stack")];
+  let logs;
+
+  const refresh = poll(page, async () => {
+    const job = await get(path, page.signal);
+    const [files] = await Promise.all([
+      list(`${path}/artifacts`, page.signal, { by: "name", most: 1000 }),
+      history.sync(stampOf(job), page.signal),
+      learnNames([job.spec], page.signal),
+    ]);
+    if (!logs) {
+      logs = new LogCard(page);
+      fill(page.root, top, board.element, h("div.columns", h("div.stack", logs.element, attempts), side));
+    }
+    page.title(`${nameOf(job)} (${job.status})`);
+    patch(top, header(job, refresh), notices(job), summary(job, history.epochs.at(-1)), warnings(job.warnings));
+    patch(attempts, job.attempts.length > 0 && attemptsCard(job));
+    patch(side, filesCard(job, files.data), jsonCard("Spec", job.spec));
+    board.showJob(job, history.epochs);
+    logs.follow(job);
+    return isActive(job) ? 0.5 : 5;
+  });
+}
+
+function header(job, refresh) {
+  const { id, status, spec } = job;
+  const order = async (verb, body) => {
+    await call("POST", `jobs/${id}/${verb}`, { body });
+    refresh();
+  };
+  const cancel = async () => {
+    const fate = spec.script ? "Its script is stopped." : "What it has learned is kept, and it can be resumed.";
+    if (await confirmed("Cancel this job?", fate, "Cancel job")) await order("cancel");
+  };
+  const extend = async () => {
+    const total = h("input", { type: "number", required: true, min: spec.epochs + 1, value: spec.epochs * 2 });
+    const question = h("label.field", h("span", "Epochs in all"), total);
+    if (await confirmed("Train for longer", question, "Resume", "primary")) {
+      await order("resume", { epochs: total.valueAsNumber });
+    }
+  };
+  const tags = spec.tags.map((tag) => h("a.tag", { href: `#/jobs?${new URLSearchParams({ tag })}` }, tag));
+  const group = job.group_id && groupLink(job.group_id);
+  return heading(
+    [nameOf(job), badge(status)],
+    dotted(workOf(spec, datasetNames), job.owner, when(job.created_at), h("code", id), group, tags.length > 0 && tags),
+    isActive(job) && action("Pause", () => order("pause")),
+    !isActive(job) && status !== "succeeded" && action("Resume", () => order("resume")),
+    status === "succeeded" && !spec.script && action("Train longer", extend),
+    h("a.button", { href: `#/submit?from=${id}` }, "Run again"),
+    hasEnded(job)
+      ? deleteButton("job", `jobs/${id}`, "Its weights, curves and logs go with it.", "#/jobs")
+      : action("Cancel", cancel, { class: "danger" }),
+  );
+}
+
+function notices({ status, status_reason, queue_position, error }) {
+  if (error) {
+    const rank = error.rank == null ? "" : ` of rank ${error.rank}`;
+    const trace = error.traceback && h("details", h("summary", `Traceback${rank}`), h("pre", error.traceback));
+    return notice("error", error.code, error.message, trace);
+  }
+  const place = queue_position && `Place ${count(queue_position)} in its owner's queue.`;
+  return status_reason && notice(status === "queued" ? "warning" : "info", place, status_reason);
+}
+
+function summary(job, last) {
+  const { best, placement, progress, spec } = job;
+  const { text, bar } = jobProgress(job);
+  const [metric] = Object.entries((best ?? last)?.metrics ?? {});
+  const seconds = job.attempts.reduce((sum, run) => sum + secondsBetween(run.started_at, run.finished_at), 0);
+  const left = job.status === "running" && progress.eta_seconds != null && `${duration(progress.eta_seconds)} left`;
+  const speed = last?.samples_per_second > 0 && `${count(last.samples_per_second)} samples/s`;
+  const bestEpoch = best && `in epoch ${count(best.epoch)}`;
+  return figures(
+    ["Epoch", text, bar],
+    ["Training loss", measure(last?.loss), last && `in epoch ${count(last.epoch)}`],
+    best && ["Best validation loss", measure(best.val_loss), bestEpoch],
+    metric && [metric[0], measure(metric[1]), bestEpoch],
+    ["Devices", parallelOf(placement ?? spec.parallel), speed],
+    ["Time on devices", duration(job.attempt ? seconds : null), left],
+  );
+}
+
+function attemptsCard({ attempts }) {
+  const where = ({ placement }) => [
+    dotted(parallelOf(placement), placement.backend),
+    placement.workers.map(({ name, devices }) => h("small", `${name}: ${devices.join(", ")}`)),
+  ];
+  const outcome = ({ end_reason, error }) => [badge(end_reason ?? "running"), h("small", error?.message)];
+  const columns = [
+    ["#", ({ number }) => number, "tight"],
+    ["Where", where, "lead"],
+    ["Outcome", outcome],
+    ["Started", ({ started_at }) => when(started_at), "wide"],
+    ["Took", (run) => duration(secondsBetween(run.started_at, run.finished_at)), "number"],
+  ];
+  return card("Attempts", table(columns, attempts.toReversed(), ({ number }) => ({ "data-key": number })));
+}
+
+function filesCard({ id, losses, spec }, artifacts) {
+  const has = (wanted) => artifacts.some(({ name }) => name === wanted);
+  const artifact = (name, size) => ({
+    id: `artifacts/${name}`,
+    button: downloadButton(name, `jobs/${id}/artifacts/${encodeURIComponent(name)}`, name),
+    size,
+  });
+  const metrics = downloadButton("metrics.csv", `jobs/${id}/metrics`, "metrics.csv", { format: "csv" });
+  const files = [
+    ...artifacts.map(({ name, size_bytes }) => artifact(name, bytes(size_bytes))),
+    !spec.script && has(WEIGHTS) && !has(ONNX) && artifact(ONNX, "made on request"),
+    losses.length > 0 && { id: "metrics", button: metrics, size: plural(losses.at(-1).epoch, "epoch") },
+  ].filter(Boolean);
+  const columns = [
+    ["Name", ({ button }) => button],
+    ["Size", ({ size }) => h("span.muted", size), "number"],
+  ];
+  return card("Downloads", files.length ? table(columns, files) : h("p.muted.padded", "There is nothing to download yet."));
+}

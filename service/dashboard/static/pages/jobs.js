@@ -1,0 +1,151 @@
+// The queue with its reasons, and the jobs that have left it.
+
+import { list } from "../api.js";
+import { spark } from "../charts/spark.js";
+import { curlOf } from "../curl.js";
+import { fill, h, patch } from "../dom.js";
+import { count, duration, measure, nameOf, parallelOf, plural, workOf } from "../format.js";
+import { isActive } from "../history.js";
+import { poll } from "../live.js";
+import { datasetNames, learnNames } from "../names.js";
+import { badge, card, empty, heading, jobLink, jobProgress, overlayHref, segments, table, when } from "../widgets.js";
+import { MAX_OVERLAID } from "./overlay.js";
+
+const STATUSES = ["running", "queued", "paused", "succeeded", "failed", "cancelled"];
+const ROWS = 50;
+
+export function jobsPage(page) {
+  page.title("Jobs");
+  const chosen = new Set(page.query.get("chosen")?.split(","));
+  const [top, statuses, body] = [h("div"), h("div"), h("div.stack.jobs")];
+  const most = { queue: ROWS, rest: ROWS };
+  let lists;
+
+  const filters = () => Object.fromEntries(["status", "owner", "tag"].map((name) => [name, page.query.get(name)]));
+
+  function filterBy(name, value) {
+    page.remember(name, value);
+    drawTools();
+    refresh();
+  }
+
+  function choose(id, isChosen) {
+    chosen[isChosen ? "add" : "delete"](id);
+    page.remember("chosen", [...chosen].join(","));
+    drawTools();
+    drawLists();
+  }
+
+  function drawTools() {
+    const overlay = chosen.size
+      ? h("a.button", { href: overlayHref([...chosen]) }, `Overlay ${plural(chosen.size, "job")}`)
+      : h("span.muted.wide", "Tick jobs to overlay their curves");
+    patch(top, heading("Jobs", null, overlay, h("a.button.primary", { href: "#/submit" }, "New job")));
+    const options = [["", "all"], ...STATUSES.map((status) => [status, status])];
+    patch(statuses, segments("Status", options, filters().status ?? "", (status) => filterBy("status", status)));
+  }
+
+  function listing(title, name, nothing) {
+    const { data, has_more } = lists[name];
+    const showMore = () => {
+      most[name] += ROWS;
+      refresh();
+    };
+    const rowProperties = ({ id }) => ({ "data-key": id, class: chosen.has(id) && "chosen" });
+    return card(title, [
+      data.length ? table(columns(chosen, choose), data, rowProperties) : h("p.muted.padded", nothing),
+      has_more && h("footer", h("button.link", { onclick: showMore }, "Show more")),
+    ]);
+  }
+
+  function drawLists() {
+    const { queue, rest } = lists;
+    if (!queue?.data.length && !rest.data.length) {
+      const isFiltered = Object.values(filters()).some(Boolean);
+      const all = h("a.button", { href: "#/jobs" }, "Show all jobs");
+      return patch(body, isFiltered ? empty("No job matches", all) : welcome());
+    }
+    patch(
+      body,
+      queue && listing("Queue", "queue", "Nothing is running or waiting."),
+      listing(queue ? "History" : "Matching jobs", "rest", "None of the latest jobs has ended yet."),
+    );
+  }
+
+  const search = (name, label) =>
+    h("input", {
+      type: "search",
+      "aria-label": label,
+      placeholder: label,
+      maxlength: 200,
+      value: page.query.get(name),
+      oninput: ({ target }) => filterBy(name, target.value.trim()),
+    });
+  fill(page.root, top, h("div.filters", statuses, search("owner", "Owner"), search("tag", "Tag")), body);
+  drawTools();
+
+  const refresh = poll(page, async () => {
+    lists = await readLists(filters(), most, page.signal);
+    const jobs = [...(lists.queue?.data ?? []), ...lists.rest.data];
+    await learnNames(jobs.map(({ spec }) => spec), page.signal);
+    drawLists();
+    return jobs.some(isActive) ? 1.5 : 4;
+  });
+}
+
+async function readLists(filters, most, signal) {
+  const read = (status, most) => list("jobs", signal, { ...filters, status, most });
+  if (filters.status) return { rest: await read(filters.status, most.rest) };
+  // In the order of a job's life, so that one that moves on meanwhile is not missed.
+  const queued = await read("queued", most.queue);
+  const running = await read("running", most.queue);
+  const latest = await read(null, most.rest + queued.data.length + running.data.length);
+  const inTurn = queued.data.reverse().sort((a, b) => (a.queue_position ?? 1e9) - (b.queue_position ?? 1e9));
+  const rest = latest.data.filter((job) => !isActive(job));
+  const seen = new Set(rest.map(({ id }) => id));
+  const queue = [...running.data.reverse(), ...inTurn].filter(({ id }) => !seen.has(id) && seen.add(id));
+  return {
+    queue: { data: queue, has_more: queued.has_more || running.has_more },
+    rest: { data: rest, has_more: latest.has_more },
+  };
+}
+
+function columns(chosen, choose) {
+  const box = (job) =>
+    h("input", {
+      type: "checkbox",
+      "aria-label": `Overlay ${nameOf(job)}`,
+      checked: chosen.has(job.id),
+      disabled: !chosen.has(job.id) && chosen.size >= MAX_OVERLAID,
+      onchange: ({ target }) => choose(job.id, target.checked),
+    });
+  const loss = ({ losses }) => [spark(losses.map(({ loss }) => loss)), h("span", measure(losses.at(-1)?.loss))];
+  const place = ({ placement, spec }) => [
+    parallelOf(placement ?? spec.parallel),
+    h("small", placement?.workers.map(({ name }) => name).join(", ")),
+  ];
+  return [
+    [h("span.unseen", "Overlay"), box, "tight"],
+    ["Job", (job) => [jobLink(job.id, nameOf(job)), h("small", workOf(job.spec, datasetNames))], "lead"],
+    ["Status", (job) => [badge(job.status), h("small", noteOf(job))], "status"],
+    ["Epoch", (job) => Object.values(jobProgress(job)), "progress wide"],
+    ["Loss", loss, "number wide"],
+    ["Devices", place, "extra"],
+    ["Submitted", (job) => [when(job.created_at), h("small", job.owner)], "extra"],
+  ];
+}
+
+function noteOf({ status, status_reason, queue_position, error, progress }) {
+  if (error) return error.code.replaceAll("_", " ");
+  if (queue_position) return `#${count(queue_position)} · ${status_reason ?? "About to start."}`;
+  const hasEta = status === "running" && progress.eta_seconds != null;
+  return status_reason ?? (hasEta && `${duration(progress.eta_seconds)} left`);
+}
+
+const welcome = () =>
+  empty(
+    "No jobs yet",
+    h("p", "A job needs only a dataset. Start one from the form, or from a shell:"),
+    h("pre", curlOf("jobs", { dataset: "synthetic" })),
+    h("a.button.primary", { href: "#/submit" }, "Start the first job"),
+  );

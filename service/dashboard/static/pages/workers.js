@@ -1,0 +1,78 @@
+// The workers, their devices, and who holds them.
+
+import { call, list } from "../api.js";
+import { fill, h, patch } from "../dom.js";
+import { bytes, count, nameOf, plural, shortId } from "../format.js";
+import { poll } from "../live.js";
+import { action, badge, card, dotted, empty, figures, heading, jobLink, meter, when } from "../widgets.js";
+
+export function workersPage(page) {
+  page.title("Workers");
+  const body = h("div.stack");
+  fill(page.root, heading("Workers"), body);
+  const jobNames = new Map();
+
+  const refresh = poll(page, async () => {
+    const { data: workers } = await list("workers", page.signal);
+    const holders = workers.flatMap(({ devices }) => devices.map(({ job_id }) => job_id)).filter(Boolean);
+    if (holders.some((id) => !jobNames.has(id))) {
+      const running = await list("jobs", page.signal, { status: "running" });
+      for (const job of running.data) jobNames.set(job.id, nameOf(job));
+    }
+    const cards = workers.map((worker) => workerCard(worker, jobNames, refresh));
+    patch(body, workers.length ? [totals(workers, holders.length), cards] : noWorkers());
+    return 2;
+  });
+}
+
+function totals(workers, busy) {
+  const online = workers.filter(({ status }) => status === "online");
+  const free = workers.reduce((sum, { free_devices }) => sum + free_devices, 0);
+  return figures(
+    ["Workers online", `${count(online.length)} / ${count(workers.length)}`],
+    ["Devices in use", count(busy)],
+    ["Devices free", count(free)],
+  );
+}
+
+function workerCard(worker, jobNames, refresh) {
+  const { id, name, status, devices, drained } = worker;
+  const order = (label, method, suffix) =>
+    action(label, () => call(method, `workers/${id}${suffix}`).then(refresh), { class: "quiet" });
+  const facts = dotted(
+    plural(devices.length, worker.accelerator === "cuda" ? "GPU" : "CPU slot"),
+    `Trainport ${worker.version}`,
+    `torch ${worker.torch_version}`,
+    status === "offline" && ["last seen ", when(worker.last_seen_at)],
+  );
+  const tiles = devices.map((device) => tile(device, status, jobNames));
+  const element = card(
+    name,
+    h("div.stack.padded", h("p.muted", facts), h("div.devices", tiles)),
+    drained ? order("Undrain", "POST", "/undrain") : status !== "offline" && order("Drain", "POST", "/drain"),
+    status === "offline" && order("Forget", "DELETE", ""),
+    badge(status),
+  );
+  element.dataset.key = id;
+  return element;
+}
+
+function tile({ id, name, job_id, memory_bytes, memory_used_bytes: used, utilization_percent: load }, status, jobNames) {
+  const idle = h("span.muted", status === "online" ? "free" : "not available");
+  return h(
+    "div.device",
+    { class: job_id && "busy" },
+    h("div", h("b", id), job_id ? jobLink(job_id, jobNames.get(job_id) ?? shortId(job_id)) : idle),
+    h("small", dotted(name, used == null && memory_bytes && bytes(memory_bytes))),
+    load != null && h("small", `${load}% busy`, meter(load / 100, "Utilization")),
+    used != null && h("small", `${bytes(used)} of ${bytes(memory_bytes)}`, meter(used / memory_bytes, "Memory")),
+  );
+}
+
+const noWorkers = () =>
+  empty(
+    "No worker has joined",
+    h("p", "Jobs wait in the queue until one does. Run this on a machine that should train:"),
+    h("pre", `trainport worker --url ${new URL(".", document.baseURI).href.replace(/\/$/, "")}`),
+    h("p", "If the service has keys, add ", h("code", "--api-key"), " with a worker's key."),
+  );

@@ -1,0 +1,159 @@
+// The small parts that pages share.
+
+import { call, download } from "./api.js";
+import { h } from "./dom.js";
+import { ago, bytes, count, NOTHING } from "./format.js";
+
+export const badge = (status) => h("span.badge", { class: `is-${status}` }, status.replaceAll("_", " "));
+
+export const when = (time) =>
+  h("time", { datetime: time, title: new Date(time).toLocaleString() }, ago(time));
+
+export const jobLink = (id, text) => h("a", { href: `#/jobs/${id}` }, text);
+
+export function groupLink(id) {
+  const noun = id.startsWith("cmp_") ? "comparison" : "sweep";
+  return h("a", { href: `#/${noun}s/${id}` }, `part of a ${noun}`);
+}
+
+/** The parts that there are, with a dot between each two. */
+export const dotted = (...parts) => parts.filter(Boolean).map((part, index) => [index > 0 && " · ", part]);
+
+export const overlayHref = (ids) => `#/overlay?jobs=${ids.join(",")}`;
+
+export const swatch = (color) => h("span.swatch", { style: `color: ${color}` });
+
+export const heading = (title, subtitle, ...actions) =>
+  h(
+    "div.heading",
+    h("div.titles", h("h1", title), subtitle && h("p.muted", subtitle)),
+    h("div.actions", actions),
+  );
+
+export const card = (title, body, ...tools) =>
+  h("section.card", { "aria-label": title }, h("header", h("h2", title), h("div.actions", tools)), body);
+
+export const empty = (title, ...advice) => h("div.empty", h("h2", title), advice);
+
+/** `tone` is `info`, `warning` or `error`. */
+export const notice = (tone, title, ...body) =>
+  h("div.notice", { class: tone }, title && h("strong", title), " ", body);
+
+export const warnings = (list) => list.map(({ message }) => notice("warning", null, message));
+
+export const meter = (share, label, tone) =>
+  h(
+    "span.meter",
+    { role: "progressbar", "aria-label": label, "aria-valuenow": Math.round(share * 100), class: tone },
+    h("span", { style: `width: ${Math.min(1, share) * 100}%` }),
+  );
+
+/** A row of large figures, each `[label, value, note]`. */
+export const figures = (...items) =>
+  h(
+    "dl.figures",
+    items
+      .filter(Boolean)
+      .map(([label, value, note]) => h("div", h("dt", label), h("dd", value, h("small", note)))),
+  );
+
+export function jobProgress({ progress: { epoch, epochs, step, steps }, status }) {
+  const share = steps ? step / steps : epochs ? epoch / epochs : null;
+  const text = epochs ? `${count(epoch)} / ${count(epochs)}` : epoch ? count(epoch) : NOTHING;
+  return { text, bar: share !== null && meter(share, "Progress", `is-${status}`) };
+}
+
+/** Each column is `[title, cell(row), classes]`: `number` aligns right, `extra` needs room. */
+export function table(columns, rows, rowProperties = (row) => ({ "data-key": row.id })) {
+  const shown = columns.filter(Boolean);
+  const head = shown.map(([title, , kind]) => h("th", { scope: "col", class: kind }, title));
+  const cells = (row) => shown.map(([, cell, kind]) => h("td", { class: kind }, cell(row)));
+  const body = rows.map((row) => h("tr", rowProperties(row), cells(row)));
+  return h("div.scroll", h("table", h("thead", h("tr", head)), h("tbody", body)));
+}
+
+export function toast(message) {
+  const note = h("div.notice.error", message, h("button.quiet", { onclick: () => note.remove() }, "Dismiss"));
+  document.getElementById("toasts").replaceChildren(note);
+}
+
+/** A button that ignores clicks while its `work` runs, and shows why that failed. */
+export function action(label, work, properties) {
+  const onclick = async ({ currentTarget: button }) => {
+    if (button.isBusy) return;
+    button.isBusy = true; // Not `disabled`, which would drop the keyboard's focus.
+    try {
+      await work(button);
+    } catch (error) {
+      if (error.name !== "AbortError") toast(error.message);
+    } finally {
+      button.isBusy = false;
+    }
+  };
+  return h("button", { type: "button", "data-key": label, onclick, ...properties }, label);
+}
+
+export function downloadButton(label, path, filename, query) {
+  const save = async (button) => {
+    const onProgress = (size) => (button.dataset.note = bytes(size));
+    button.dataset.note = "…";
+    await download(path, filename, { query, onProgress }).finally(() => delete button.dataset.note);
+  };
+  return action(label, save, { class: "link" });
+}
+
+export function copyButton(label, text) {
+  const copy = async (button) => {
+    // Plain HTTP has no clipboard API, and a team's service often has no more than that.
+    if (navigator.clipboard) await navigator.clipboard.writeText(text());
+    else {
+      const area = document.body.appendChild(h("textarea.unseen", text()));
+      area.select();
+      document.execCommand("copy");
+      area.remove();
+      button.focus();
+    }
+    button.dataset.note = "✓";
+    setTimeout(() => delete button.dataset.note, 1500);
+  };
+  return action(label, copy, { class: "quiet" });
+}
+
+export function jsonCard(title, value) {
+  const text = JSON.stringify(value, null, 2);
+  return card(title, h("div.padded", h("pre.wrapped", { tabindex: 0 }, text)), copyButton("Copy", () => text));
+}
+
+export function deleteButton(noun, path, consequence, hashAfterwards) {
+  const remove = async () => {
+    if (!(await confirmed(`Delete this ${noun} for good?`, consequence, `Delete ${noun}`))) return;
+    await call("DELETE", path);
+    location.replace(hashAfterwards);
+  };
+  return action("Delete", remove, { class: "danger" });
+}
+
+/** Resolves to whether the user agreed. */
+export function confirmed(title, body, verb, tone = "danger") {
+  const back = h("button", { type: "button", onclick: () => dialog.close() }, "Go back");
+  const buttons = h("div.actions", back, h("button", { class: tone, value: "yes" }, verb));
+  const form = h("form.stack", { method: "dialog" }, h("h2", title), h("div.muted", body), buttons);
+  const dialog = document.body.appendChild(h("dialog", { "aria-label": title }, form));
+  dialog.showModal();
+  return new Promise((resolve) => {
+    dialog.onclose = () => {
+      dialog.remove();
+      resolve(dialog.returnValue === "yes");
+    };
+  });
+}
+
+/** Buttons of which one is pressed. Each option is `[value, label]`. */
+export const segments = (label, options, current, choose) =>
+  h(
+    "div.segments",
+    { role: "group", "aria-label": label },
+    options.map(([value, text]) =>
+      h("button", { type: "button", "aria-pressed": String(value === current), onclick: () => choose(value) }, text),
+    ),
+  );
