@@ -22,7 +22,7 @@ STRANGERS = {"none", "bad", "revoked"}
 USERS = {"user", "other user", "admin"}
 WORKERS = {"worker", "other worker"}
 
-PUBLIC = r"GET /(|healthz|docs|docs/oauth2-redirect|openapi\.json|(static-offline-docs|dashboard)/.*)"
+PUBLIC = r"GET /(|healthz|docs(/oauth2-redirect)?|openapi\.json|(static-offline-docs|dashboard)/.*)"
 ADMITTED = {
     PUBLIC: STRANGERS | USERS | WORKERS,
     r"POST /v1/workers/sync": WORKERS,
