@@ -7,13 +7,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import upload
+from benchmarks import accuracy, upload
 from benchmarks.harness import Bench, CannotRun
 from benchmarks.machine import describe_machine
 from benchmarks.works import WORKS
 
 GROUPS = {
-    "training": ["first_loss", "throughput"],
+    "training": ["first_loss", "throughput", "accuracy"],
     "service": ["tiny_jobs", "load", "streams", "scale", "idle", "shape_error"],
     "others": ["checkpoints", "recovery", "preemption", "scheduling", "upload"],
 }
@@ -58,6 +58,16 @@ def parse_arguments() -> argparse.Namespace:
         action="append",
         help=f"a size for `upload`; may be repeated (default: {upload.MEGABYTES})",
     )
+    files = ", ".join(
+        sorted({f for case in accuracy.CASES.values() for f in (case.file, case.test_file) if f})
+    )
+    add("--data", type=existing, help=f"`accuracy`: a folder with {files}")
+    add(
+        "--case",
+        choices=accuracy.CASES,
+        action="append",
+        help=f"`accuracy`: only this; may be repeated (default: {', '.join(accuracy.LIGHT)})",
+    )
     options = parser.parse_args()
     for name in set(options.names) - {*BENCHMARKS, *GROUPS}:
         parser.error(f"there is no benchmark {name!r}; choose from {choices}")
@@ -83,6 +93,8 @@ def main() -> int:
                 works=options.work,
                 ranks=options.ranks,
                 longer=options.longer,
+                data=options.data,
+                cases=options.case,
             )
             try:
                 module.run(bench)

@@ -40,6 +40,8 @@ class Bench:
     works: list[str] | None = None
     ranks: list[int] | None = None
     longer: int = 1
+    data: Path | None = None
+    cases: list[str] | None = None
 
     def size(self, full: Size, quick: Size) -> Size:
         return quick if self.quick else full
@@ -86,6 +88,17 @@ class Bench:
             for side in list(sides)[:: -1 if trial % 2 else 1]:
                 results[side].append(sides[side]())
         return results
+
+
+def upload_dataset(cluster: Cluster, path: Path) -> dict[str, Any]:
+    """The dataset, once it is ready."""
+    with path.open("rb") as file:
+        dataset: dict[str, Any] = cluster.call("POST", "/v1/datasets", files={"file": file}).json()
+    while dataset["status"] == "processing":
+        dataset = cluster.call("GET", f"/v1/datasets/{dataset['id']}", params={"wait": 30}).json()
+    if dataset["status"] != "ready":
+        raise CannotRun(f"{path.name} was sent, and the service says {dataset}")
+    return dataset
 
 
 def next_epoch(

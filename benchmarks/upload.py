@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 from pyarrow import csv
 
-from benchmarks.harness import Bench, CannotRun, show
+from benchmarks.harness import Bench, CannotRun, show, upload_dataset
 from tests.support.cluster import Cluster
 
 TRIALS = 1
@@ -86,11 +86,8 @@ def _measure(path: Path, rows: int) -> Trial:
 
 def _upload(cluster: Cluster, path: Path, rows: int) -> float:
     began = time.perf_counter()
-    with path.open("rb") as file:
-        dataset = cluster.call("POST", "/v1/datasets", files={"file": file}).json()
-    while dataset["status"] == "processing":
-        dataset = cluster.call("GET", f"/v1/datasets/{dataset['id']}", params={"wait": 30}).json()
-    if (dataset["status"], dataset["rows"]) != ("ready", rows):
+    dataset = upload_dataset(cluster, path)
+    if dataset["rows"] != rows:
         raise CannotRun(f"{rows:,} rows were sent, and the service says {dataset}")
     return time.perf_counter() - began
 

@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image
 from torchvision import datasets
 
-from benchmarks.harness import Bench, CannotRun
+from benchmarks.harness import Bench, CannotRun, upload_dataset
 from tests.support.cluster import Cluster
 
 
@@ -62,10 +62,7 @@ def load(name: str, bench: Bench, cluster: Cluster) -> Data | None:
         return Data({"name": name}, found.data.numpy(), found.targets.numpy())
     options = {"augment": True, "image_size": 32}
     if bench.cifar10:
-        with bench.cifar10.open("rb") as file:
-            upload = cluster.call("POST", "/v1/datasets", files={"file": file}).json()
-        while upload["status"] == "processing":
-            upload = cluster.call("GET", f"/v1/datasets/{upload['id']}?wait=30").json()
+        upload = upload_dataset(cluster, bench.cifar10)
         return Data({"id": upload["id"]} | options, *_decode(bench.cifar10))
     if bench.datasets_dir and (bench.datasets_dir / datasets.CIFAR10.base_folder).exists():
         found = datasets.CIFAR10(bench.datasets_dir)
