@@ -54,12 +54,7 @@ def place_images(members: list[Member], intake: Intake) -> list[Placed]:
     if not train:
         if len(folders) > 1 and all(splits.values()):
             raise Refusal("file", f"{listed(folders)} hold no training classes. {_LAYOUT_ADVICE}")
-        if name := next(filter(_HELD_OUT_NAME.fullmatch, folders), None):
-            raise Refusal(
-                "file",
-                f"The folder {shown(name)} is named like a held-out part, but lies among the "
-                "classes. Move the classes into a folder `train`, or rename it if it is a class.",
-            )
+        _refuse_a_part_among_classes(folders)
         _warn_of_shared_subfolders(folders, intake)
         return _labelled(folders, "train")
     held_out = [
@@ -140,6 +135,18 @@ def _splits_first(folders: dict[str, list[_Entry]]) -> dict[str, list[_Entry]]:
         for (split, *deeper), member in entries:
             splits[split].append(_Entry((label, *deeper), member))
     return splits
+
+
+def _refuse_a_part_among_classes(classes: dict[str, list[_Entry]]) -> None:
+    for name in filter(_HELD_OUT_NAME.fullmatch, classes):
+        deeper, member = classes[name][0]
+        wrappers = member.path.split("/")[: -len(deeper) - 2]
+        if "train" not in map(_split_of, wrappers):
+            raise Refusal(
+                "file",
+                f"The folder {shown(name)} is named like a held-out part, but lies among the "
+                "classes. Move the classes into a folder `train`, and this too if it is one.",
+            )
 
 
 def _warn_of_shared_subfolders(classes: dict[str, list[_Entry]], intake: Intake) -> None:

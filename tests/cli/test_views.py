@@ -8,6 +8,7 @@ import pytest
 from tests.cli.commands import call
 from tests.client.stand_ins import serving
 from tests.support.cluster import TINY_JOB
+from trainport.cli.views import number
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +49,8 @@ def test_workers_shows_the_load_and_memory_of_gpus(cluster):
     gpus = worker | {"devices": [gpu | {"utilization_percent": load} for load in (0, 90)]}
     assert re.search(r" 45% +1\.0/80 GiB ", shown({"data": [worker, gpus]}, "workers").stdout)
     assert "LOAD" not in shown({"data": [worker]}, "workers").stdout
+
+
+def test_only_extreme_numbers_get_an_exponent():
+    shown = [number(value) for value in (0.25, 55_812.3, 2e-5, 3e12)]
+    assert shown == ["0.2500", "55,812", "2.00e-05", "3.00e+12"]

@@ -149,10 +149,11 @@ def test_a_folder_is_read_in_place_within_the_cache_limit_and_a_change_is_notice
             assert "streamed" not in cluster.logs(train(size)["id"])
             assert 44 * 3 * size**2 < cached_bytes() <= limit
 
+        (root / "photos/notes.txt").write_text("Taken in May.")
         streamed = train(32, **on("ddp", 2))
         assert "streamed" in cluster.logs(streamed["id"])
         assert cluster.artifact(streamed["id"], "last.safetensors") == decoded_once
         (root / "photos/train/red/0.JPG").unlink()
         changed = train(16)
         assert changed["error"]["code"] == "dataset_unavailable"
-        assert "has changed" in changed["error"]["message"]
+        assert "'train/red/0.JPG' is gone" in changed["error"]["message"]

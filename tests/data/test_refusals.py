@@ -3,7 +3,7 @@
 import pytest
 
 from trainport.defaults import resolve
-from trainport.manifest import Column, Manifest
+from trainport.manifest import ArrayFacts, Column, Manifest
 from trainport.refusal import Refusal
 from trainport.spec import JobSpec
 
@@ -80,3 +80,22 @@ def test_refusals(dataset, job, field, mend):
         resolved(dataset, **job)
     assert refused.value.field == field
     assert mend in refused.value.message
+
+
+def test_numbers_among_words_are_classes_only_on_request():
+    values = ["<0.1", *(f"{n}.5" for n in range(30))]
+    dose = column("dose", "category", len(values), values=values)
+    table = TABLE.model_copy(update={"columns": [*TABLE.columns, dose]})
+    spec = JobSpec(dataset={"id": ID, "target": "dose"})
+    with pytest.raises(Refusal, match=r"mixes numbers with '<0\.1'.*the type number"):
+        resolve(spec, drawn_seed=1, manifests={ID: table})
+    spec = JobSpec(dataset=spec.dataset, task="classification")
+    assert resolve(spec, drawn_seed=1, manifests={ID: table}).task == "classification"
+
+
+def test_arrays_that_are_not_shaped_like_images_are_told_the_shape():
+    y = column("y", "number", 2, whole=True, values=[0, 1])
+    facts = ArrayFacts(x_shape=[100, 28, 28], x_dtype="uint8", y_shape=[100], y_dtype="int64", y=y)
+    manifest = Manifest(kind="arrays", rows=100, arrays=facts)
+    with pytest.raises(Refusal, match=r"\(N, C, H, W\).*has \(N, 28, 28\)"):
+        resolve(JobSpec(dataset=ID, model="small_cnn"), drawn_seed=1, manifests={ID: manifest})

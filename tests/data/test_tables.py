@@ -97,6 +97,29 @@ def test_labels_come_back_as_they_were_and_rows_without_one_are_counted(cluster)
     assert sum(answers[0]["probabilities"].values()) == pytest.approx(1)
 
 
+@pytest.mark.parametrize("code", [-99_999, 10**9])
+def test_outliers_do_not_hide_a_column_of_a_small_table(cluster, code):
+    rows = [row | {"area": code} if row["id"] % 40 == 0 else row for row in houses(400)]
+    dataset = {"id": upload(cluster, rows), "target": "grade", "features": ["area"]}
+    job = cluster.run({"dataset": dataset, "seed": 1})
+    answers = predict(cluster, job, [{"area": area} for area in (40, 115, 190)])
+    assert [answer["prediction"] for answer in answers] == [1, 2, 10]
+
+
+def test_prediction_reads_cells_as_the_trainings_file_wrote_them(cluster):
+    lines = [f"{day}.500,5 kg;{day:02}/03/2024;{day % 3};{day}.5" for day in range(1, 29)]
+    rows = upload(cluster, "\n".join(["mass;day;kind;y", *lines]).encode(), types="kind:category")
+    job = cluster.run({"dataset": {"id": rows, "target": "y", "features": ["mass", "day", "kind"]}})
+    plain = predict(cluster, job, [{"mass": 2500, "day": "2024-03-04", "kind": "2"}])
+    assert predict(cluster, job, [{"mass": "2.500 kg", "day": "04/03/2024", "kind": 2.0}]) == plain
+    assert predict(cluster, job, [{"mass": 2.500, "day": "2024-03-04", "kind": "2"}]) != plain
+
+
+def test_a_warmup_that_outlasts_the_job_is_warned_of(cluster, prices):
+    job = cluster.run(SHORT | {"dataset": prices, "schedule": {"warmup_steps": 500}})
+    assert "has 23 steps" in job["warnings"][-1]["message"]
+
+
 def test_another_upload_validates_unless_it_has_a_new_label(cluster, prices):
     dataset = {"id": prices["id"], "target": "grade", "features": ["area"]}
     few = [row for row in STRANGERS if row["grade"] != 1]

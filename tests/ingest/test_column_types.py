@@ -161,3 +161,12 @@ def test_options_are_the_same_from_a_form_as_from_json():
 def test_bad_options_are_refused(options):
     with pytest.raises(ValidationError):
         ReadOptions(**options)
+
+
+@pytest.mark.parametrize("flaw", ["", "{0}"], ids=["a gap", "a repeat"])
+@pytest.mark.parametrize(("name", "form"), [("id", "{0}00"), ("v", "{0}"), ("v", "p-{0}x")])
+def test_ids_are_still_ids_with_a_flaw(read, name, form, flaw):
+    cells = [form.format(n) for n in range(1, 51)]
+    cells[20] = flaw.format(cells[19])
+    stored = read(table(cells).replace("k,v", f"k,{name}"))
+    assert [column.identifier for column in stored.manifest.columns] == [False, True]

@@ -198,3 +198,7 @@ def test_any_table_in_any_dialect_reads_back(
         patch.setattr(delimited, "_CHUNK_CHARACTERS_A_COLUMN", 0)
         patch.setattr(quoting, "_LOOK_AHEAD", 200)
         assert read(text.getvalue().encode(encoding)).cells == table
+
+
+def test_double_colons_are_not_taken_for_empty_columns(refusal):
+    assert "separated by '::'" in refusal("1::1193::5::978300760\n1::661::3::978302109\n")

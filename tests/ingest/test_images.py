@@ -128,6 +128,28 @@ def test_held_out_classes_are_matched_by_name(read, zipped, held_out):
     assert (stored.index["label"][-1], stored.index["split"][-1]) == ("10", "validation")
 
 
+@pytest.mark.parametrize(
+    "layout",
+    ["{Split}Images/{label}", "Pets{Split}/{label}", "{split}_set/{label}", "{label}/{split}"],
+)
+def test_parts_are_found_however_they_are_named_and_nested(read, zipped, layout):
+    names = [
+        layout.format(split=split, Split=split.title(), label=label) + "/a.png"
+        for split in ("train", "test")
+        for label in ("cat", "dog")
+    ]
+    manifest = read(zipped(files(*names))).manifest
+    assert manifest.classes == ["cat", "dog"]
+    assert manifest.images.validation_counts == {"cat": 1, "dog": 1}
+
+
+def test_test_is_a_class_inside_train_and_in_doubt_outside(read, refusal, zipped):
+    names = ["exam/a.png", "quiz/a.png", "test/a.png"]
+    assert "into a folder `train`" in refusal(zipped(files(*names)))
+    inside = files(*(f"train/{name}" for name in names))
+    assert read(zipped(inside)).manifest.classes == ["exam", "quiz", "test"]
+
+
 def test_test_is_left_out_beside_val_and_a_train_can_be_a_class(read, zipped):
     names = [f"{split}/{label}/a.png" for split in ("train", "val", "test") for label in "ab"]
     stored = read(zipped(files(*names)))

@@ -114,3 +114,10 @@ def test_a_job_starts_from_its_parent_as_it_was_at_submit(service, fault):
     assert worker.fetch(assignment.weights) == b"weights"
     assert json.loads(worker.fetch(assignment.parent_card))["inputs"] == ARRAY_CARD["inputs"]
     assert len(service.files()) == 2
+
+
+def test_a_path_sent_as_text_and_an_upload_named_by_its_name_are_explained(service, fault):
+    reply = service.http.post("/v1/datasets", files={"file": (None, "data/pets.csv")})
+    assert "-F file=@PATH" in fault(reply)
+    dataset_id = service.dataset(TABLE, name="pets")
+    assert dataset_id in fault(service.http.post("/v1/jobs", json={"dataset": "pets"}))

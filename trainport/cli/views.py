@@ -21,6 +21,8 @@ LOSSES_SHOWN = 10
 def number(value: float | None) -> str:
     if value is None:
         return "-"
+    if 1e3 <= abs(value) < 1e9:
+        return f"{value:,.0f}"
     return f"{value:.4f}" if value == 0 or 1e-3 <= abs(value) < 1e3 else f"{value:.2e}"
 
 

@@ -1,4 +1,4 @@
-"""Warnings for a job whose devices could be put to better use."""
+"""Warnings for a job whose devices or steps could be put to better use."""
 
 from collections.abc import Callable
 
@@ -18,6 +18,15 @@ class Advisor:
         self._warn = warn
         self._seconds = 0.0
         self._has_spoken = False
+
+    def consider_length(self, steps: int) -> None:
+        if (warmup := self._spec.schedule.warmup_steps) > steps:
+            self._warn(
+                "long_warmup",
+                f"The job has {steps:,} steps, one for each batch, and warms up for {warmup:,}, so "
+                "it never reaches optimizer.lr. Lower schedule.warmup_steps, to "
+                f"{steps // 10:,} for example.",
+            )
 
     def consider(self, record: Epoch) -> None:
         self._seconds += record.seconds

@@ -27,6 +27,7 @@ class Reporter:
     def started(self, check: Check | None) -> None:
         done = self._state.epochs_done
         self._channel.send(Started(epochs_done=done, progress=self._progress(), check=check))
+        self._advisor.consider_length(self._steps)
 
     def progressed(self, *, force: bool = False) -> None:
         now = time.monotonic()

@@ -89,7 +89,7 @@ def _is_identifier(column: Column, tally: pa.Table, unnamed_index: bool) -> bool
     if len(tally) < _MIN_ROWS_TO_TELL:
         return False
     if not column.whole:
-        return bool(len(tally) == filled)
+        return True
     low, high = (each.as_py() for each in pc.min_max(tally["value"]).values())
     is_run = len(tally) >= _NEARLY_ALL * (high - low + 1)
     # A short run from elsewhere is more likely years or ages.
