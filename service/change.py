@@ -1,5 +1,7 @@
 """One write transaction, and what is to follow once it is committed."""
 
+import logging
+from contextvars import Context, copy_context
 from dataclasses import dataclass, field
 from datetime import datetime
 
@@ -19,6 +21,20 @@ class NewEvent:
     data: Resource
 
 
+class LogLines:
+    """Held back until the commit, each with the context of the request that caused it."""
+
+    def __init__(self) -> None:
+        self._lines: list[tuple[Context, str]] = []
+
+    def append(self, line: str) -> None:
+        self._lines.append((copy_context(), line))
+
+    def write(self, logger: logging.Logger) -> None:
+        for context, line in self._lines:
+            context.run(logger.info, "%s", line)
+
+
 @dataclass
 class Change:
     session: Session
@@ -32,4 +48,6 @@ class Change:
     events: list[NewEvent] = field(default_factory=list)
     woken: set[Topic] = field(default_factory=set)
     obsolete_files: list[str] = field(default_factory=list)
-    log_lines: list[str] = field(default_factory=list)
+    log_lines: LogLines = field(default_factory=LogLines)
+    newest_ids: dict[str, str] = field(default_factory=dict)
+    """By prefix, of the rows that this change has made."""

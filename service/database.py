@@ -19,6 +19,7 @@ from service.errors import CannotStart
 from trainport.settings import ServiceSettings
 
 READERS = 4
+"""The threads that read. One more connection is the event loop's own."""
 RESTORING = "restore.unfinished"
 """Lies in the data folder until a restore is whole."""
 _MIGRATIONS = Path(__file__).with_name("migrations")
@@ -126,7 +127,7 @@ def _opened(settings: ServiceSettings, *, alone: bool) -> Iterator[Database]:
                     f"A restore into {settings.data_dir} has not finished. If it was interrupted, "
                     "empty the folder and restore again."
                 )
-            writer, reader = stack.enter_context(backend.engines(READERS, alone=alone))
+            writer, reader = stack.enter_context(backend.engines(READERS + 1, alone=alone))
         yield Database(writer, reader, backend)
 
 

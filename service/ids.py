@@ -13,7 +13,9 @@ Table = type[JobRow | DatasetRow | UserFileRow]
 
 
 def next_id(change: Change, table: Table, prefix: str) -> str:
-    return id_after(change, change.session.connection().scalar(_newest(table)), prefix)
+    newest = change.newest_ids.get(prefix) or change.session.connection().scalar(_newest(table))
+    change.newest_ids[prefix] = id_after(change, newest, prefix)
+    return change.newest_ids[prefix]
 
 
 def id_after(change: Change, newest: str | None, prefix: str) -> str:

@@ -14,6 +14,7 @@ from sqlmodel import Session
 
 from service import uploads
 from service.backends import DatabaseAway
+from service.batches import Batcher
 from service.change import Change
 from service.database import READERS, Database
 from service.errands import Errands
@@ -39,7 +40,14 @@ class Runtime:
         self.settings = settings
         self.webhook_guard = Guard(settings.allow_webhooks_to)
         self.signals = Signals()
-        self.store = Store(database, settings.data_dir, settings.lease_seconds, Clock(), self._wake)
+        self.store = Store(
+            database,
+            settings.data_dir,
+            settings.lease_seconds,
+            Clock(),
+            self._wake,
+            allows_code=settings.allow_code,
+        )
         self.data_root = settings.data_root
         # Two lines, so that a prediction never waits behind hours of reading.
         self.dataset_line = Line("uploads of datasets")
@@ -49,8 +57,10 @@ class Runtime:
         self.exports: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._writer = ThreadPoolExecutor(1, "write")
         self._readers = ThreadPoolExecutor(READERS, "read")
+        self._batcher = Batcher(self.store, self._writer)
+        self._is_remote = database.backend.is_remote
         self._chores: list[Callable[[Runtime], Awaitable[None]]] = [Runtime._remove_held]
-        if database.backend.is_remote:
+        if self._is_remote:
             self.keep_running(Runtime._watch_database)
 
     def keep_running(self, chore: Callable[["Runtime"], Awaitable[None]]) -> None:
@@ -80,6 +90,27 @@ class Runtime:
     ) -> Result:
         call = partial(self.store.read, query, *args, **kwargs)
         return await self._loop.run_in_executor(self._readers, copy_context().run, call)
+
+    async def glance(
+        self,
+        query: Callable[Concatenate[Session, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        """A read of a few rows by key. From a local file, that costs less than a thread's turn."""
+        if self._is_remote:
+            return await self.read(query, *args, **kwargs)
+        return self.store.read(query, *args, **kwargs)
+
+    async def write_in_batch(
+        self,
+        action: Callable[Concatenate[Change, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        """For the writes that come in floods. See `Batcher` for what the action must keep to."""
+        outcome = self._batcher.submit(lambda change: action(change, *args, **kwargs))
+        return await asyncio.wrap_future(outcome)
 
     async def write(
         self,

@@ -2,9 +2,12 @@
 
 import asyncio
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Coroutine, Iterator
 from contextlib import contextmanager, suppress
-from typing import Literal
+from typing import Any, Literal, TypeVar, TypeVarTuple
+
+Arguments = TypeVarTuple("Arguments")
+Result = TypeVar("Result")
 
 Topic = tuple[Literal["status", "events", "logs", "worker", "all"], str]
 """What changed, and the id of the job, dataset or worker."""
@@ -43,6 +46,7 @@ class Signals:
     def __init__(self) -> None:
         self.closed = False
         self._watches: defaultdict[Topic, set[Watch]] = defaultdict(set)
+        self._latest_calls: dict[Topic, tuple[object, asyncio.Task[Any]]] = {}
 
     @contextmanager
     def watch(self, *topics: Topic) -> Iterator[Watch]:
@@ -56,9 +60,24 @@ class Signals:
                 self._watches[topic].remove(watch)
                 if not self._watches[topic]:
                     del self._watches[topic]
+                    self._latest_calls.pop(topic, None)
+
+    async def shared(
+        self,
+        topic: Topic,
+        call: Callable[[*Arguments], Coroutine[Any, Any, Result]],
+        *args: *Arguments,
+    ) -> Result:
+        """For the topic's watchers: the same call, with no wake-up in between, is made once."""
+        latest = self._latest_calls.get(topic)
+        if latest is None or latest[0] != (call, args) or _has_failed(latest[1]):
+            latest = self._latest_calls[topic] = (call, args), asyncio.create_task(call(*args))
+        result: Result = await asyncio.shield(latest[1])
+        return result
 
     def wake(self, topics: Collection[Topic]) -> None:
         for topic in self._watches if EVERYTHING in topics else topics:
+            self._latest_calls.pop(topic, None)
             for watch in self._watches.get(topic, ()):
                 watch.woken.set()
 
@@ -66,3 +85,7 @@ class Signals:
         """Send every waiter home, now and from now on."""
         self.closed = True
         self.wake({EVERYTHING})
+
+
+def _has_failed(task: asyncio.Task[Any]) -> bool:
+    return task.done() and (task.cancelled() or task.exception() is not None)

@@ -41,8 +41,11 @@ class Store:
         lease_seconds: float,
         clock: Clock,
         wake: Callable[[set[Topic]], object],
+        *,
+        allows_code: bool = True,
     ) -> None:
         self._database = database
+        self._allows_code = allows_code
         self._clock = clock
         self._wake = wake
         self.leases = Leases(lease_seconds, clock)
@@ -73,7 +76,7 @@ class Store:
             Session(self._database.writer, expire_on_commit=False) as session,
             session.begin(),
         ):
-            change = Change(session, self._clock.now(), self._queued_jobs)
+            change = Change(session, self._clock.now(), self._queued_jobs, self._allows_code)
             result = action(change, *args, **kwargs)
             life.advance(change)
             outlook = dispatch(change) if change.replan else self.outlook
@@ -83,8 +86,7 @@ class Store:
             obsolete = results.unshared(session, change.obsolete_files)
         self.outlook, self._queued_jobs = outlook, change.queued_jobs
         self._wake(change.woken)
-        for line in change.log_lines:
-            logger.info("%s", line)
+        change.log_lines.write(logger)
         self.storage.remove(obsolete)
         return result
 

@@ -35,7 +35,7 @@ Limit = Annotated[int, Query(ge=1, le=MAX_PAGE, description="The most items in t
 
 
 async def _existing_job(service: Service, job_id: JobId) -> str:
-    await service.read(views.require_job, job_id)
+    await service.glance(views.require_job, job_id)
     return job_id
 
 

@@ -122,4 +122,4 @@ async def delete_job(service: Service, job_id: OwnJobId) -> None:
 
 
 async def _show(service: Runtime, job_id: str) -> Job:
-    return await service.read(views.job, service.store.outlook, job_id)
+    return await service.glance(views.job, service.store.outlook, job_id)

@@ -1,14 +1,14 @@
 """Following a job: its epochs, events and logs."""
 
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterator
 from contextlib import suppress
 from typing import Annotated, Literal
 
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
-from fastapi.sse import EventSourceResponse, ServerSentEvent
+from fastapi.sse import EventSourceResponse
 
-from service import events, logs, views
+from service import events, feeds, logs, views
 from service.csv_text import csv_text
 from service.errors import Rejection
 from service.routes.common import (
@@ -30,6 +30,8 @@ from trainport.spec import MAX_DEVICES
 router = APIRouter(
     prefix="/v1/jobs/{job_id}", tags=["Results"], route_class=StrictRoute, responses=NO_SUCH_JOB
 )
+
+_LIVE = NO_SNIFFING | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 AfterEvent = Annotated[int, Query(ge=0, le=MAX_INTEGER, description="Only events after this id.")]
 
@@ -73,7 +75,12 @@ async def list_events(
                 return Page(data=batch.events, has_more=batch.has_more)
 
 
-@router.get("/stream", response_class=EventSourceResponse)
+# With `EventSourceResponse` here, FastAPI would encode each event anew for every reader.
+@router.get(
+    "/stream",
+    response_class=StreamingResponse,
+    responses={200: {"content": {"text/event-stream": {"schema": {"type": "string"}}}}},
+)
 async def stream_events(
     service: Service,
     job_id: ExistingJobId,
@@ -87,7 +94,7 @@ async def stream_events(
             description="The last id that was received. It takes the place of `after`.",
         ),
     ] = None,
-) -> AsyncIterable[ServerSentEvent]:
+) -> Response:
     """The job's events as Server-Sent Events: those so far, then each new one as it happens.
 
     `id` is the event's id, `event` its type, and `data` the whole event as `/events` lists it.
@@ -97,15 +104,7 @@ async def stream_events(
     This page shows a stream only once it has closed. To see one live, use `curl -N`.
     """
     after = after if last_event_id is None else last_event_id
-    # The job may be deleted while it is read.
-    with service.signals.watch(("events", job_id)) as watch, suppress(Rejection):
-        while not service.signals.closed:
-            batch = await service.read(events.read, job_id, after, MAX_PAGE)
-            for event in batch.events:
-                yield ServerSentEvent(id=str(event.id), event=event.type, data=event)
-                after = event.id
-            if not batch.has_more and (batch.at_rest or not await watch.wait()):
-                return
+    return EventSourceResponse(feeds.follow(service, job_id, after), headers=_LIVE)
 
 
 @router.get("/logs", response_class=PlainTextResponse)
@@ -142,8 +141,7 @@ async def get_logs(
                 ):
                     return
 
-    headers = NO_SNIFFING | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-    return StreamingResponse(text(start), media_type="text/plain", headers=headers)
+    return StreamingResponse(text(start), media_type="text/plain", headers=_LIVE)
 
 
 async def _as_csv(

@@ -37,7 +37,7 @@ FILE_REPLY: Responses = {200: {"description": "The file.", "content": BINARY}}
 @router.post("/assignments/{assignment_id}/reports", status_code=204, responses=_ENDED)
 async def send_reports(service: Service, assignment_id: AssignmentId, batch: ReportBatch) -> None:
     """Report epochs, progress, warnings, output and, last of all, the exit."""
-    await service.write(reports.take, assignment_id, batch)
+    await service.write_in_batch(reports.take, assignment_id, batch)
 
 
 @router.put(

@@ -64,10 +64,10 @@ async def submit_job(
         return Response(shown.model_dump_json(), media_type="application/json")
     owner, key = caller.owner, idempotency_key
     # A repeat is answered before the check, as the job's dataset may be gone by now.
-    job_id = key and await service.read(queue.submitted_before, owner, submitted, key)
+    job_id = key and await service.glance(queue.submitted_before, owner, submitted, key)
     if not job_id:
         checked = await service.read(admission.check, submitted)
-        job_id = await service.write(
+        job_id = await service.write_in_batch(
             queue.submit,
             owner,
             submitted,
@@ -78,6 +78,6 @@ async def submit_job(
         )
         if checked.spec.custom_parts:
             service.signals.wake([checks.CHECKS])
-    job = await service.read(views.job, service.store.outlook, job_id)
+    job = await service.glance(views.job, service.store.outlook, job_id)
     location = {"Location": f"{router.prefix}/{job_id}"}
     return Response(job.model_dump_json(), 201, location, "application/json")

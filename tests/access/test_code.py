@@ -39,3 +39,17 @@ def test_code_needs_both_the_service_and_the_key(tmp_path, refused):
             assert "start the service and a worker with --allow-code" in advice(reply)
             assert "keys create" not in advice(reply)
         assert team.artifact(job_id, "model.safetensors") == b"weights"
+
+
+def test_queued_code_waits_while_the_service_allows_none(tmp_path):
+    with Team(tmp_path, allow_code=True) as team:
+        job_id = team.submit(CODE_JOB)
+        team.service.stop()
+        team.service.settings["allow_code"] = False
+        team.start_service()
+        worker = team.fake(online=False)
+        worker.offer["allows_code"] = True
+        worker.sync()
+        job = team.job(job_id)
+    assert job["status"] == "queued"
+    assert "Start it with --allow-code" in job["status_reason"]
