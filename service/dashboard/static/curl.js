@@ -1,6 +1,7 @@
 // The command that does from a shell what a page does.
 
 import { urlOf } from "./api.js";
+import { prettyJson } from "./format.js";
 import { currentKey } from "./key.js";
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
@@ -11,7 +12,7 @@ export function curlOf(path, body) {
     `curl ${quoted(urlOf(path).href)}`,
     currentKey() && '-H "Authorization: Bearer $TRAINPORT_API_KEY"',
     "-H 'Content-Type: application/json'",
-    `-d ${quoted(JSON.stringify(body, null, 2))}`,
+    `-d ${quoted(prettyJson(body, "  "))}`,
   ]
     .filter(Boolean)
     .join(" \\\n  ");

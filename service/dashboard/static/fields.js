@@ -1,6 +1,7 @@
 // Labelled inputs that are named as the API names them, so that a refusal finds its field.
 
 import { h } from "./dom.js";
+import { prose } from "./widgets.js";
 
 export function field(label, control, hint) {
   return h("div.field", h("label.field", h("span", label), control), hint && h("small.muted", hint));
@@ -36,7 +37,7 @@ export function showFaults(form, error) {
     control.setAttribute("aria-invalid", "true");
     control.setAttribute("aria-describedby", `fault-${index}`);
     const text = own === `${control.name}.` ? message : `${path}: ${message}`;
-    control.closest("div.field").append(h("small.fault", { id: `fault-${index}` }, text));
+    control.closest("div.field").append(h("small.fault", { id: `fault-${index}` }, prose(text)));
     control.closest("details")?.setAttribute("open", "");
   }
   form.querySelector("[aria-invalid]")?.focus();

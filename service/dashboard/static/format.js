@@ -1,6 +1,7 @@
 // Numbers, times and parts of a job, as people read them.
 
 export const NOTHING = "–";
+const JSON_WIDTH = 56;
 
 export const count = (value) => (value == null ? NOTHING : Math.round(value).toLocaleString("en"));
 
@@ -44,6 +45,9 @@ export function duration(seconds) {
 export const secondsBetween = (start, end) =>
   ((end ? Date.parse(end) : Date.now()) - Date.parse(start)) / 1000;
 
+export const timeLeft = ({ status, progress: { eta_seconds } }) =>
+  status === "running" && eta_seconds != null && `${duration(eta_seconds)} left`;
+
 export function ago(time) {
   const minutes = Math.floor(secondsBetween(time) / 60);
   if (minutes < 1) return "just now";
@@ -57,6 +61,9 @@ export const shortId = (id) => `${id.split("_")[0]}_…${id.slice(-6)}`;
 
 export const nameOf = (resource) => resource.name ?? shortId(resource.id);
 
+/** For jobs that may share a name, as those of one sweep do. */
+export const uniqueNameOf = ({ id, name }) => (name ? `${name} …${id.slice(-6)}` : shortId(id));
+
 /** Such as "mlp on penguins.csv". A script has no model, and need not have a dataset. */
 export function workOf(spec, datasetNames) {
   const { id, name } = spec.dataset ?? {};
@@ -68,6 +75,21 @@ export function workOf(spec, datasetNames) {
 export function parallelOf({ strategy, devices, world_size }) {
   const width = world_size ?? devices;
   return width === 1 || width == null ? strategy.replace("auto", "single") : `${strategy} × ${width}`;
+}
+
+/** JSON in which a list or an object that is short enough has one line. */
+export function prettyJson(value, indent = "", used = 0) {
+  if (value === null || typeof value !== "object") return JSON.stringify(value);
+  const isList = Array.isArray(value);
+  const [open, close] = isList ? "[]" : "{}";
+  const inner = `${indent}  `;
+  const items = Object.entries(value).map(([name, item]) => {
+    const key = isList ? "" : `${JSON.stringify(name)}: `;
+    return key + prettyJson(item, inner, inner.length + key.length);
+  });
+  const line = open + items.join(", ") + close;
+  if (used + line.length <= JSON_WIDTH && !line.includes("\n")) return line;
+  return `${open}\n${inner}${items.join(`,\n${inner}`)}\n${indent}${close}`;
 }
 
 /** `{a: {b: 1}}` as `[["a.b", 1]]`. Lists are values. */

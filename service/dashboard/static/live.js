@@ -46,8 +46,8 @@ export function poll(page, refresh) {
         outage.hidden = true;
       } catch (error) {
         if (page.signal.aborted) return;
+        outage.hidden = !error.isOutage;
         if (!error.isOutage) return page.fail(error);
-        outage.hidden = false;
       }
       if (seconds === null) return;
       await rest(seconds, page.signal, hurry.signal);

@@ -11,7 +11,7 @@ import { overlayPage } from "./pages/overlay.js";
 import { submitPage } from "./pages/submit.js";
 import { sweepPage } from "./pages/sweep.js";
 import { workersPage } from "./pages/workers.js";
-import { empty } from "./widgets.js";
+import { empty, prose } from "./widgets.js";
 
 // The path, the page, and the entry of the navigation that it belongs to.
 const ROUTES = [
@@ -58,7 +58,7 @@ function show() {
       own.abort();
       const back = h("a.button", { href: "#/jobs" }, "All jobs");
       const ways = h("div.actions", h("button", { onclick: show }, "Try again"), back);
-      fill(page.root, empty(title, h("p", error.message), ways));
+      fill(page.root, empty(title, h("p", prose(error.message)), ways));
       if (error.status === undefined) console.error(error); // A fault of this code, not a reply.
     },
   };

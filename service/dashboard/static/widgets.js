@@ -2,7 +2,7 @@
 
 import { call, download } from "./api.js";
 import { h } from "./dom.js";
-import { ago, bytes, count, NOTHING } from "./format.js";
+import { ago, bytes, count, NOTHING, prettyJson } from "./format.js";
 
 export const badge = (status) => h("span.badge", { class: `is-${status}` }, status.replaceAll("_", " "));
 
@@ -35,9 +35,12 @@ export const card = (title, body, ...tools) =>
 
 export const empty = (title, ...advice) => h("div.empty", h("h2", title), advice);
 
-/** `tone` is `info`, `warning` or `error`. */
-export const notice = (tone, title, ...body) =>
-  h("div.notice", { class: tone }, title && h("strong", title), " ", body);
+/** A message of the service, which puts `backticks` around what a user would type. */
+export const prose = (text) => text.split(/`([^`\n]+)`/).map((part, index) => (index % 2 ? h("code", part) : part));
+
+/** `tone` is `info`, `success`, `warning` or `error`. */
+export const notice = (tone, title, message, ...more) =>
+  h("div.notice", { class: tone }, title && h("strong", title), " ", prose(message), more);
 
 export const warnings = (list) => list.map(({ message }) => notice("warning", null, message));
 
@@ -63,17 +66,28 @@ export function jobProgress({ progress: { epoch, epochs, step, steps }, status }
   return { text, bar: share !== null && meter(share, "Progress", `is-${status}`) };
 }
 
-/** Each column is `[title, cell(row), classes]`: `number` aligns right, `extra` needs room. */
-export function table(columns, rows, rowProperties = (row) => ({ "data-key": row.id })) {
+/**
+ * Each column is `[title, cell(row), classes]`: `number` aligns right, and `wide` and `extra` show
+ * only where there is room. A row's `detailOf` is a sentence, which gets the whole width below it.
+ */
+export function table(columns, rows, { isChosen, detailOf } = {}) {
   const shown = columns.filter(Boolean);
   const head = shown.map(([title, , kind]) => h("th", { scope: "col", class: kind }, title));
   const cells = (row) => shown.map(([, cell, kind]) => h("td", { class: kind }, cell(row)));
-  const body = rows.map((row) => h("tr", rowProperties(row), cells(row)));
-  return h("div.scroll", h("table", h("thead", h("tr", head)), h("tbody", body)));
+  const body = rows.map((row) => {
+    const detail = detailOf?.(row);
+    return h(
+      "tbody",
+      { "data-key": row.id, class: isChosen?.(row) && "chosen" },
+      h("tr", cells(row)),
+      detail && h("tr.detail", h("td", { colspan: shown.length }, h("small", prose(detail)))),
+    );
+  });
+  return h("div.scroll", h("table", h("thead", h("tr", head)), body));
 }
 
 export function toast(message) {
-  const note = h("div.notice.error", message, h("button.quiet", { onclick: () => note.remove() }, "Dismiss"));
+  const note = h("div.notice.error", h("span", prose(message)), h("button.quiet", { onclick: () => note.remove() }, "Dismiss"));
   document.getElementById("toasts").replaceChildren(note);
 }
 
@@ -120,7 +134,7 @@ export function copyButton(label, text) {
 }
 
 export function jsonCard(title, value) {
-  const text = JSON.stringify(value, null, 2);
+  const text = prettyJson(value);
   return card(title, h("div.padded", h("pre.wrapped", { tabindex: 0 }, text)), copyButton("Copy", () => text));
 }
 

@@ -51,7 +51,7 @@ export class Board {
     const metrics = new Set(runs.flatMap(({ epochs }) => metricNames(epochs)));
     const all = names ?? ["loss", "val_loss", ...[...metrics].slice(0, MAX_METRICS), "samples_per_second"];
     for (const name of all) {
-      const series = runs.map(({ epochs, ...look }) => ({ ...look, ...curveOf(epochs, name) }));
+      const series = runs.map(({ epochs, ...run }) => ({ ...run, ...curveOf(epochs, name) }));
       const title = titleOf(name);
       if (name === all[0] || this.#charts.has(title) || series.some(hasValue)) this.#chart(title).show(series);
     }

@@ -39,7 +39,7 @@ export class LineChart {
     this.#listen(this.frame.element);
   }
 
-  /** Each series is `{label, color, x, y}`, with `x` rising, and perhaps `isDashed` or `isFaint`. */
+  /** Each series is `{label, color, x, y}`, with `x` rising, and perhaps a `look`: dashed, faint or bold. */
   show(series, { mark, placeholder = "No epoch has ended yet." } = {}) {
     this.#series = series.filter(({ x }) => x.length);
     Object.assign(this, { mark, placeholder });
@@ -79,7 +79,7 @@ export class LineChart {
     this.#drawCursor();
   }
 
-  #curve({ x, y, color, isDashed, isFaint }, start, end) {
+  #curve({ x, y, color, look }, start, end) {
     const { toX, toY } = this.frame;
     const runs = thin(y, start, end, (index) => Math.floor(toX(x[index])), this.#isDrawable);
     const point = (index) => `${toX(x[index]).toFixed(1)} ${toY(y[index]).toFixed(1)}`;
@@ -88,8 +88,8 @@ export class LineChart {
     const dots = runs.filter((run) => isSparse || run.length === 1).flat();
     return svg(
       "g.series",
-      { style: `color: ${color}`, class: isFaint && "faint" },
-      svg("path.line", { class: isDashed && "dashed", d: runs.map((run) => `M${run.map(point).join("L")}`).join("") }),
+      { style: `color: ${color}`, class: look },
+      svg("path.line", { d: runs.map((run) => `M${run.map(point).join("L")}`).join("") }),
       svg("path.dots", { d: dots.map((index) => `M${point(index)}h0`).join("") }),
     );
   }

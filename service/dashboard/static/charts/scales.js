@@ -45,7 +45,7 @@ function logTicks(start, end, wanted) {
 
 export function tickLabel(value) {
   const size = Math.abs(value);
-  if (size && (size < 1e-3 || size >= 1e7)) return value.toExponential().replace("e+", "e");
+  if (size && (size < 1e-4 || size >= 1e7)) return value.toExponential().replace("e+", "e");
   return value.toLocaleString("en", { maximumSignificantDigits: 12 });
 }
 

@@ -19,7 +19,7 @@ export class ScatterChart {
     this.element.classList.add("chart");
   }
 
-  /** Each point is `{x, y, label, href, color, isFaint}`. `x` is any JSON value. */
+  /** Each point is `{x, y, label, href, color, look}`. `x` is any JSON value. */
   show(points) {
     this.#points = points;
     this.#draw();
@@ -34,7 +34,7 @@ export class ScatterChart {
     const results = points.map(({ y }) => y);
     frame.readout.hidden = true;
     frame.drawAxes(axis, { low: Math.min(...results), high: Math.max(...results) });
-    for (const { x, y, label, href, color, isFaint } of points) {
+    for (const { x, y, label, href, color, look } of points) {
       const cx = frame.toX(place(x));
       const rows = [
         { label: this.parameter, text: setting(x) },
@@ -44,7 +44,7 @@ export class ScatterChart {
         cx,
         cy: frame.toY(y),
         r: 5.5,
-        class: isFaint && "faint",
+        class: look,
         style: `color: ${color}`,
         onpointerenter: () => frame.showReadout(cx, label, rows),
         onpointerleave: () => (frame.readout.hidden = true),

@@ -8,18 +8,18 @@ import { count, measure, nameOf, NOTHING, percent } from "../format.js";
 import { isActive } from "../history.js";
 import { poll } from "../live.js";
 import { learnNames } from "../names.js";
-import { card, jsonCard, notice, swatch, table } from "../widgets.js";
-import { groupHeader, Histories, memberLink, memberStatus } from "./group.js";
+import { badge, card, jsonCard, notice, swatch, table } from "../widgets.js";
+import { groupHeader, Histories, memberLink, reasonOf } from "./group.js";
 
 const times = (factor) => (factor == null ? NOTHING : `${factor.toFixed(2)}×`);
 
 const COLUMNS = [
-  ["Variant", (variant) => [swatch(variant.color), memberLink(variant, variant.label)], "lead"],
-  ["Status", memberStatus],
-  ["Samples/s", (variant) => count(variant.samples_per_second), "number wide"],
-  ["Speed-up", ({ speedup }) => times(speedup), "number wide"],
-  ["Efficiency", ({ efficiency }) => percent(efficiency), "number wide"],
-  ["Time exchanging", ({ exchange_share }) => percent(exchange_share), "number wide"],
+  ["Variant", (variant) => [swatch(variant.color), memberLink(variant, variant.label)], "progress quarter"],
+  ["Status", ({ status }) => badge(status)],
+  ["Samples/s", (variant) => count(variant.samples_per_second), "number"],
+  ["Speed-up", ({ speedup }) => times(speedup), "number"],
+  ["Efficiency", ({ efficiency }) => percent(efficiency), "number"],
+  ["Time exchanging", ({ exchange_share }) => percent(exchange_share), "number"],
   ["Largest loss gap", ({ max_loss_gap }) => measure(max_loss_gap), "number"],
 ];
 
@@ -38,12 +38,12 @@ export function comparisonPage(page) {
       groupHeader("comparison", comparison, refresh),
       comparison.recommendation && notice("info", null, comparison.recommendation),
       card("Speed", speedBars(variants)),
-      card("Variants", table(COLUMNS, variants)),
+      card("Variants", table(COLUMNS, variants, { detailOf: reasonOf })),
     );
     // The curves should coincide, so those on top are dashed to let the first show through.
     const runs = variants.map((variant) => {
       const { label, color, id } = variant;
-      return { label, color, isDashed: id > 0, epochs: histories.of(variant) };
+      return { label, color, look: id > 0 && "dashed", epochs: histories.of(variant) };
     });
     board.showRuns(runs, ["loss", "val_loss", "samples_per_second"]);
     patch(bottom, jsonCard("Job", comparison.job));

@@ -22,7 +22,7 @@ export function datasetPage(page) {
         deleteButton("dataset", `datasets/${id}`, "Its jobs keep their models, but can no longer be resumed.", "#/datasets"),
       ),
       status === "processing" && notice("info", null, "It is being read. That goes on if you leave this page."),
-      error && notice("error", error.code, error.message),
+      error && notice("error", null, error.message),
       status === "ready" && facts(dataset),
       warnings(dataset.warnings),
       columns.length > 0 && card("Columns", [columnTable(dataset), remainder(columns)]),
@@ -48,7 +48,7 @@ const facts = ({ kind, rows, held_out_rows, columns, classes, image_size, shape,
   );
 
 function columnTable({ columns, rows }) {
-  const gaps = ({ missing }) => (missing ? [count(missing), h("small", percent(missing / rows))] : h("span.muted", "none"));
+  const gaps = ({ missing }) => (missing ? h("span", { title: `${percent(missing / rows)} of the rows` }, count(missing)) : h("span.muted", "none"));
   const kinds = [
     ["Name", ({ name }) => h("b", name), "lead"],
     ["Read as", ({ type, identifier }) => [type, identifier && h("small", "an id: left out unless named")]],
@@ -56,5 +56,5 @@ function columnTable({ columns, rows }) {
     ["Distinct", ({ distinct }) => count(distinct), "number"],
     ["Values", ({ values }) => tags(values ?? []), "wide indented"],
   ];
-  return table(kinds, columns.slice(0, MAX_SHOWN), () => ({}));
+  return table(kinds, columns.slice(0, MAX_SHOWN));
 }

@@ -8,6 +8,9 @@ import { fewAtOnce } from "../live.js";
 import { datasetNames } from "../names.js";
 import { action, badge, confirmed, deleteButton, dotted, heading, jobLink, notice, when } from "../widgets.js";
 
+// Always the same array, since a board redraws when it is given another.
+const NO_EPOCHS = [];
+
 /** `noun` is `comparison` or `sweep`. */
 export function groupHeader(noun, group, refresh) {
   const { id, status, status_reason } = group;
@@ -20,7 +23,7 @@ export function groupHeader(noun, group, refresh) {
   return [
     heading(
       [nameOf(group), badge(status)],
-      dotted(`A ${noun} of ${workOf(group.job, datasetNames)}`, group.owner, when(group.created_at), h("code", id)),
+      dotted(noun, workOf(group.job, datasetNames), group.owner, when(group.created_at), h("code", id)),
       hasEnded(group)
         ? deleteButton(noun, path, "Its jobs go with it, with their weights and curves.", "#/experiments")
         : action("Cancel", cancel, { class: "danger" }),
@@ -31,11 +34,8 @@ export function groupHeader(noun, group, refresh) {
 
 export const memberLink = ({ job_id }, text) => (job_id ? jobLink(job_id, text) : text);
 
-/** Only a failure has a reason that the status does not already tell. */
-export const memberStatus = ({ status, status_reason }) => [
-  badge(status),
-  ["failed", "queued"].includes(status) && h("small", status_reason),
-];
+/** For the other statuses, the reason adds nothing. */
+export const reasonOf = ({ status, status_reason }) => ["failed", "queued"].includes(status) && status_reason;
 
 /** The epochs of a group's jobs. */
 export class Histories {
@@ -54,8 +54,6 @@ export class Histories {
   }
 
   of({ job_id }) {
-    return this.#byJob.get(job_id)?.epochs ?? NONE;
+    return this.#byJob.get(job_id)?.epochs ?? NO_EPOCHS;
   }
 }
-
-const NONE = [];

@@ -3,7 +3,7 @@
 import { call, get, list } from "../api.js";
 import { Board } from "../charts/board.js";
 import { fill, h, patch } from "../dom.js";
-import { bytes, count, duration, measure, nameOf, parallelOf, plural, secondsBetween, workOf } from "../format.js";
+import { bytes, count, duration, measure, nameOf, parallelOf, plural, secondsBetween, timeLeft, workOf } from "../format.js";
 import { hasEnded, History, isActive, stampOf } from "../history.js";
 import { poll } from "../live.js";
 import { datasetNames, learnNames } from "../names.js";
@@ -33,7 +33,7 @@ const ONNX = "model.onnx";
 export function jobPage(page) {
   const path = `jobs/${page.id}`;
   const [history, board] = [new History(page.id), new Board(page)];
-  const [top, attempts, side] = [h("div.stack"), h("div.stack"), h("div.stack")];
+  const [top, spec, side] = [h("div.stack"), h("div.stack"), h("div.stack")];
   let logs;
 
   const refresh = poll(page, async () => {
@@ -45,12 +45,12 @@ export function jobPage(page) {
     ]);
     if (!logs) {
       logs = new LogCard(page);
-      fill(page.root, top, board.element, h("div.columns", h("div.stack", logs.element, attempts), side));
+      fill(page.root, top, board.element, h("div.columns", h("div.stack", logs.element, spec), side));
     }
     page.title(`${nameOf(job)} (${job.status})`);
     patch(top, header(job, refresh), notices(job), summary(job, history.epochs.at(-1)), warnings(job.warnings));
-    patch(attempts, job.attempts.length > 0 && attemptsCard(job));
-    patch(side, filesCard(job, files.data), jsonCard("Spec", job.spec));
+    patch(spec, jsonCard("Spec", job.spec));
+    patch(side, filesCard(job, files.data), job.attempts.length > 0 && attemptsCard(job));
     board.showJob(job, history.epochs);
     logs.follow(job);
     return isActive(job) ? 0.5 : 5;
@@ -79,8 +79,9 @@ function header(job, refresh) {
   return heading(
     [nameOf(job), badge(status)],
     dotted(workOf(spec, datasetNames), job.owner, when(job.created_at), h("code", id), group, tags.length > 0 && tags),
-    isActive(job) && action("Pause", () => order("pause")),
-    !isActive(job) && status !== "succeeded" && action("Resume", () => order("resume")),
+    // One key for both, so that the keyboard's focus stays on the button.
+    isActive(job) && action("Pause", () => order("pause"), { "data-key": "pause" }),
+    !isActive(job) && status !== "succeeded" && action("Resume", () => order("resume"), { "data-key": "pause" }),
     status === "succeeded" && !spec.script && action("Train longer", extend),
     h("a.button", { href: `#/submit?from=${id}` }, "Run again"),
     hasEnded(job)
@@ -93,44 +94,45 @@ function notices({ status, status_reason, queue_position, error }) {
   if (error) {
     const rank = error.rank == null ? "" : ` of rank ${error.rank}`;
     const trace = error.traceback && h("details", h("summary", `Traceback${rank}`), h("pre", error.traceback));
-    return notice("error", error.code, error.message, trace);
+    return notice("error", `${error.code}:`, error.message, trace);
   }
   const place = queue_position && `Place ${count(queue_position)} in its owner's queue.`;
   return status_reason && notice(status === "queued" ? "warning" : "info", place, status_reason);
 }
 
 function summary(job, last) {
-  const { best, placement, progress, spec } = job;
+  const { best, placement, spec } = job;
   const { text, bar } = jobProgress(job);
   const [metric] = Object.entries((best ?? last)?.metrics ?? {});
   const seconds = job.attempts.reduce((sum, run) => sum + secondsBetween(run.started_at, run.finished_at), 0);
-  const left = job.status === "running" && progress.eta_seconds != null && `${duration(progress.eta_seconds)} left`;
   const speed = last?.samples_per_second > 0 && `${count(last.samples_per_second)} samples/s`;
   const bestEpoch = best && `in epoch ${count(best.epoch)}`;
   return figures(
     ["Epoch", text, bar],
-    ["Training loss", measure(last?.loss), last && `in epoch ${count(last.epoch)}`],
+    ["Training loss", measure(last?.loss), last?.loss != null && `in epoch ${count(last.epoch)}`],
     best && ["Best validation loss", measure(best.val_loss), bestEpoch],
     metric && [metric[0], measure(metric[1]), bestEpoch],
     ["Devices", parallelOf(placement ?? spec.parallel), speed],
-    ["Time on devices", duration(job.attempt ? seconds : null), left],
+    ["Time on devices", duration(job.attempt ? seconds : null), timeLeft(job)],
   );
 }
 
-function attemptsCard({ attempts }) {
+function attemptsCard({ attempts, checkpoint }) {
   const where = ({ placement }) => [
     dotted(parallelOf(placement), placement.backend),
     placement.workers.map(({ name, devices }) => h("small", `${name}: ${devices.join(", ")}`)),
   ];
-  const outcome = ({ end_reason, error }) => [badge(end_reason ?? "running"), h("small", error?.message)];
+  const time = (run) => [duration(secondsBetween(run.started_at, run.finished_at)), h("small", when(run.started_at))];
   const columns = [
     ["#", ({ number }) => number, "tight"],
     ["Where", where, "lead"],
-    ["Outcome", outcome],
-    ["Started", ({ started_at }) => when(started_at), "wide"],
-    ["Took", (run) => duration(secondsBetween(run.started_at, run.finished_at)), "number"],
+    ["Outcome", ({ end_reason }) => badge(end_reason ?? "running")],
+    ["Time", time, "number"],
   ];
-  return card("Attempts", table(columns, attempts.toReversed(), ({ number }) => ({ "data-key": number })));
+  return card("Attempts", [
+    table(columns, attempts.toReversed(), { detailOf: ({ error }) => error?.message }),
+    checkpoint?.epoch > 0 && h("footer", h("small", `The newest checkpoint holds ${plural(checkpoint.epoch, "epoch")}.`)),
+  ]);
 }
 
 function filesCard({ id, losses, spec }, artifacts) {

@@ -4,15 +4,29 @@ import { list } from "../api.js";
 import { spark } from "../charts/spark.js";
 import { curlOf } from "../curl.js";
 import { fill, h, patch } from "../dom.js";
-import { count, duration, measure, nameOf, parallelOf, plural, workOf } from "../format.js";
-import { isActive } from "../history.js";
+import { count, measure, nameOf, parallelOf, plural, timeLeft, uniqueNameOf, workOf } from "../format.js";
+import { hasEnded, isActive } from "../history.js";
 import { poll } from "../live.js";
 import { datasetNames, learnNames } from "../names.js";
-import { badge, card, empty, heading, jobLink, jobProgress, overlayHref, segments, table, when } from "../widgets.js";
+import {
+  badge,
+  card,
+  dotted,
+  empty,
+  groupLink,
+  heading,
+  jobLink,
+  jobProgress,
+  overlayHref,
+  segments,
+  table,
+  when,
+} from "../widgets.js";
 import { MAX_OVERLAID } from "./overlay.js";
 
 const STATUSES = ["running", "queued", "paused", "succeeded", "failed", "cancelled"];
 const ROWS = 50;
+const MAX_REASON_LENGTH = 400;
 
 export function jobsPage(page) {
   page.title("Jobs");
@@ -51,9 +65,9 @@ export function jobsPage(page) {
       most[name] += ROWS;
       refresh();
     };
-    const rowProperties = ({ id }) => ({ "data-key": id, class: chosen.has(id) && "chosen" });
+    const looks = { isChosen: ({ id }) => chosen.has(id), detailOf: reasonOf };
     return card(title, [
-      data.length ? table(columns(chosen, choose), data, rowProperties) : h("p.muted.padded", nothing),
+      data.length ? table(columns(chosen, choose), data, looks) : h("p.muted.padded", nothing),
       has_more && h("footer", h("button.link", { onclick: showMore }, "Show more")),
     ]);
   }
@@ -97,15 +111,16 @@ async function readLists(filters, most, signal) {
   const read = (status, most) => list("jobs", signal, { ...filters, status, most });
   if (filters.status) return { rest: await read(filters.status, most.rest) };
   // In the order of a job's life, so that one that moves on meanwhile is not missed.
+  const paused = await read("paused", most.queue);
   const queued = await read("queued", most.queue);
   const running = await read("running", most.queue);
-  const latest = await read(null, most.rest + queued.data.length + running.data.length);
+  const latest = await read(null, most.rest + paused.data.length + queued.data.length + running.data.length);
   const inTurn = queued.data.reverse().sort((a, b) => (a.queue_position ?? 1e9) - (b.queue_position ?? 1e9));
-  const rest = latest.data.filter((job) => !isActive(job));
+  const rest = latest.data.filter(hasEnded);
   const seen = new Set(rest.map(({ id }) => id));
-  const queue = [...running.data.reverse(), ...inTurn].filter(({ id }) => !seen.has(id) && seen.add(id));
+  const queue = [...running.data.reverse(), ...inTurn, ...paused.data.reverse()].filter(({ id }) => !seen.has(id) && seen.add(id));
   return {
-    queue: { data: queue, has_more: queued.has_more || running.has_more },
+    queue: { data: queue, has_more: paused.has_more || queued.has_more || running.has_more },
     rest: { data: rest, has_more: latest.has_more },
   };
 }
@@ -114,11 +129,15 @@ function columns(chosen, choose) {
   const box = (job) =>
     h("input", {
       type: "checkbox",
-      "aria-label": `Overlay ${nameOf(job)}`,
+      "aria-label": `Overlay ${labelOf(job)}`,
       checked: chosen.has(job.id),
       disabled: !chosen.has(job.id) && chosen.size >= MAX_OVERLAID,
       onchange: ({ target }) => choose(job.id, target.checked),
     });
+  const title = (job) => [
+    jobLink(job.id, labelOf(job)),
+    h("small", dotted(workOf(job.spec, datasetNames), job.group_id && groupLink(job.group_id))),
+  ];
   const loss = ({ losses }) => [spark(losses.map(({ loss }) => loss)), h("span", measure(losses.at(-1)?.loss))];
   const place = ({ placement, spec }) => [
     parallelOf(placement ?? spec.parallel),
@@ -126,7 +145,7 @@ function columns(chosen, choose) {
   ];
   return [
     [h("span.unseen", "Overlay"), box, "tight"],
-    ["Job", (job) => [jobLink(job.id, nameOf(job)), h("small", workOf(job.spec, datasetNames))], "lead"],
+    ["Job", title, "lead"],
     ["Status", (job) => [badge(job.status), h("small", noteOf(job))], "status"],
     ["Epoch", (job) => Object.values(jobProgress(job)), "progress wide"],
     ["Loss", loss, "number wide"],
@@ -135,12 +154,11 @@ function columns(chosen, choose) {
   ];
 }
 
-function noteOf({ status, status_reason, queue_position, error, progress }) {
-  if (error) return error.code.replaceAll("_", " ");
-  if (queue_position) return `#${count(queue_position)} · ${status_reason ?? "About to start."}`;
-  const hasEta = status === "running" && progress.eta_seconds != null;
-  return status_reason ?? (hasEta && `${duration(progress.eta_seconds)} left`);
-}
+const labelOf = (job) => (job.group_id ? uniqueNameOf(job) : nameOf(job));
+
+const noteOf = (job) => (job.queue_position ? `place ${count(job.queue_position)}` : timeLeft(job));
+
+const reasonOf = ({ status_reason, error }) => error?.message.split("\n")[0].slice(0, MAX_REASON_LENGTH) ?? status_reason;
 
 const welcome = () =>
   empty(

@@ -4,14 +4,14 @@ import { get } from "../api.js";
 import { Board } from "../charts/board.js";
 import { colorOf } from "../charts/frame.js";
 import { fill, h, patch } from "../dom.js";
-import { flatten, measure, nameOf, plural, setting } from "../format.js";
+import { count, flatten, measure, nameOf, plural, setting, uniqueNameOf } from "../format.js";
 import { History, isActive, stampOf } from "../history.js";
 import { fewAtOnce, poll } from "../live.js";
 import { datasetNames, learnNames } from "../names.js";
 import { badge, card, empty, heading, jobLink, notice, swatch, table } from "../widgets.js";
 
 export const MAX_OVERLAID = 10; // As many as there are colours.
-const MAX_SETTING_LENGTH = 60;
+const MAX_SETTING_LENGTH = 36;
 
 export function overlayPage(page) {
   page.title("Overlay");
@@ -35,19 +35,24 @@ export function overlayPage(page) {
       }
     });
     const found = runs.filter(({ isGone }) => !isGone);
+    const names = found.map(({ job }) => nameOf(job));
+    for (const run of found) {
+      const name = nameOf(run.job);
+      run.label = names.indexOf(name) === names.lastIndexOf(name) ? name : uniqueNameOf(run.job);
+    }
     await learnNames(found.map(({ job }) => job.spec), page.signal);
     const gone = runs.filter(({ isGone }) => isGone).map(({ id }) => notice("warning", null, `There is no job ${id}.`));
     patch(top, gone, card("Jobs", table(COLUMNS, found)));
-    board.showRuns(found.map(({ job, color, history }) => ({ label: nameOf(job), color, epochs: history.epochs })));
+    board.showRuns(found.map(({ label, color, history }) => ({ label, color, epochs: history.epochs })));
     patch(differences, found.length > 1 && differencesCard(found));
     return found.some(({ job }) => isActive(job)) ? 1.5 : 10;
   });
 }
 
 const COLUMNS = [
-  ["Job", ({ job, color }) => [swatch(color), jobLink(job.id, nameOf(job))], "lead"],
+  ["Job", ({ id, label, color }) => [swatch(color), jobLink(id, label)], "lead"],
   ["Status", ({ job }) => badge(job.status)],
-  ["Epochs", ({ job }) => job.losses.at(-1)?.epoch ?? 0, "number wide"],
+  ["Epochs", ({ job }) => count(job.losses.at(-1)?.epoch ?? 0), "number wide"],
   ["Training loss", ({ job }) => measure(job.losses.at(-1)?.loss), "number"],
   ["Best validation loss", ({ job }) => measure(job.best?.val_loss), "number wide"],
 ];
@@ -61,6 +66,6 @@ function differencesCard(runs) {
     const text = datasetNames.get(value) ?? setting(value ?? undefined, 12);
     return text.length > MAX_SETTING_LENGTH ? `${text.slice(0, MAX_SETTING_LENGTH)}…` : text;
   };
-  const columns = runs.map(({ job, color }, index) => [[swatch(color), nameOf(job)], (field) => cell(specs[index].get(field))]);
-  return card("Differences", table([["Field", (field) => h("code", field), "tight"], ...columns], fields, () => ({})));
+  const columns = runs.map(({ label, color }, index) => [[swatch(color), label], (field) => cell(specs[index].get(field))]);
+  return card("Differences", table([["Field", (field) => h("code", field), "tight"], ...columns], fields));
 }

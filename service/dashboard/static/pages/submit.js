@@ -4,6 +4,7 @@ import { call, get, list } from "../api.js";
 import { curlOf } from "../curl.js";
 import { fill, h, patch } from "../dom.js";
 import { clearFaults, field, showFaults } from "../fields.js";
+import { prettyJson } from "../format.js";
 import { poll } from "../live.js";
 import { card, copyButton, heading, jsonCard, notice, segments, warnings } from "../widgets.js";
 import { JobForm } from "./job_form.js";
@@ -30,7 +31,7 @@ class Submission {
   #json = h("textarea", { rows: 20, spellcheck: "false" });
   #parameters = h("textarea", { name: "parameters", rows: 4, spellcheck: "false" }, PARAMETERS);
   #halving = h("input", { type: "checkbox", checked: true });
-  #command = h("pre.wrapped", { tabindex: 0 });
+  #command = h("pre", { tabindex: 0 });
   #outcome = h("div.stack", { role: "status" });
   #resolved = h("div.stack");
   #isBusy = false;
@@ -38,7 +39,7 @@ class Submission {
   /** With a `spec`, it opens as JSON. */
   constructor(page, fields, spec) {
     Object.assign(this, { page, fields, isJson: Boolean(spec) });
-    if (spec) this.#json.value = JSON.stringify(spec, null, 2);
+    if (spec) this.#json.value = prettyJson(spec);
     [this.top, this.modes, this.buttons] = [h("div"), h("div"), h("div.actions")];
     this.editor = field("The job as JSON", this.#json, ["It takes every field that ", h("a", { href: "docs" }, "the API"), " does."]);
     this.ofSweep = h(
@@ -83,7 +84,7 @@ class Submission {
     };
     const setJson = (isJson) => {
       // Edits by hand outlive a look at the form, unless the form is changed.
-      const text = JSON.stringify(this.fields.spec, null, 2);
+      const text = prettyJson(this.fields.spec);
       if (isJson && !this.isJson && text !== this.formText) this.#json.value = text;
       if (isJson !== this.isJson) this.formText = text;
       this.isJson = isJson;

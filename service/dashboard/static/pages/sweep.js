@@ -9,8 +9,8 @@ import { count, measure, nameOf, percent, setting } from "../format.js";
 import { isActive } from "../history.js";
 import { poll } from "../live.js";
 import { learnNames } from "../names.js";
-import { card, figures, jsonCard, meter, swatch, table } from "../widgets.js";
-import { groupHeader, Histories, memberLink, memberStatus } from "./group.js";
+import { badge, card, figures, jsonCard, meter, swatch, table } from "../widgets.js";
+import { groupHeader, Histories, memberLink, reasonOf } from "./group.js";
 
 // Only so many trials have their curves fetched and drawn: the best, and those under way.
 const MAX_CURVES = 32;
@@ -29,8 +29,8 @@ export function sweepPage(page) {
     page.title(nameOf(sweep));
     patch(top, groupHeader("sweep", sweep, refresh), summary(sweep));
     const runs = drawn.map((trial) => {
-      const { label, color, isFaint } = trial;
-      return { label, color, isFaint, epochs: histories.of(trial) };
+      const { label, color, look } = trial;
+      return { label, color, look, epochs: histories.of(trial) };
     });
     board.showRuns(runs.reverse(), [...new Set([sweep.metric, "loss"])]);
     if (!scatters) {
@@ -55,8 +55,9 @@ function ranked({ trials, goal, best }) {
 
 function lookOf({ number, status, job_id }, { best }) {
   const isFaint = ["halved", "cancelled", "failed"].includes(status);
-  const color = isFaint ? "var(--muted)" : colorOf(number === best?.number ? 1 : 0);
-  return { label: `Trial ${number}`, color, isFaint, href: job_id && `#/jobs/${job_id}` };
+  const isBest = number === best?.number;
+  const color = isFaint ? "var(--muted)" : colorOf(isBest ? 1 : 0);
+  return { label: `Trial ${number}`, color, look: isFaint ? "faint" : isBest && "bold", href: job_id && `#/jobs/${job_id}` };
 }
 
 function summary(sweep) {
@@ -75,9 +76,9 @@ function trialsCard({ parameters, metric, best }, trials) {
   const columns = [
     ["Trial", (trial) => [swatch(trial.color), memberLink(trial, trial.label), isBest(trial) && h("span.muted", " best")], "progress"],
     [metric, ({ value }) => h("b", measure(value)), "number tight"],
-    ["Status", memberStatus, "indented"],
+    ["Status", ({ status }) => badge(status), "indented"],
     ...Object.keys(parameters).map((name) => [name, (trial) => setting(trial.parameters[name]), "number"]),
     ["Epochs", ({ epochs }) => count(epochs), "number"],
   ];
-  return card("Trials", table(columns, trials, (trial) => ({ "data-key": trial.id, class: isBest(trial) && "chosen" })));
+  return card("Trials", table(columns, trials, { isChosen: isBest, detailOf: reasonOf }));
 }

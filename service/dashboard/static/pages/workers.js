@@ -65,7 +65,7 @@ function tile({ id, name, job_id, memory_bytes, memory_used_bytes: used, utiliza
     h("div", h("b", id), job_id ? jobLink(job_id, jobNames.get(job_id) ?? shortId(job_id)) : idle),
     h("small", dotted(name, used == null && memory_bytes && bytes(memory_bytes))),
     load != null && h("small", `${load}% busy`, meter(load / 100, "Utilization")),
-    used != null && h("small", `${bytes(used)} of ${bytes(memory_bytes)}`, meter(used / memory_bytes, "Memory")),
+    used != null && memory_bytes && h("small", `${bytes(used)} of ${bytes(memory_bytes)}`, meter(used / memory_bytes, "Memory")),
   );
 }
 
