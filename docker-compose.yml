@@ -24,6 +24,11 @@ x-worker: &worker
     service: {condition: service_healthy}
   stop_grace_period: 2m
   shm_size: 2gb # NCCL needs more than Docker's 64 MB.
+  healthcheck: # The worker touches this file whenever the service answers it.
+    test: [CMD, sh, -c, 'find "$$TRAINPORT_DATA_DIR"/workers/*/heartbeat -mmin -1 | grep -q .']
+    interval: 10s
+    timeout: 10s
+    start_period: 2m
 
 services:
   service:
@@ -90,6 +95,11 @@ services:
     environment:
       POSTGRES_USER: trainport
       POSTGRES_PASSWORD: "${POSTGRES_PASSWORD:-}" # The image refuses to start without one.
+    healthcheck:
+      test: [CMD, pg_isready, --host, 127.0.0.1, --username, trainport]
+      interval: 10s
+      timeout: 10s
+      start_period: 1m
     networks: [database]
     volumes: ["postgres-data:/var/lib/postgresql/data"]
 

@@ -68,6 +68,10 @@ def test_only_the_service_is_published_and_only_on_the_hosts_loopback():
     ]
 
 
+def test_every_container_has_a_health_check():
+    assert [name for name, c in containers().items() if "healthcheck" not in c] == []
+
+
 def test_no_secret_has_a_default():
     secrets = [
         value
@@ -114,15 +118,19 @@ def test_the_containers_commands_make_keys_once_train_a_job_and_stop(tmp_path):
         container.wait_for_output(ready)
         return container
 
-    def is_healthy():
-        _, *command = services["service"]["healthcheck"]["test"]
-        variables = clean_environment() | environment("service")
+    def is_healthy(name):
+        _, *command = services[name]["healthcheck"]["test"]
+        variables = clean_environment() | environment(name)
         return subprocess.run(command, env=variables, capture_output=True).returncode == 0
 
     with ExitStack() as stack:
         service = start("service", "listening on http://0.0.0.0")
-        assert is_healthy()
+        assert is_healthy("service")
+        assert not is_healthy("worker")
         worker = start("worker", "is online")
+        assert is_healthy("worker")
+        (heartbeat,) = (tmp_path / "worker").glob("workers/*/heartbeat")
+        os.utime(heartbeat, (0, 0))
         key_file = tmp_path / "service" / "admin.key"
         assert key_file.stat().st_mode & 0o077 == 0
         key = key_file.read_text().strip()
@@ -130,9 +138,12 @@ def test_the_containers_commands_make_keys_once_train_a_job_and_stop(tmp_path):
         with Client(url, api_key=key) as client:
             job = client.submit(TINY_JOB | {"parallel": "ddp"})
             assert client.wait(job.id).status == "succeeded"
+        assert is_healthy("worker")
         assert (worker.stop(), service.stop()) == (0, 0)
         assert "tpk_" not in service.output() + worker.output()
-        assert not is_healthy()
+        assert not is_healthy("service")
+        os.utime(heartbeat, (0, 0))
+        assert not is_healthy("worker")
 
         start("service", "listening on")
         assert key_file.read_text().strip() == key

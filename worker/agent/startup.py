@@ -34,6 +34,7 @@ log = logging.getLogger(__name__)
 
 _PROBE_ENTRY = "worker.training.hardware:probe_cuda"
 _PROBE_SECONDS = 120
+_HEARTBEAT = "heartbeat"
 _EXTRAS = {"huggingface": ["transformers"], "onnx": ["onnx", "onnxscript", "onnxruntime"]}
 
 
@@ -77,6 +78,7 @@ def _own_folder(settings: WorkerSettings) -> Iterator[Path]:
     try:
         shutil.rmtree(folder / "scratch", ignore_errors=True)
         (folder / "scratch").mkdir(mode=0o700, exist_ok=True)
+        (folder / _HEARTBEAT).unlink(missing_ok=True)
         yield folder
     finally:
         lock.release()
@@ -132,7 +134,7 @@ async def _run(settings: WorkerSettings, machine: Machine, folder: Path) -> None
             cache,
             advertise_host=settings.advertise_host,
         )
-        agent = Agent(offer, site, settings.exit_when_idle)
+        agent = Agent(offer, site, settings.exit_when_idle, folder / _HEARTBEAT)
         await agent.run()
 
 

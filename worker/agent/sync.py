@@ -5,6 +5,8 @@ import logging
 import math
 import time
 from collections.abc import Coroutine
+from contextlib import suppress
+from pathlib import Path
 
 from trainport.protocol import Assignment, SyncReply, SyncRequest, WorkerOffer
 from worker.agent.attempt import Attempt
@@ -21,8 +23,12 @@ _LEAVE_WITHOUT_SERVICE_SECONDS = 10
 
 
 class Agent:
-    def __init__(self, offer: WorkerOffer, site: Site, exit_when_idle: float | None) -> None:
+    def __init__(
+        self, offer: WorkerOffer, site: Site, exit_when_idle: float | None, heartbeat: Path
+    ) -> None:
+        """`heartbeat` is touched whenever the service answers, for health checks to look at."""
         self.leaving = False
+        self._heartbeat = heartbeat
         self._offer = offer
         self._site = site
         self._idle_limit = math.inf if exit_when_idle is None else exit_when_idle
@@ -109,6 +115,8 @@ class Agent:
         return {path: self._site.find(path) is not None for path in self._look_for}
 
     def _obey(self, reply: SyncReply) -> None:
+        with suppress(OSError):  # A full disk is no reason to stop listening.
+            self._heartbeat.touch()
         if not self._online:
             self._online, self._complaint = True, ""
             offer = self._offer
