@@ -27,14 +27,13 @@ class ComparisonRequest(Strict):
 
     job: JobSpec
     """The job. It needs 2 to 10,000 epochs, as the first is warm-up and is not timed."""
-    variants: Annotated[list[ParallelSpec], Field(min_length=2, max_length=MAX_VARIANTS)] = [
-        ParallelSpec(strategy="single"),
-        ParallelSpec(strategy="dp"),
-        ParallelSpec(strategy="ddp"),
-    ]
+    variants: Annotated[list[ParallelSpec], Field(min_length=2, max_length=MAX_VARIANTS)] | None = (
+        None
+    )
     """Each takes the place of the job's `parallel`, but for its `accelerator` and `workers`, which
     hold unless a variant gives its own. The others are measured against the first. By default one
-    device, and then `dp` and `ddp` on all the devices of the worker."""
+    device, and then `dp` and `ddp` on all the devices of the worker; without `dp` if the job has
+    `compile` or `deterministic`, which it cannot run."""
 
 
 class Range(Strict):
@@ -62,8 +61,9 @@ Choice = Annotated[
 class Halving(Strict):
     """Asynchronous successive halving. Trials pause at each rung, and only the best go on."""
 
-    min_epochs: Epochs = 1
-    """The first rung: the epochs that every trial trains."""
+    min_epochs: Epochs | None = None
+    """The first rung: the epochs that every trial trains. By default the job's epochs over the
+    square of `factor`, and at least 1."""
     factor: Annotated[int, Field(ge=2, le=16)] = 3
     """One in this many trials goes on from a rung, to this many times its epochs."""
 
@@ -161,9 +161,10 @@ class Trial(Member):
     epochs: int
     """The epochs that it has trained."""
     value: Measure
-    """The best that the sweep's metric was in any of them."""
+    """The best that the sweep's metric was in any of them. Without validation rows it is the
+    latest, since only the last weights are kept then."""
     best_epoch: int | None
-    """The first epoch that had that value."""
+    """The epoch that had that value."""
 
 
 class SweepSummary(Group):

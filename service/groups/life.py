@@ -68,6 +68,7 @@ def create(
                 epochs_in_full=spec.epochs,
             )
         )
+        session.flush()  # So that the next id is higher, and the jobs start in order.
     change.log_lines.append(f"{group.id} is queued")
     return group.id
 
@@ -244,6 +245,6 @@ def _move(change: Change, group: GroupRow, status: JobStatus, reason: str | None
     group.status, group.status_reason = status, reason
     if status in ENDED:
         group.finished_at = change.now
-        # Whoever resumes a trial from now on wants it to go on to its end.
+        # Whoever resumes one of its jobs wants it to go on to its end, as any job does.
         own = update(JobRow).where(col(JobRow.group_id) == group.id)
-        change.session.exec(own.values(stop_after_epoch=None))
+        change.session.exec(own.values(stop_after_epoch=None, alone=False))

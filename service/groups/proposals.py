@@ -43,7 +43,8 @@ class Proposal:
 def comparison(session: Session, request: ComparisonRequest, admit: Admit) -> Proposal:
     job = _seeded(session, request.job)
     members = []
-    for index, variant in enumerate(_on_common_ground(job.parallel, request.variants)):
+    asked = request.variants or _usual_variants(job)
+    for index, variant in enumerate(_on_common_ground(job.parallel, asked)):
         submitted = job.model_copy(update={"parallel": variant})
         with _blaming({"parallel": f"variants.{index}"}):
             checked = admit(session, submitted)
@@ -86,8 +87,9 @@ def sweep(session: Session, request: SweepRequest, admit: Admit) -> Proposal:
     metric = request.metric or ("val_loss" if is_validated else "loss")
     _check_metric(session, metric, members, admit)
     rungs = _rungs(request, max(member.checked.spec.epochs for member in members))
+    halving = request.halving and request.halving.model_copy(update={"min_epochs": rungs[0]})
     parameters = request.model_dump(mode="json")["parameters"]
-    plan = SweepPlan(parameters, search, metric, request.max_parallel, request.halving, rungs)
+    plan = SweepPlan(parameters, search, metric, request.max_parallel, halving, rungs)
     return Proposal(job, plan, members)
 
 
@@ -98,6 +100,13 @@ def _seeded(session: Session, job: JobSpec) -> JobSpec:
     parent = session.get(JobRow, job.init_from) if job.init_from else None
     seed = parent.spec["seed"] if parent else secrets.randbelow(MAX_SEED + 1)
     return job.model_copy(update={"seed": seed})
+
+
+def _usual_variants(job: JobSpec) -> list[ParallelSpec]:
+    variants = [ParallelSpec(strategy="single"), ParallelSpec(strategy="ddp")]
+    if not (job.compile or job.deterministic):
+        variants.insert(1, ParallelSpec(strategy="dp"))
+    return variants
 
 
 def _on_common_ground(base: ParallelSpec, variants: list[ParallelSpec]) -> list[ParallelSpec]:
@@ -138,8 +147,8 @@ def _rungs(request: SweepRequest, epochs: int) -> list[int]:
         return []
     if rungs := turns.rungs_of(request.halving, epochs):
         return rungs
-    detail = f"No trial has more than {epochs}, so none could be stopped early. Raise job.epochs."
-    raise Refusal("halving.min_epochs", detail)
+    detail = f"All trials end by epoch {epochs}, so none could be stopped early."
+    raise Refusal("halving", f"{detail} Raise job.epochs above halving.min_epochs.")
 
 
 @contextmanager

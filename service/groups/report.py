@@ -90,6 +90,11 @@ def recommendation(runs: Sequence[Run], dp_differs: bool, missing: Sequence[str]
 
 def _on_speed(runs: Sequence[Run]) -> str:
     first, top_speed = runs[0], max(run.speed for run in runs)
+    if all(run.devices == 1 for run in runs):
+        return (
+            "Use single: every variant had 1 device, so there was nothing to gain. "
+            "To see how it scales, compare on a worker, and under a quota, with more."
+        )
     as_fast = [run for run in runs if run.speed * WORTH_MORE_DEVICES >= top_speed]
     best = min(as_fast, key=lambda run: (run.devices, -run.speed))
     rival = max(runs[1:], key=lambda run: run.speed) if best is first else first
@@ -122,7 +127,10 @@ def _on_losses(runs: Sequence[Run], dp_differs: bool) -> str:
             f"{differ}, which is expected with dropout or BatchNorm: "
             "dp splits each piece between its devices."
         )
-    return f"{differ}: sums round differently on more devices, which `deterministic` prevents."
+    return (
+        f"{differ}. Sums round differently on more devices, and training magnifies that; "
+        "with `deterministic`, ddp repeats one device exactly."
+    )
 
 
 def _gap(run: Run, first: Run) -> float:

@@ -21,8 +21,11 @@ def count(member: MemberRow, plan: SweepPlan, epochs: Iterable[Epoch]) -> None:
     for epoch in epochs:
         member.epochs = epoch.epoch
         value = ({"loss": epoch.loss, "val_loss": epoch.val_loss} | epoch.metrics).get(plan.metric)
+        # Without validation a job keeps only its last weights, so a better past counts for nothing.
         if value is not None and (
-            member.value is None or _cost(plan.metric, value) < _cost(plan.metric, member.value)
+            member.value is None
+            or epoch.val_loss is None
+            or _cost(plan.metric, value) < _cost(plan.metric, member.value)
         ):
             member.value, member.best_epoch = value, epoch.epoch
         if epoch.epoch in plan.rungs:

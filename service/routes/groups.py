@@ -9,6 +9,7 @@ from fastapi import APIRouter, Body, Path, Query, Response
 from fastapi.openapi.models import Example
 from sqlmodel import Session
 
+from service import checks
 from service.access import Caller
 from service.access.code import CODE_REFUSAL
 from service.access.identity import Identity
@@ -174,6 +175,8 @@ async def _submit(
         group_id = await service.write(
             life.create, kind, caller.owner, proposal, key, digest, by_admin=caller.is_admin
         )
+        if any(member.checked.spec.custom_parts for member in proposal.members):
+            service.signals.wake([checks.CHECKS])
     shown = await _show(service, kind, group_id)
     location = {"Location": f"/v1/{kind}s/{group_id}"}
     return Response(shown.model_dump_json(), 201, location, "application/json")

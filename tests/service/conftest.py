@@ -64,17 +64,20 @@ class Service(Cluster):
         return job_id
 
     def clear(self):
-        """Take every worker offline and delete every job, dataset and file."""
+        """Take every worker offline and delete every job, group, dataset and file."""
         for fake in self.fakes:
             fake.call_sync(leaving=True, running=[])
             fake.http.close()
         self.fakes.clear()
         for worker in self.get("/v1/workers")["data"]:
             self.http.delete(f"/v1/workers/{worker['id']}")
+        for path in ("/v1/comparisons", "/v1/sweeps"):
+            for group in self.get(path)["data"]:
+                self.call("POST", f"{path}/{group['id']}/cancel")
         for job in self.get("/v1/jobs", limit=1000)["data"]:
             self.order("cancel", job["id"])
             self.call("DELETE", f"/v1/jobs/{job['id']}")
-        for path in ("/v1/datasets", "/v1/files"):
+        for path in ("/v1/comparisons", "/v1/sweeps", "/v1/datasets", "/v1/files"):
             for upload in self.get(path)["data"]:
                 self.call("DELETE", f"{path}/{upload['id']}")
 

@@ -14,7 +14,7 @@ WORKER = offer(boot=1)
 
 def copy_job(bench, job_id, times):
     """Makes older copies of a job, far faster than submitting them."""
-    columns = ", ".join(column.name for column in JobRow.__table__.columns if column.name != "id")
+    columns = ", ".join(f'"{c.name}"' for c in JobRow.__table__.columns if c.name != "id")
     with bench.database.writer.begin() as connection:
         connection.exec_driver_sql(
             f"""WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {times})

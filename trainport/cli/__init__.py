@@ -25,6 +25,7 @@ COMMANDS = {
         "jobs.resume",
         "jobs.cancel",
     ],
+    "Experiments": ["groups.compare", "groups.sweep", "groups.comparisons", "groups.sweeps"],
     "Data": ["data.upload", "data.datasets", "data.files"],
     "Results": ["results.logs", "predicting.predict", "results.download", "results.delete"],
     "The cluster": ["cluster.models", "cluster.workers", "keys.keys_app"],

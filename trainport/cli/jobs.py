@@ -1,13 +1,12 @@
 """The commands that submit, list and steer jobs."""
 
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from trainport.cli import transfer, views, watching
+from trainport.cli import groups, transfer, views, watching
 from trainport.cli.connected import connected
-from trainport.cli.options import JobId, Json, Limit, Watch, flag
+from trainport.cli.options import Bundle, JobId, JobOrGroupId, Json, Limit, Watch, flag
 from trainport.cli.output import ExitCode, Failure, err, out, print_json, print_newest, say
 from trainport.client import Client
 from trainport.resources import AT_REST, Job, JobStatus
@@ -22,12 +21,7 @@ def submit(
         str, typer.Argument(metavar="SPEC", help="A JSON or YAML file, or - for standard input.")
     ],
     watch: Watch = False,
-    bundle: Annotated[
-        Path | None,
-        flag(
-            "--bundle", metavar="DIR", help="A folder of code for the custom parts or the script."
-        ),
-    ] = None,
+    bundle: Bundle = None,
     dry_run: Annotated[
         bool, flag("--dry-run", help="Check the spec and show its defaults; queue nothing.")
     ] = False,
@@ -58,25 +52,32 @@ def jobs(
     status: Annotated[JobStatus | None, flag("--status", help="Only jobs in this state.")] = None,
     tag: Annotated[str | None, flag("--tag", help="Only jobs with this tag.")] = None,
     owner: Annotated[str | None, flag("--owner", help="Only this owner's jobs.")] = None,
+    group: Annotated[
+        str | None, flag("--group", metavar="ID", help="Only this comparison's or sweep's jobs.")
+    ] = None,
     limit: Limit = 50,
     as_json: Json = False,
 ) -> None:
     """List jobs, newest first."""
-    found = client.jobs(status=status, tag=tag, owner=owner)
+    found = client.jobs(status=status, tag=tag, owner=owner, group_id=group)
     print_newest(found, limit, as_json, views.print_jobs, "No jobs.")
 
 
 @connected
-def status(client: Client, job_id: JobId, as_json: Json = False) -> None:
-    """Show how a job stands. Exits with 1 if it has failed."""
+def status(client: Client, job_id: JobOrGroupId, as_json: Json = False) -> None:
+    """Show how a job, a comparison or a sweep stands. Exits with 1 if it has failed."""
+    if groups.is_group(job_id):
+        groups.show(client, job_id, as_json)
     job = client.job(job_id)
     (print_json if as_json else views.print_job)(job)
     raise typer.Exit(ExitCode.FAILED if job.status == "failed" else ExitCode.OK)
 
 
 @connected
-def watch(client: Client, job_id: JobId, as_json: Json = False) -> None:
-    """Show a job's losses until it ends. Ctrl-C leaves it running."""
+def watch(client: Client, job_id: JobOrGroupId, as_json: Json = False) -> None:
+    """Show a job's losses, or a comparison or a sweep, until it ends. Ctrl-C leaves it running."""
+    if groups.is_group(job_id):
+        groups.follow(client, job_id, as_json)
     if as_json:
         with watching.detachable(client, job_id):
             for event in client.stream(job_id):
@@ -88,9 +89,14 @@ def watch(client: Client, job_id: JobId, as_json: Json = False) -> None:
 
 
 @connected
-def cancel(client: Client, job_id: JobId, no_wait: NoWait = False, as_json: Json = False) -> None:
-    """End a job. It keeps its checkpoint, and can be resumed."""
-    _stop(client, client.cancel(job_id), no_wait, as_json)
+def cancel(
+    client: Client, job_id: JobOrGroupId, no_wait: NoWait = False, as_json: Json = False
+) -> None:
+    """End a job, or all those of a comparison or a sweep. A job can be resumed."""
+    if groups.is_group(job_id):
+        groups.cancel(client, job_id, no_wait, as_json)
+    else:
+        _stop(client, client.cancel(job_id), no_wait, as_json)
 
 
 @connected

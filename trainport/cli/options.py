@@ -1,5 +1,6 @@
 """Flags and arguments that several commands share."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -17,6 +18,13 @@ def flag(name: str, *aliases: str, help: str, **options: Any) -> Any:
 
 
 JobId = Annotated[str, typer.Argument(metavar="JOB", help="The job's id.")]
+JobOrGroupId = Annotated[
+    str, typer.Argument(metavar="ID", help="A job's, comparison's or sweep's id.")
+]
+Bundle = Annotated[
+    Path | None,
+    flag("--bundle", metavar="DIR", help="A folder of code for the custom parts or the script."),
+]
 Url = Annotated[str, flag("--url", metavar="URL", help="The service's address.")]
 ApiKey = Annotated[
     str | None,

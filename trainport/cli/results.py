@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 from rich.text import Text
 
+from trainport.cli import groups
 from trainport.cli.connected import connected
 from trainport.cli.options import JobId, Json, flag
 from trainport.cli.output import Failure, err, harmless, out, print_json, say
@@ -80,14 +81,16 @@ def download(
 @connected
 def delete(
     client: Client,
-    item_id: Annotated[str, typer.Argument(metavar="ID", help="A job's, dataset's or file's id.")],
+    item_id: Annotated[str, typer.Argument(metavar="ID", help="The id of what is to go.")],
     as_json: Json = False,
 ) -> None:
-    """Remove a dataset, a file, or an ended job with its logs, checkpoints and artifacts."""
+    """Remove a dataset, a file, or an ended job, comparison or sweep with all that it made."""
     if item_id.startswith("ds_"):
         client.delete_dataset(item_id)
     elif item_id.startswith("file_"):
         client.delete_file(item_id)
+    elif groups.is_group(item_id):
+        groups.delete(client, item_id)
     else:
         job = client.job(item_id)
         if job.status not in ENDED:

@@ -16,6 +16,7 @@ from trainport.cli.output import ExitCode, err, say
 from trainport.client import Client
 from trainport.connection import DEFAULT_URL
 from trainport.errors import ServiceUnreachable, TrainportError
+from trainport.groups import Group
 from trainport.resources import Epoch, Event, Job, Progress, StatusEvent
 
 COLUMN_WIDTH = 8
@@ -33,7 +34,7 @@ def follow(client: Client, job: Job, console: Console) -> Job:
     return job
 
 
-def exit_code(job: Job) -> ExitCode:
+def exit_code(job: Job | Group) -> ExitCode:
     """Only success is 0, so that `trainport watch JOB && ...` goes on only with a result."""
     return {"succeeded": ExitCode.OK, "failed": ExitCode.FAILED}.get(job.status, ExitCode.STOPPED)
 
@@ -44,17 +45,17 @@ def command_for(client: Client, *words: str) -> str:
 
 
 @contextmanager
-def detachable(client: Client, job_id: str) -> Iterator[None]:
+def detachable(client: Client, job_id: str, kind: str = "job") -> Iterator[None]:
     """Ctrl-C leaves the job running, and says how to get back to it."""
     reattach = f"  Watch it:   {command_for(client, 'watch', job_id)}"
     try:
         yield
     except KeyboardInterrupt:
         cancel = f"  Cancel it:  {command_for(client, 'cancel', job_id)}"
-        say(err, f"\nDetached. The job goes on.\n{reattach}\n{cancel}")
+        say(err, f"\nDetached. The {kind} goes on.\n{reattach}\n{cancel}")
         raise typer.Exit(ExitCode.INTERRUPTED) from None
     except ServiceUnreachable:
-        say(err, f"Lost sight of the job. Once the service is back:\n{reattach}")
+        say(err, f"Lost sight of the {kind}. Once the service is back:\n{reattach}")
         raise
 
 

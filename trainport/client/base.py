@@ -1,7 +1,10 @@
 """What all of the client's calls share: the connection, retries, pages and paths."""
 
 import json
+import math
 import os
+import time
+import uuid
 from collections.abc import Iterator, Mapping
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
@@ -10,13 +13,15 @@ from pydantic_core import to_jsonable_python
 
 from trainport.connection import DEFAULT_URL, Connection, Model, persist
 from trainport.errors import TrainportError
-from trainport.resources import Page
+from trainport.groups import Comparison, Sweep
+from trainport.resources import AT_REST, Job, Page
 
 PAGE_SIZE = 1000
 CODE_PARTS = ("model", "loss", "dataset", "script")
 HELD_SECONDS = 30
 
 Piece = TypeVar("Piece")
+Awaited = TypeVar("Awaited", Job, Comparison, Sweep)
 StrPath = str | os.PathLike[str]
 
 
@@ -65,6 +70,32 @@ class Calls:
                 return
             params["after"] = getattr(page.data[-1], cursor)
 
+    def _wait(self, path: str, model: type[Awaited], timeout: float | None) -> Awaited:
+        polls = self._polls(path, model, HELD_SECONDS, timeout)
+        return next(found for found in polls if found.status in AT_REST)
+
+    def _polls(
+        self, path: str, model: type[Awaited], every: float, timeout: float | None = None
+    ) -> Iterator[Awaited]:
+        """How it stands at least every so many seconds, and last of all when it is at rest."""
+        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
+
+        def seconds_left() -> float:
+            return max(0, deadline - time.monotonic())
+
+        def poll() -> Awaited:
+            held = round(min(every, seconds_left()), 3)
+            params = {"wait": held}
+            return self._connection.read("GET", path, model, params=params, held_seconds=held)
+
+        while True:
+            found = persist(poll, min(self._reconnect_seconds, seconds_left()))
+            yield found
+            if found.status in AT_REST:
+                return
+            if not seconds_left():
+                raise TimeoutError(f"{found.id} is still {found.status} after {timeout} s.")
+
     def _delete(self, path: str) -> None:
         tries = 0
 
@@ -98,6 +129,12 @@ def with_body(body: object) -> dict[str, Any]:
     # NaN is sent as it is, so that the service can name the field that holds it.
     content = json.dumps(body, default=_plain)
     return {"content": content, "headers": {"Content-Type": "application/json"}}
+
+
+def with_key(request: dict[str, Any], idempotency_key: str | None) -> dict[str, Any]:
+    """A submit that is safe to repeat."""
+    key = {"Idempotency-Key": (idempotency_key or uuid.uuid4().hex).encode()}
+    return request | {"headers": request["headers"] | key}
 
 
 def _plain(value: object) -> object:

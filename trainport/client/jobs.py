@@ -1,15 +1,13 @@
 """The calls that submit, follow and steer jobs."""
 
-import math
 import time
-import uuid
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
 from typing import Any, get_args
 
 from pydantic import BaseModel, RootModel, field_validator
 
-from trainport.client.base import HELD_SECONDS, Calls, Piece, job_path, with_body
+from trainport.client.base import HELD_SECONDS, Calls, Piece, job_path, with_body, with_key
 from trainport.connection import Interruption, Outage, persist
 from trainport.resources import AT_REST, DryRun, Epoch, Event, Job, JobStatus, Page
 from trainport.spec import JobSpec, ParallelSpec
@@ -49,9 +47,7 @@ class JobCalls(Calls):
 
         Give your own `idempotency_key` to extend that to repeated calls.
         """
-        request = with_body(spec)
-        request["headers"]["Idempotency-Key"] = (idempotency_key or uuid.uuid4().hex).encode()
-        return self._call("POST", "/v1/jobs", Job, **request)
+        return self._call("POST", "/v1/jobs", Job, **with_key(with_body(spec), idempotency_key))
 
     def dry_run(self, spec: JobSpec | Mapping[str, Any]) -> DryRun:
         """Check a spec and any code in it, and fill in its defaults, queuing nothing."""
@@ -62,30 +58,20 @@ class JobCalls(Calls):
         return self._call("GET", job_path(job_id), Job)
 
     def jobs(
-        self, *, status: JobStatus | None = None, owner: str | None = None, tag: str | None = None
+        self,
+        *,
+        status: JobStatus | None = None,
+        owner: str | None = None,
+        tag: str | None = None,
+        group_id: str | None = None,
     ) -> Iterator[Job]:
         """The jobs, newest first, fetched as they are consumed."""
-        filters = {"status": status, "owner": owner, "tag": tag}
+        filters = {"status": status, "owner": owner, "tag": tag, "group_id": group_id}
         return self._pages("/v1/jobs", Page[Job], "id", limit=JOBS_PAGE_SIZE, **filters)
 
     def wait(self, job_id: str, *, timeout: float | None = None) -> Job:
         """The job, once it has ended or paused. Raises `TimeoutError` after `timeout` seconds."""
-        deadline = time.monotonic() + (math.inf if timeout is None else timeout)
-
-        def seconds_left() -> float:
-            return max(0, deadline - time.monotonic())
-
-        def poll() -> Job:
-            held = round(min(HELD_SECONDS, seconds_left()), 3)
-            path = job_path(job_id)
-            return self._connection.read("GET", path, Job, params={"wait": held}, held_seconds=held)
-
-        while True:
-            job = persist(poll, min(self._reconnect_seconds, seconds_left()))
-            if job.status in AT_REST:
-                return job
-            if not seconds_left():
-                raise TimeoutError(f"{job.id} is still {job.status} after {timeout} s.")
+        return self._wait(job_path(job_id), Job, timeout)
 
     def metrics(self, job_id: str) -> list[Epoch]:
         """Each finished epoch once, in order."""
