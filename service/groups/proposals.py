@@ -67,8 +67,9 @@ def sweep(session: Session, request: SweepRequest, admit: Admit) -> Proposal:
     swept = {path: dotted(["parameters", path]) for path in request.parameters}
     # So that whether a sweep is refused does not depend on what happens to be drawn.
     for extreme in space.extremes(request.parameters):
-        body = space.applied(common, settings[0] | extreme)
-        with _blaming(swept, extreme):
+        setting = settings[0] | extreme
+        body = space.applied(common, setting)
+        with _blaming(swept, setting):
             validated(JobSpec, body)
     members, size = [], 0
     for setting in settings:

@@ -27,13 +27,13 @@ def test_compare_prints_a_table_and_one_line_of_advice(trainport):
 
 
 def test_a_watched_sweep_ranks_its_trials_and_shows_their_text_as_text(trainport):
-    parameters = {"optimizer.lr": [0.001, 0.1], "name": ["[red]\x1b[2J"]}
+    parameters = {"optimizer.lr": [0.001, 0.1], "name": ["[red]\u202e"]}
     spec = json.dumps({"job": TINY_JOB, "parameters": parameters})
     result = trainport("sweep", "-", "--watch", input=spec)
     assert [line.split()[0] for line in result.stdout.splitlines()[2:4]] == ["2", "1"]
     assert "Best: trial 2, loss" in result.stdout
-    assert "name = [red]\\x1b[2J" in result.stdout
-    assert "\x1b" not in result.stdout + result.stderr
+    assert "name = [red]\\u202e" in result.stdout
+    assert "\u202e" not in result.stdout + result.stderr
 
 
 def test_a_sweep_is_listed_cancelled_and_deleted_by_its_id(trainport, cluster):

@@ -202,7 +202,7 @@ def test_a_repeated_submit_makes_one_sweep(service, refused):
         ({"parameters": {"seed": [*range(99)], "epochs": [1, 2, 3]}}, "trials", "297"),
         ({"metric": "val_accuracy"}, "metric", "val_rmse"),
         ({"halving": {"min_epochs": 9}}, "halving", "Raise job.epochs"),
-        ({"job": JOB | {"dataset": "ds_none"}}, "job.dataset", "ds_none"),
+        ({"job": JOB | {"dataset": "ds_none"}}, "job.dataset", "GET /v1/datasets"),
     ],
 )
 def test_a_bad_sweep_is_refused_whole_with_its_field(service, refused, changes, field, advice):

@@ -36,12 +36,18 @@ class SpecFile:
             raise Failure("\n".join(["The service refused the spec.", *faults])) from refusal
 
     def place(self, field: str) -> str:
-        path = tuple(re.findall(r"[^.\[\]]+", field))
-        if path[-1:] == ("code",) and path not in self.lines:
+        # A key may have dots of its own, as a sweep's `optimizer.lr` does.
+        lines = {_steps(".".join(path)): line for path, line in self.lines.items()}
+        path = _steps(field)
+        if path[-1:] == ("code",) and path not in lines:
             path = (*path[:-1], "code_file")
-        while path and path not in self.lines:
+        while path and path not in lines:
             path = path[:-1]
-        return f"{self.source}, line {self.lines[path]}" if path else self.source
+        return f"{self.source}, line {lines[path]}" if path else self.source
+
+
+def _steps(field: str) -> tuple[str, ...]:
+    return tuple(re.findall(r"[^.\[\]]+", field))
 
 
 def read_spec(argument: str) -> SpecFile:

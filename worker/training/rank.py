@@ -90,6 +90,7 @@ def _prepare(order: RankOrder, channel: Channel) -> Loop:
         state=state,
         saver=saver,
         reporter=reporter,
+        stop_after_epoch=order.stop_after_epoch,
     )
 
 
