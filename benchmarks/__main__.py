@@ -13,7 +13,7 @@ from benchmarks.machine import describe_machine
 from benchmarks.works import WORKS
 
 GROUPS = {
-    "training": ["first_loss", "throughput", "accuracy"],
+    "training": ["first_loss", "throughput", "accuracy", "halving"],
     "service": ["tiny_jobs", "load", "streams", "scale", "idle", "shape_error"],
     "others": ["checkpoints", "recovery", "preemption", "scheduling", "upload"],
 }
