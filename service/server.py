@@ -16,6 +16,7 @@ from service.app import create_app
 from service.database import open_database
 from service.errors import CannotStart
 from service.runtime import Runtime
+from trainport.concealment import conceal
 from trainport.keys import OWN_WORKER_VARIABLE
 from trainport.settings import ServiceSettings
 
@@ -37,6 +38,7 @@ def read_settings() -> ServiceSettings:
 
 
 def serve(settings: ServiceSettings) -> None:
+    conceal("TRAINPORT_DATABASE_URL")  # Under `up`, users' code runs as the same account.
     with open_database(settings) as database:
         runtime = Runtime(database, settings)
         keyring = Keyring(runtime, os.environ.get(OWN_WORKER_VARIABLE))

@@ -2,10 +2,12 @@
 
 import json
 import re
+import socket
+from pathlib import Path
 
 import pytest
 
-from tests.cli.commands import call
+from tests.cli.commands import call, started
 from tests.support.cluster import (
     ENDLESS_JOB,
     Cluster,
@@ -46,6 +48,32 @@ def test_a_worker_whose_key_is_revoked_ends_its_ranks_and_exits(tmp_path):
         assert re.search("has been revoked.*--role worker", worker.output().splitlines()[-1])
         assert not re.search("tpk_|Traceback", worker.output())
         wait_until(lambda: cluster.job(job_id)["status"] == "queued", "the job to be queued again")
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "jobs --api-key hidden --url http://127.0.0.1:{port}",
+        "jobs --api-key=hidden --url=http://me:hidden@127.0.0.1:{port}",
+        "keys revoke tpk_hidden --database-url postgresql://127.0.0.1:{port}/lab?password=hidden",
+        "up --port 0 --database-url=postgresql://me:hidden@127.0.0.1:{port}/lab",
+    ],
+    ids=["jobs", "jobs with =", "keys", "up"],  # The id is in the commands' environment.
+)
+def test_a_secret_in_a_flag_leaves_the_process_title(tmp_path, arguments):
+    """Each command is caught as it calls a server that never answers."""
+    if "postgresql" in arguments:
+        pytest.importorskip("psycopg")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        silent.settimeout(120)
+        words = arguments.format(port=silent.getsockname()[1]).split()
+        variables = {"TRAINPORT_DATA_DIR": str(tmp_path)}
+        with started(*words, log=tmp_path / "log", env=variables) as process, silent.accept()[0]:
+            title = Path(f"/proc/{process.pid}/cmdline").read_bytes()
+            assert f"trainport\0{words[0]}\0".encode() in title
+            assert b"hidden" not in title
+            if words[0] == "up":  # Here users' code runs as the service's account.
+                assert b"hidden" not in titles_and_environments(process.pid)
 
 
 @pytest.mark.parametrize(

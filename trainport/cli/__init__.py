@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from trainport.cli.output import ExitCode, Failure, NoteHandler, complain
+from trainport.concealment import conceal_arguments
 from trainport.errors import ServiceUnreachable, TrainportError
 from trainport.version import __version__
 
@@ -86,6 +87,7 @@ def run(arguments: Sequence[str]) -> None:
 
 
 def main() -> None:
+    conceal_arguments()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace", line_buffering=True)
     run(sys.argv[1:])
