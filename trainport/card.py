@@ -42,6 +42,8 @@ class NumberFeature(BaseModel):
     type: Literal["number", "datetime"]
     center: float
     scale: float
+    bounds: tuple[float, float] | None = None
+    """The standardised value is kept within these."""
     edges: list[float]
     """Between each two, one more input rises from 0 to 1."""
     flags_gaps: bool

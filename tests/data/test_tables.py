@@ -77,7 +77,7 @@ def test_scaling_and_gaps_are_fitted_on_the_training_rows_alone(cluster, priced)
 def test_the_manual_predicts_the_same_even_for_what_training_never_saw(
     cluster, priced, tmp_path, monkeypatch
 ):
-    odd = [{"town": "Ulm"}, {"town": None}, {"area": None}, {"sold": None}]
+    odd = [{"town": "Ulm"}, {"town": None}, {"area": None}, {"area": 9000}, {"sold": None}]
     rows = [*STRANGERS, *(STRANGERS[0] | change for change in odd)]
     by_hand = documented(cluster, priced, tmp_path, monkeypatch)["predict_row"]
     answers = [row["prediction"] for row in predict(cluster, priced, rows)]
@@ -104,6 +104,13 @@ def test_outliers_do_not_hide_a_column_of_a_small_table(cluster, code):
     job = cluster.run({"dataset": dataset, "seed": 1})
     answers = predict(cluster, job, [{"area": area} for area in (40, 115, 190)])
     assert [answer["prediction"] for answer in answers] == [1, 2, 10]
+
+
+def test_an_outlier_that_only_validates_does_not_spoil_the_kept_model(cluster):
+    held_out = upload(cluster, [*houses(60, seed=1), HOUSES[0] | {"area": 99_999}])
+    dataset = {"id": upload(cluster, houses(400)), "target": "grade", "features": ["area"]}
+    job = cluster.run({"dataset": dataset | {"validation": held_out}, "seed": 1})
+    assert job["best"]["metrics"]["val_accuracy"] > 0.9
 
 
 def test_prediction_reads_cells_as_the_trainings_file_wrote_them(cluster):

@@ -32,6 +32,8 @@ _CRAMPED = 0.5
 _CRUSHED = 0.01
 _BINS_WHEN_CRAMPED = 8
 _FAR_OUT = 3
+# One wild cell among the validation rows would otherwise decide which epoch is kept.
+_DEVIATIONS_BEYOND_TRAINING = 3
 
 
 def fit(training_rows: pa.Table, context: Context) -> TableInputs:
@@ -55,6 +57,12 @@ def inherit(inputs: TableInputs, training_rows: pa.Table, context: Context) -> T
         if isinstance(feature, CategoryFeature)
     }
     warn_of_unknown(shares, context)
+    inputs = inputs.model_copy(deep=True)
+    for feature in inputs.features:
+        if isinstance(feature, NumberFeature) and feature.bounds:
+            scaled = (_numbers(training_rows[feature.name]) - feature.center) / feature.scale
+            scaled = np.append(scaled, feature.bounds)
+            feature.bounds = float(np.nanmin(scaled)), float(np.nanmax(scaled))
     return inputs
 
 
@@ -98,12 +106,15 @@ def _fit_number(
             "stand for gaps, upload it with those as `missing`.",
         )
     edges = np.unique(((edges - center) / scale).round(20).astype(np.float32))
+    least, most = (distinct[[0, -1]] - center) / scale
+    bounds = least - _DEVIATIONS_BEYOND_TRAINING, most + _DEVIATIONS_BEYOND_TRAINING
     is_time = pa.types.is_timestamp(column.type)
     return NumberFeature(
         name=name,
         type="datetime" if is_time else "number",
         center=center,
         scale=scale,
+        bounds=None if context.spec.model.name == "linear" else bounds,
         edges=edges.tolist() if len(edges) > 2 else [],
         flags_gaps=column.null_count > 0,
         cycles=list(_CYCLES) if is_time else [],
@@ -130,7 +141,8 @@ def encode(table: pa.Table, inputs: TableInputs) -> list[np.ndarray]:
             parts = [codes.fill_null(-1).to_numpy()]
         else:
             values = _numbers(column)
-            parts = [(values - feature.center) / feature.scale]
+            scaled = (values - feature.center) / feature.scale
+            parts = [scaled.clip(*feature.bounds) if feature.bounds else scaled]
             parts += [np.isnan(values)] * feature.flags_gaps
             for period in feature.cycles:
                 angles = 2 * math.pi * values / period
