@@ -47,14 +47,20 @@ class Range(Strict):
     """Make each order of magnitude equally likely, as suits a learning rate."""
 
 
-def _kind_of_choice(value: Any) -> str:
-    return "range" if isinstance(value, dict | Range) else "values"
+def _kind_of_choice(value: Any) -> str | None:
+    if isinstance(value, dict | Range):
+        return "range"
+    return "values" if isinstance(value, list) else None
 
 
 Choice = Annotated[
     Annotated[list[JsonValue], Field(min_length=1, max_length=MAX_VALUES), Tag("values")]
     | Annotated[Range, Tag("range")],
-    Discriminator(_kind_of_choice),
+    Discriminator(
+        _kind_of_choice,
+        custom_error_type="choice",
+        custom_error_message='Give a list of values, or a range such as {"min": 1, "max": 9}',
+    ),
 ]
 
 

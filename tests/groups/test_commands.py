@@ -31,7 +31,7 @@ def test_a_watched_sweep_ranks_its_trials_and_shows_their_text_as_text(trainport
     spec = json.dumps({"job": TINY_JOB, "parameters": parameters})
     result = trainport("sweep", "-", "--watch", input=spec)
     assert [line.split()[0] for line in result.stdout.splitlines()[2:4]] == ["2", "1"]
-    assert "Best: trial 2, loss" in result.stdout
+    assert "Best: trial 2 (job_" in result.stdout
     assert "name = [red]\\u202e" in result.stdout
     assert "\u202e" not in result.stdout + result.stderr
 

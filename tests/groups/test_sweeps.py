@@ -194,6 +194,7 @@ def test_a_repeated_submit_makes_one_sweep(service, refused):
     ("changes", "field", "advice"),
     [
         ({"parameters": {"lr": [0.1]}}, "parameters.lr", "Did you mean 'optimizer.lr'?"),
+        ({"parameters": {"epochs": 3}}, "parameters.epochs", "a list of values, or a range"),
         ({"parameters": {"epochs": [1, 0]}}, "parameters.epochs", "With epochs = 0"),
         ({"parameters": {"epochs": {"min": 3, "max": 3}}}, "parameters.epochs", "less than max"),
         ({"parameters": {"epochs": {"min": 1, "max": 2.5}}}, "parameters.epochs", "whole"),

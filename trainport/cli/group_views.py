@@ -1,6 +1,7 @@
 """How comparisons and sweeps are put into words."""
 
 import json
+from collections.abc import Iterable
 from typing import Any
 
 from rich.text import Text
@@ -10,6 +11,7 @@ from trainport.cli.views import STATUS_STYLES, ago, number, with_reason
 from trainport.groups import Comparison, Member, Sweep, SweepSummary, Trial, Variant
 
 MEMBER_STYLES = STATUS_STYLES | {"waiting": "dim", "halved": "dim"}
+FAILURES_SHOWN = 5
 
 
 def print_group(group: Comparison | Sweep) -> None:
@@ -87,14 +89,12 @@ def _print_comparison(comparison: Comparison) -> None:
             _figure(result.efficiency, "{:.0%}") or "-",
             _figure(result.exchange_share, "{:.0%}") or "-",
             _figure(result.max_loss_gap, "{:.2g}") or "-",
-            result.job_id or "deleted",
         )
         for result in comparison.results
     ]
-    headers = ["VARIANT", "SAMPLES/S", "SPEED-UP", "EFFICIENCY", "EXCHANGE", "LOSS GAP", "JOB"]
-    print_table(headers, rows, wrap=["VARIANT", "JOB"])
-    for result in comparison.results:
-        _print_failure(result.label, result)
+    headers = ["VARIANT", "SAMPLES/S", "SPEED-UP", "EFFICIENCY", "EXCHANGE", "LOSS GAP"]
+    print_table(headers, rows, wrap=["VARIANT"])
+    _print_failures((result.label, result) for result in comparison.results)
     if comparison.recommendation:
         say(out, comparison.recommendation, "bold")
 
@@ -112,25 +112,30 @@ def _print_sweep(sweep: Sweep) -> None:
             str(trial.epochs),
             number(trial.value),
             *(_value(trial.parameters[path]) for path in sweep.parameters),
-            trial.job_id or "deleted",
         )
         for trial in ranked
     ]
-    headers = ["TRIAL", "STATUS", "EPOCHS", sweep.metric, *sweep.parameters, "JOB"]
+    headers = ["TRIAL", "STATUS", "EPOCHS", sweep.metric, *sweep.parameters]
     print_table(headers, rows, wrap=list(sweep.parameters))
-    for trial in sweep.trials:
-        _print_failure(f"Trial {trial.number}", trial)
+    _print_failures((f"Trial {trial.number}", trial) for trial in sweep.trials)
     share = sweep.epochs_trained / sweep.epochs_in_full
     say(out, f"Trained {sweep.epochs_trained:,} of {sweep.epochs_in_full:,} epochs ({share:.0%}).")
     if best := sweep.best:
         title = "Best" if sweep.status == "succeeded" else "Best so far"
         score = f"{sweep.metric} {number(best.value)}"
-        say(out, f"{title}: trial {best.number}, {score}, with {_setting(best)}", "bold")
+        say(out, f"{title}: trial {best.number} ({_job(best)}), {score}, with {_setting(best)}", "bold")
 
 
-def _print_failure(name: str, member: Member) -> None:
-    if member.status == "failed":
-        say(out, with_reason(f"{name} failed", member.status_reason), "red")
+def _print_failures(members: Iterable[tuple[str, Member]]) -> None:
+    failed = [(name, member) for name, member in members if member.status == "failed"]
+    for name, member in failed[:FAILURES_SHOWN]:
+        say(out, with_reason(f"{name} ({_job(member)}) failed", member.status_reason), "red")
+    if more := failed[FAILURES_SHOWN:]:
+        say(out, f"{len(more)} more failed. --json has every cause.", "red")
+
+
+def _job(member: Member) -> str:
+    return member.job_id or "its job is deleted"
 
 
 def _status(status: str) -> Text:
@@ -146,4 +151,6 @@ def _setting(trial: Trial) -> str:
 
 
 def _value(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:.8g}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
