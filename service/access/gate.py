@@ -30,6 +30,8 @@ _OPEN_ENDED = ("text/event-stream", "text/plain")
 class _Route:
     pattern: re.Pattern[str]
     template: str
+    shown: str
+    """Without converters such as `:path`, as the router names it."""
     methods: set[str] | None
 
 
@@ -44,7 +46,8 @@ class Gate:
         for route in iter_route_contexts(routes):
             if path := route.path:
                 below = "/{path:path}" if isinstance(route.original_route, Mount) else ""
-                self._routes.append(_Route(compile_path(path + below)[0], path, route.methods))
+                pattern, shown, _ = compile_path(path + below)
+                self._routes.append(_Route(pattern, path, shown, route.methods))
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -88,7 +91,7 @@ class Gate:
             if (not route.methods or method in route.methods) and (
                 match := route.pattern.match(path)
             ):
-                scope["template"] = route.template  # For the log, should the router not run.
+                scope["template"] = route.shown  # For the log, should the router not run.
                 return audience_of(method, route.template), match.groupdict()
         return "users", {}
 

@@ -43,6 +43,14 @@ def test_with_keys_any_host_and_origin_will_do_but_no_other_page_may_read(team):
     assert "access-control-allow-origin" not in reply.headers
 
 
+def test_a_route_has_one_name_in_the_metrics_whoever_refuses_the_call(team):
+    for caller in (team.member("gus"), team.http):
+        caller.post("/v1/workers/absent/undrain")
+    metrics = team.call("GET", "/metrics").text
+    for status in (403, 404):
+        assert f'route="/v1/workers/{{name}}/undrain",status="{status}"' in metrics
+
+
 def test_keys_are_stored_only_as_hashes(team):
     key = team.new_key("findable-owner")
     stored = b"".join(path.read_bytes() for path in team.data_dir.glob("service.db*"))
