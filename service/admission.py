@@ -9,6 +9,7 @@ from sqlmodel import Session
 from service import inputs, quotas
 from service.access import Caller, CodePermit
 from service.routes.common import Service
+from trainport.script_spec import AnyJob, ScriptJobSpec
 from trainport.spec import JobSpec
 
 
@@ -19,14 +20,28 @@ class _Admission:
     permit: CodePermit
 
     def check(self, session: Session, submitted: JobSpec) -> inputs.Checked:
-        service = self.service
-        self.permit.check_submit(submitted)
-        service.webhook_guard.check_url(submitted.webhook)
-        storage, root = service.store.storage, service.data_root
+        self._permit(submitted)
+        storage, root = self.service.store.storage, self.service.data_root
         checked = inputs.check(session, submitted, storage=storage, root=root)
         self.permit.check_submit(checked.spec)  # `init_from` may have brought code with it.
         quotas.require_room(session, self.caller.owner, checked.spec.parallel)
         return checked
+
+    def check_any(
+        self, session: Session, submitted: AnyJob
+    ) -> inputs.Checked | inputs.CheckedScript:
+        """For a job by itself. Groups take no scripts."""
+        if not isinstance(submitted, ScriptJobSpec):
+            return self.check(session, submitted)
+        self._permit(submitted)
+        storage, root = self.service.store.storage, self.service.data_root
+        checked = inputs.check_script(session, submitted, storage=storage, root=root)
+        quotas.require_room(session, self.caller.owner, checked.spec.parallel)
+        return checked
+
+    def _permit(self, submitted: AnyJob) -> None:
+        self.permit.check_submit(submitted)
+        self.service.webhook_guard.check_url(submitted.webhook)
 
 
 async def _admission(service: Service, caller: Caller, permit: CodePermit) -> _Admission:

@@ -12,7 +12,7 @@ from service.tables import AssignmentRow, AttemptRow, JobRow, WorkerRow
 from trainport.defaults import place, strategy_on
 from trainport.protocol import Exited
 from trainport.resources import JobError, PlacedWorker, Placement
-from trainport.spec import ResolvedSpec
+from trainport.script_spec import AnyResolved
 
 Share = tuple[WorkerRow, list[int]]
 
@@ -23,7 +23,7 @@ _PARTS = (
 )
 
 
-def begin(change: Change, job: JobRow, spec: ResolvedSpec, shares: Sequence[Share]) -> ResolvedSpec:
+def begin(change: Change, job: JobRow, spec: AnyResolved, shares: Sequence[Share]) -> AnyResolved:
     """Returns the spec with all filled in that depends on the hardware."""
     count = sum(len(devices) for _, devices in shares)
     kind = shares[0][0].offer.accelerator

@@ -28,9 +28,9 @@ _FIELDS = {"invalid_model": "model", "user_code": "dataset"}
 _ABOUT_GPUS = re.compile("cuda|nvidia|gpu|triton", re.IGNORECASE)
 
 
-async def dry_run(service: Runtime, checked: inputs.Checked) -> DryRun:
-    shown = DryRun(spec=checked.spec.model_dump(mode="json"), warnings=checked.warnings)
-    if not checked.spec.custom_parts:
+async def dry_run(service: Runtime, checked: inputs.Checked | inputs.CheckedScript) -> DryRun:
+    shown = DryRun(spec=checked.spec.model_dump(mode="json"), warnings=list(checked.warnings))
+    if not (isinstance(checked.spec, ResolvedSpec) and checked.spec.custom_parts):
         return shown
     with service.errand_line.place():
         found = await _check(service, checked.spec, None, DRY_RUN_SECONDS)
@@ -86,7 +86,7 @@ async def _check_while_queued(service: Runtime, job_id: str) -> None:
 
 def _unchecked_spec(session: Session, job_id: str) -> ResolvedSpec | None:
     job = session.get(JobRow, job_id)
-    return queue.spec_of(job) if job and job.unchecked else None
+    return ResolvedSpec.model_validate(job.spec) if job and job.unchecked else None
 
 
 def _record(change: Change, job_id: str, found: DryRun | JobError) -> None:

@@ -23,13 +23,20 @@ from service.tables import (
     JobRow,
     UserFileRow,
 )
-from trainport.defaults import resolve
+from trainport.defaults import resolve, resolve_script
 from trainport.defaults.built_in import BUILT_IN
 from trainport.defaults.lineage import OVERLAP, inherit, overlap_warning
 from trainport.manifest import Manifest
 from trainport.protocol import StoredDataset, StoredFile
 from trainport.refusal import Refusal
 from trainport.resources import JobWarning
+from trainport.script_spec import (
+    ANY_RESOLVED,
+    AnyJob,
+    AnyResolved,
+    ResolvedScriptJob,
+    ScriptJobSpec,
+)
 from trainport.spec import MAX_SEED, JobSpec, ResolvedSpec
 
 _WEIGHTS_FIELD = "model.weights"
@@ -42,6 +49,12 @@ class Checked:
     warnings: list[JobWarning]
 
 
+@dataclass(frozen=True)
+class CheckedScript:
+    spec: ResolvedScriptJob
+    warnings: tuple[JobWarning, ...] = ()
+
+
 def check(session: Session, submitted: JobSpec, *, storage: Storage, root: Path | None) -> Checked:
     """Look up all that a spec names and fill in its defaults, or raise `Refusal`."""
     _refuse_upload_by_name(session, submitted.dataset.name)
@@ -50,12 +63,9 @@ def check(session: Session, submitted: JobSpec, *, storage: Storage, root: Path 
         _parent_files(session, submitted.init_from)
         row = session.get_one(JobRow, submitted.init_from)
         parent, parent_warnings = ResolvedSpec.model_validate(row.spec), row.warnings
-    manifests: dict[str, Manifest] = {}
-    for field, input_id in _named(inherit(submitted, parent) if parent else submitted).items():
-        if field in _ROLES:
-            manifests[input_id] = _manifest(session, root, field, input_id)
-        else:
-            _check_file(session, storage, field, input_id)
+    manifests = _look_up(
+        session, inherit(submitted, parent) if parent else submitted, storage, root
+    )
     warnings: list[JobWarning] = []
     seed = secrets.randbelow(MAX_SEED + 1)
     spec = resolve(
@@ -67,7 +77,29 @@ def check(session: Session, submitted: JobSpec, *, storage: Storage, root: Path 
     return Checked(spec, warnings)
 
 
-def attach(change: Change, job: JobRow, spec: ResolvedSpec) -> None:
+def check_script(
+    session: Session, submitted: ScriptJobSpec, *, storage: Storage, root: Path | None
+) -> CheckedScript:
+    _refuse_upload_by_name(session, submitted.dataset.name if submitted.dataset else None)
+    spec = resolve_script(submitted)
+    _look_up(session, spec, storage, root)
+    return CheckedScript(spec)
+
+
+def _look_up(
+    session: Session, spec: AnyJob, storage: Storage, root: Path | None
+) -> dict[str, Manifest]:
+    """Checks each upload that the spec names, and returns the datasets' manifests."""
+    manifests: dict[str, Manifest] = {}
+    for field, input_id in _named(spec).items():
+        if field in _ROLES:
+            manifests[input_id] = _manifest(session, root, field, input_id)
+        else:
+            _check_file(session, storage, field, input_id)
+    return manifests
+
+
+def attach(change: Change, job: JobRow, spec: AnyResolved) -> None:
     """Tie a new job to its inputs, which may have been deleted since they were checked."""
     session = change.session
     if gone := _first_gone(session, spec):
@@ -78,14 +110,14 @@ def attach(change: Change, job: JobRow, spec: ResolvedSpec) -> None:
         places = select(DatasetRow.path, col(DatasetRow.facts))
         found = session.exec(places.where(col(DatasetRow.id).in_(input_ids)))
         job.folders = sorted({path for path, facts in found if path and facts.in_place})
-    if spec.init_from:
+    if isinstance(spec, ResolvedSpec) and spec.init_from:
         session.add_all(
             InheritedRow(job_id=job.id, **row.model_dump(exclude={"job_id"}))
             for row in _parent_files(session, spec.init_from)
         )
 
 
-def require_present(session: Session, spec: ResolvedSpec) -> None:
+def require_present(session: Session, spec: AnyResolved) -> None:
     if gone := _first_gone(session, spec):
         detail = (
             f"The job's {gone[0]}, {gone[1]}, has been deleted, so it cannot go on. Send it again "
@@ -127,7 +159,7 @@ class Located:
         return found
 
 
-def locate(session: Session, job_id: str | None, spec: ResolvedSpec) -> Located:
+def locate(session: Session, job_id: str | None, spec: AnyResolved) -> Located:
     """`job_id` is None for a dry run."""
     require_present(session, spec)
     located = Located({}, {})
@@ -137,21 +169,21 @@ def locate(session: Session, job_id: str | None, spec: ResolvedSpec) -> Located:
         else:
             key = ("model", WEIGHTS) if field == _WEIGHTS_FIELD else ("bundle", input_id)
             located.files[key] = session.get_one(UserFileRow, input_id)
-    if spec.init_from:
+    if isinstance(spec, ResolvedSpec) and spec.init_from:
         inherited = select(InheritedRow).where(InheritedRow.job_id == job_id)
         rows = session.exec(inherited) if job_id else model_files(session, spec.init_from)
         located.files.update({("model", row.name): row for row in rows})
     return located
 
 
-def describe(session: Session, job_id: str, spec: ResolvedSpec, url: str) -> dict[str, Any]:
+def describe(session: Session, job_id: str, spec: AnyResolved, url: str) -> dict[str, Any]:
     """The fields of an `Assignment` that name its inputs. Each file lies at `url`/role/name."""
     return locate(session, job_id, spec).describe(lambda role: f"{url}/{role}/")
 
 
 def file_id(session: Session, job_id: str, role: str, name: str) -> str:
     """The stored file behind one of the URLs that `describe` gives."""
-    spec = ResolvedSpec.model_validate(session.get_one(JobRow, job_id).spec)
+    spec = ANY_RESOLVED.validate_python(session.get_one(JobRow, job_id).spec)
     if found := locate(session, job_id, spec).file_ids.get((role, name)):
         return found
     detail = f"The job has no input {quoted(f'{role}/{name}')}. Use its assignment's URLs."
@@ -163,8 +195,14 @@ def stored_dataset(manifest: Manifest, prefix: str, path: str | None = None) -> 
     return StoredDataset(manifest=manifest, files=files, path=path)
 
 
-def _named(spec: JobSpec) -> dict[str, str]:
+def _named(spec: AnyJob) -> dict[str, str]:
     """The ids of the uploads that a spec needs, by field."""
+    if isinstance(spec, ScriptJobSpec):
+        named = {
+            "dataset.id": spec.dataset and spec.dataset.id,
+            "script.bundle": spec.script.bundle,
+        }
+        return {field: value for field, value in named.items() if isinstance(value, str)}
     # With init_from, `weights` only says where the parent began.
     weights = spec.model.weights if spec.model and not spec.init_from else None
     given = {
@@ -191,7 +229,7 @@ def _refuse_upload_by_name(session: Session, name: str | None) -> None:
         )
 
 
-def _first_gone(session: Session, spec: ResolvedSpec) -> tuple[str, str] | None:
+def _first_gone(session: Session, spec: AnyResolved) -> tuple[str, str] | None:
     for field, input_id in _named(spec).items():
         key = col(DatasetRow.id if field in _ROLES else UserFileRow.id)
         if session.exec(select(key).where(key == input_id)).first() is None:

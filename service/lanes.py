@@ -13,6 +13,7 @@ from sqlmodel import col, select
 
 from service.scheduling.model import Demand, WaitingJob, urgency_of
 from service.tables import JobRow
+from trainport.script_spec import AnyResolved
 from trainport.spec import ResolvedSpec
 
 _LANE = TypeAdapter(tuple[str, bool, Demand])
@@ -27,13 +28,14 @@ _FROM_NEXT_LANE = _IN_ORDER.where(col(JobRow.lane) > bindparam("after"))
 _URGENT = _IN_ORDER.where(JobRow.lane == bindparam("lane"), JobRow.niceness < 0)
 
 
-def lane_of(job: JobRow, spec: ResolvedSpec) -> str:
+def lane_of(job: JobRow, spec: AnyResolved) -> str:
     lane = job.owner, job.by_admin, demand_of(job, spec)
     return _LANE.dump_json(lane, exclude_defaults=True).decode()
 
 
-def demand_of(job: JobRow, spec: ResolvedSpec) -> Demand:
+def demand_of(job: JobRow, spec: AnyResolved) -> Demand:
     parallel = spec.parallel
+    training = spec if isinstance(spec, ResolvedSpec) else None
     return Demand(
         parallel.devices,
         tuple(parallel.device_ids) if parallel.device_ids else None,
@@ -43,8 +45,8 @@ def demand_of(job: JobRow, spec: ResolvedSpec) -> Demand:
         parallel.nodes,
         parallel.min_devices if job.may_shrink else None,
         spec.runs_code,
-        "huggingface" if spec.model.name == "huggingface" else None,
-        spec.precision == "bf16",
+        "huggingface" if training and training.model.name == "huggingface" else None,
+        training is not None and training.precision == "bf16",
         alone=job.alone,
     )
 

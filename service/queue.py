@@ -36,7 +36,8 @@ from trainport.resources import (
     Progress,
     StatusChange,
 )
-from trainport.spec import JobSpec, ResolvedSpec, ResumeRequest
+from trainport.script_spec import ANY_JOB, ANY_RESOLVED, AnyJob, AnyResolved
+from trainport.spec import ResolvedSpec, ResumeRequest
 
 MAX_QUEUED_JOBS = 100_000
 MAX_BACK_OFF_SECONDS = 30
@@ -54,8 +55,8 @@ class Seat:
 def submit(
     change: Change,
     owner: str,
-    submitted: JobSpec,
-    spec: ResolvedSpec,
+    submitted: AnyJob,
+    spec: AnyResolved,
     key: str | None = None,
     warnings: Sequence[JobWarning] = (),
     *,
@@ -72,11 +73,11 @@ def submit(
         id=next_id(change, JobRow, "job"),
         owner=owner,
         by_admin=by_admin,
-        unchecked=spec.runs_code,
+        unchecked=isinstance(spec, ResolvedSpec) and spec.runs_code,
         idempotency_key=key,
         submitted_spec=submitted.model_dump(mode="json", exclude_unset=True),
         niceness=-spec.priority,
-        progress=Progress(epoch=0, epochs=spec.epochs, step=0),
+        progress=Progress(epoch=0, epochs=_epochs(spec), step=0),
         created_at=change.now,
         **(asdict(seat) if seat else {}),
     )
@@ -92,7 +93,7 @@ def submit(
     return job.id
 
 
-def amend(change: Change, job: JobRow, spec: ResolvedSpec) -> None:
+def amend(change: Change, job: JobRow, spec: AnyResolved) -> None:
     """Change the spec of a job that has never started."""
     _set_spec(job, spec)
     change.replan = True
@@ -212,8 +213,8 @@ def resume(change: Change, job_id: str, request: ResumeRequest) -> None:
         if job.desired == "paused":
             job.desired, job.status_reason = "running", None
         return
-    if revised.epochs > spec.epochs:
-        job.progress = job.progress.model_copy(update={"epochs": revised.epochs, "steps": None})
+    if _epochs(revised) > _epochs(spec):
+        job.progress = job.progress.model_copy(update={"epochs": _epochs(revised), "steps": None})
     elif job.status == "succeeded":
         return
     inputs.require_present(change.session, revised)
@@ -243,8 +244,8 @@ def find(change: Change, job_id: str) -> JobRow:
     return job
 
 
-def spec_of(job: JobRow) -> ResolvedSpec:
-    return ResolvedSpec.model_validate(job.spec)
+def spec_of(job: JobRow) -> AnyResolved:
+    return ANY_RESOLVED.validate_python(job.spec)
 
 
 def _move(
@@ -316,6 +317,9 @@ def _count_fault(change: Change, job: JobRow, error: JobError) -> None:
 
 def _halve_pieces(change: Change, job: JobRow, error: JobError) -> None:
     spec = spec_of(job)
+    if not isinstance(spec, ResolvedSpec):  # A script's batches are its own.
+        _move(change, job, "failed", error=error)
+        return
     size = spec.micro_batch_size or spec.batch_size
     if size > 1:
         half = math.ceil(size / 2)
@@ -335,15 +339,19 @@ def _halve_pieces(change: Change, job: JobRow, error: JobError) -> None:
     _retry(change, job, f"Attempt {job.attempt} ran out of memory.", error)
 
 
-def _set_spec(job: JobRow, spec: ResolvedSpec) -> None:
+def _epochs(spec: AnyResolved) -> int:
+    return spec.epochs if isinstance(spec, ResolvedSpec) else 0
+
+
+def _set_spec(job: JobRow, spec: AnyResolved) -> None:
     job.spec = spec.model_dump(mode="json")
     job.lane = lane_of(job, spec)
 
 
-def submitted_before(session: Session, owner: str, submitted: JobSpec, key: str) -> str | None:
+def submitted_before(session: Session, owner: str, submitted: AnyJob, key: str) -> str | None:
     same_key = select(JobRow).where(JobRow.owner == owner, JobRow.idempotency_key == key)
     earlier = session.exec(same_key).first()
-    if earlier and JobSpec.model_validate(earlier.submitted_spec) != submitted:
+    if earlier and ANY_JOB.validate_python(earlier.submitted_spec) != submitted:
         detail = f"This Idempotency-Key made {earlier.id} from another body. Use a new key."
         errors = [FieldError(field="Idempotency-Key", message=detail)]
         raise Rejection(422, "idempotency_key_reused", detail, errors)

@@ -39,8 +39,9 @@ def take(change: Change, assignment_id: str, batch: ReportBatch) -> None:
     for report in fresh:
         match report:
             case Started():
-                epochs = [epoch for epoch in epochs if epoch.epoch <= report.epochs_done]
-                results.rewind(change, job, report.epochs_done, report.progress.step)
+                if report.voids:
+                    epochs = [epoch for epoch in epochs if epoch.epoch <= report.epochs_done]
+                    results.rewind(change, job, report.epochs_done, report.progress.step)
                 job.check = report.check or job.check
                 job.progress = report.progress
             case EpochEnded():

@@ -99,11 +99,11 @@ def add_checkpoint(change: Change, job: JobRow, upload: Upload, epoch: int, step
 
 
 def add_artifact(change: Change, job: JobRow, upload: Upload, name: str) -> None:
-    if name == WEIGHTS:
+    if name == WEIGHTS and not _is_script(job):
         job.weights_attempt = job.attempt
         job.warnings = [each for each in job.warnings if each != _OUTDATED_WEIGHTS]
-    if name == WEIGHTS and (exported := _artifact(change.session, job.id, ONNX)):
-        _discard(change, exported)
+        if exported := _artifact(change.session, job.id, ONNX):
+            _discard(change, exported)
     earlier = _artifact(change.session, job.id, name)
     row = ArtifactRow(job_id=job.id, name=name, created_at=change.now, **asdict(upload))
     _replace(change, earlier, row)
@@ -112,7 +112,7 @@ def add_artifact(change: Change, job: JobRow, upload: Upload, name: str) -> None
 def warn_of_outdated_weights(change: Change, job: JobRow) -> None:
     """Weights are sent as an attempt ends, so one that was lost leaves only its checkpoints."""
     is_outdated = job.checkpoint and job.checkpoint_attempt > job.weights_attempt
-    if is_outdated and _OUTDATED_WEIGHTS not in job.warnings:
+    if is_outdated and not _is_script(job) and _OUTDATED_WEIGHTS not in job.warnings:
         events.warn(change, job, _OUTDATED_WEIGHTS)
 
 
@@ -125,12 +125,18 @@ def add_export(change: Change, job_id: str, upload: Upload, weights_sha256: str)
 
 def model_files(session: Session, job_id: str) -> tuple[ArtifactRow, ArtifactRow]:
     """The job's weights and its card."""
-    weights, card = (_artifact(session, job_id, name) for name in (WEIGHTS, CARD))
-    if weights and card:
-        return weights, card
     job = session.get(JobRow, job_id)
     if job is None:
         raise no_such_job(job_id)
+    if _is_script(job):
+        detail = (
+            f"{job.id} runs a script, whose model Trainport cannot load to predict, export or "
+            "start from. Download its artifacts, or train it as a `custom` model."
+        )
+        raise Rejection(409, "no_model", detail)
+    weights, card = (_artifact(session, job_id, name) for name in (WEIGHTS, CARD))
+    if weights and card:
+        return weights, card
     mend = "Resume it, or use another job." if job.status in AT_REST else "Wait for its end."
     detail = f"{job.id} has no trained model: its status is {job.status}. {mend}"
     raise Rejection(409, "no_model", detail)
@@ -160,6 +166,10 @@ def unshared(session: Session, candidates: list[str]) -> set[str]:
     for column in (col(ArtifactRow.file_id), col(InheritedRow.file_id)) if free else ():
         free.difference_update(session.exec(select(column).where(column.in_(candidates))))
     return free
+
+
+def _is_script(job: JobRow) -> bool:
+    return "script" in job.spec
 
 
 def _artifact(session: Session, job_id: str, name: str) -> ArtifactRow | None:

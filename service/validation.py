@@ -13,6 +13,8 @@ from pydantic_core import PydanticSerializationError
 from service.errors import Rejection
 from trainport.refusal import Refusal, suggest
 from trainport.resources import FieldError
+from trainport.script_spec import SCRIPT_JOB
+from trainport.spec import JobSpec
 
 MAX_FIELDS_NAMED = 20
 
@@ -37,7 +39,15 @@ _HINTS = {
     "early_stopping": 'Give {} for the defaults, or an object such as {"patience": 5}.',
     "parallel": 'Give a strategy such as "ddp", or an object such as {"devices": 2}.',
     "parallel.devices": "Give how many. To say which, use parallel.device_ids.",
+    "script": 'Give an object such as {"code": "print(1)"}.',
+    "script.args": 'Give a list of words, such as ["--epochs", "3"].',
+    "script.requirements": 'Give a list, such as ["timm>=1"].',
     "model.weights": 'Give "imagenet" for torchvision\'s own.',
+}
+_LEFT_TO_THE_SCRIPT = "A script decides this itself. Remove it, or pass it in script.args."
+_NOT_WITH_A_SCRIPT = {
+    "init_from": "A script loads its own weights. Remove this, and put them in its bundle.",
+    "model": "A script makes its own model. Remove this, or remove `script`.",
 }
 _ID_PATTERN = re.compile(r"\^([a-z]+)_\[0-9a-f\]\{20\}\$")
 _ID_KINDS = {"ds": "dataset", "job": "job", "file": "file"}
@@ -114,6 +124,10 @@ def _path_in(body: Any, location: Sequence[Any], error: Error) -> list[Any]:
 def _message(field: str, errors: list[Error], known: list[str]) -> str:
     first = errors[0]
     if first["type"] == "extra_forbidden":
+        if first["loc"][1:] == (SCRIPT_JOB, field) and field in JobSpec.model_fields:
+            return _NOT_WITH_A_SCRIPT.get(field, _LEFT_TO_THE_SCRIPT)
+        if field.rpartition(".")[2] == "script" and "job.dataset" in known:
+            return "Only jobs that Trainport trains can be varied. Submit each script by itself."
         return f"There is no such field. {_suggest_field(field, known)}"
     if first["type"] == "missing":
         example = ' For example: {"dataset": "synthetic"}' if field in ("body", "dataset") else ""
@@ -145,7 +159,7 @@ def _expectation(error: Error) -> str:
 
 def _suggest_field(field: str, known: list[str]) -> str:
     parent, _, name = field.rpartition(".")
-    if field in known:
+    if parent and field in known:
         return f'Nest it: {{"{parent}": {{"{name}": ...}}}}'
     siblings = [path.rpartition(".")[2] for path in known if path.rpartition(".")[0] == parent]
     name = _SYNONYMS.get(name, name)

@@ -164,6 +164,12 @@ def _set_state(change: Change, worker: WorkerRow, *, online: bool, leaving: bool
         change.log_lines.append(f"worker {worker.name} is {status_of(worker)}")
 
 
+def _script_env(job: JobRow) -> dict[str, str]:
+    """Only the spec as it was submitted has the values, and no route shows that."""
+    env: dict[str, str] = job.submitted_spec.get("script", {}).get("env", {})
+    return env
+
+
 def _describe(session: Session, assignment: AssignmentRow, job: JobRow) -> Assignment:
     spec = queue.spec_of(job)
     placement = session.get_one(AttemptRow, (job.id, assignment.attempt)).placement
@@ -187,6 +193,7 @@ def _describe(session: Session, assignment: AssignmentRow, job: JobRow) -> Assig
             )
             for row in stored
         ],
+        env=_script_env(job),
         stop_after_epoch=job.stop_after_epoch,
         seconds_left=spec.timeout_seconds and max(0, spec.timeout_seconds - job.seconds_used),
     )

@@ -8,16 +8,28 @@ from trainport.version import __version__
 if TYPE_CHECKING:
     from trainport.client import Client
     from trainport.errors import ServiceUnreachable, TrainportError
+    from trainport.reporting import report
+    from trainport.script_spec import ScriptJobSpec
     from trainport.spec import JobSpec
 
-__all__ = ["Client", "JobSpec", "ServiceUnreachable", "TrainportError", "__version__"]
+__all__ = [
+    "Client",
+    "JobSpec",
+    "ScriptJobSpec",
+    "ServiceUnreachable",
+    "TrainportError",
+    "__version__",
+    "report",
+]
 
 # Imported on first use: the service and every rank load this package, and need no client.
 _HOMES = {
     "Client": "client",
     "JobSpec": "spec",
+    "ScriptJobSpec": "script_spec",
     "ServiceUnreachable": "errors",
     "TrainportError": "errors",
+    "report": "reporting",
 }
 
 if not TYPE_CHECKING:  # Else a type checker would accept any misspelt name.

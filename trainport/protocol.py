@@ -22,7 +22,8 @@ from pydantic import Field
 
 from trainport.manifest import Manifest
 from trainport.resources import Check, Epoch, JobError, JobWarning, Progress, Resource
-from trainport.spec import MAX_DEVICES, Accelerator, Name, ResolvedSpec, Strategy
+from trainport.script_spec import AnyResolved
+from trainport.spec import MAX_DEVICES, Accelerator, Name, Strategy
 
 PROTOCOL_VERSION = 1
 MAX_REPORTS_PER_BATCH = 500
@@ -34,6 +35,12 @@ MAX_ERRAND_SECONDS = 600
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Ids = Annotated[list[Name], Field(max_length=4 * MAX_DEVICES)]
+
+
+def is_artifact_name(name: str) -> bool:
+    """A relative path that stays inside the folder that it is saved to."""
+    is_plain = len(name) <= 200 and name.isprintable() and "\\" not in name
+    return is_plain and {"", ".", ".."}.isdisjoint(name.split("/"))
 
 
 class DeviceOffer(Resource):
@@ -172,7 +179,7 @@ class StoredDataset(Resource):
 class JobInputs(Resource):
     """A job's spec, and the files that it names."""
 
-    spec: ResolvedSpec
+    spec: AnyResolved
     """The job's spec. In an assignment, `micro_batch_size` and `precision` are decided."""
     dataset: StoredDataset | None = None
     """The upload of `dataset.id`."""
@@ -217,6 +224,8 @@ class Assignment(JobInputs):
     """Newest first. The worker resumes from the first that is whole."""
     seconds_left: float | None = None
     """What remains of the job's `timeout_seconds`."""
+    env: dict[str, str] = Field(default={}, repr=False)
+    """A script's `env`, whose values the spec hides."""
     stop_after_epoch: int | None = None
     """Exit as `stopped`, with a checkpoint, once this epoch has ended."""
 
@@ -289,6 +298,8 @@ class Started(Resource):
     """The step that training goes on from."""
     check: Check | None = None
     """What a check of the job's own code found, if the ranks made one."""
+    voids: bool = True
+    """False for a script with a checkpoint: nothing is void, and repeated epochs are replaced."""
 
 
 class EpochEnded(Resource):

@@ -74,20 +74,20 @@ class EpochLoss(Resource):
 
 
 class Epoch(EpochLoss):
-    """Everything that was measured in one epoch."""
+    """Everything that was measured in one epoch. What a script does not tell is null."""
 
     metrics: dict[str, Measure] = {}
     """`val_accuracy`, `val_f1` (macro) and for two classes `val_auc`; or `val_rmse` and `val_mae`
-    in the target's own units."""
-    samples: int
+    in the target's own units. A script has its own."""
+    samples: int | None
     """The rows trained on."""
-    val_samples: int
+    val_samples: int | None
     """The rows validated on."""
-    lr: float
+    lr: Measure
     """The learning rate of the epoch's last step."""
     seconds: float
     """The time that training and validation took."""
-    samples_per_second: float
+    samples_per_second: Measure
     """Training rows a second, validation time left out."""
     exchange_share: Measure = None
     """The share of the training time in which ranks waited for each other's gradients, from
@@ -100,7 +100,7 @@ class Progress(Resource):
     epoch: int
     """The epoch of the latest step; 0 before the first."""
     epochs: int
-    """The epochs asked for."""
+    """The epochs asked for; 0 for a script that has not told."""
     step: int
     """The optimizer steps taken since the job began."""
     steps: int | None = None
@@ -123,8 +123,8 @@ class JobError(Resource):
 
     code: str
     """`diverged`, `out_of_memory`, `invalid_model`, `user_code`, `dataset_unavailable`,
-    `worker_lost`, `unreachable`, `crashed`, `stalled`, `timeout`, `disk_full` or `training_error`.
-    More may be added."""
+    `worker_lost`, `unreachable`, `crashed`, `stalled`, `timeout`, `disk_full`, `requirements` or
+    `training_error`. More may be added."""
     message: str
     """What happened and what to do about it."""
     rank: int | None = None
@@ -181,7 +181,7 @@ class Checkpoint(Resource):
     epoch: int
     """The epochs that were complete."""
     step: int
-    """The optimizer steps that had been taken."""
+    """The optimizer steps that had been taken; for a script, the checkpoint's number."""
     size_bytes: int
     """The size of its file."""
 

@@ -26,18 +26,18 @@ class _Member:
     open: Callable[[], IO[bytes] | None]
 
 
-def unpack(archive: Path, folder: Path) -> None:
+def unpack(archive: Path, folder: Path, max_bytes: int = MAX_UNPACKED_BYTES) -> None:
     """Only plain files are taken: a link could point anywhere."""
     folder.mkdir(parents=True, exist_ok=True)
     size_bytes = 0
     try:
         for count, member in enumerate(_members(archive), start=1):
             size_bytes += member.size_bytes
-            if count > MAX_FILES or size_bytes > MAX_UNPACKED_BYTES:
+            if count > MAX_FILES or size_bytes > max_bytes:
                 raise JobFailure(
                     "user_code",
                     f"The bundle holds more than {MAX_FILES:,} files or "
-                    f"{MAX_UNPACKED_BYTES // 2**30} GiB. Leave data and outputs out of it.",
+                    f"{max_bytes // 2**30} GiB. Leave data and outputs out of it.",
                 )
             _write(member, folder)
     except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError) as error:

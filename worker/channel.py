@@ -58,6 +58,10 @@ class Channel:
         while True:
             self._receive()
 
+    def close(self) -> None:
+        """For a fork, which has no business with the agent."""
+        self._agent.close()
+
     def _receive(self, flags: int = 0) -> None:
         received = self._agent.recv(2**16, flags)
         if not received:

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from trainport.manifest import Manifest
-from trainport.protocol import EpochEnded, Exited, Progressed, Started, Warned
+from trainport.protocol import EpochEnded, Exited, Logged, Progressed, Started, Warned
+from trainport.script_spec import ResolvedScriptJob
 from trainport.spec import Accelerator, ResolvedSpec, Strategy
 from worker.cache import Cache
 
@@ -80,6 +81,27 @@ class RankOrder(JobOrder):
         return self.devices if self.strategy == "ddp" else 1
 
 
+class ScriptOrder(BaseModel):
+    """The first line that the host of a script reads."""
+
+    job_id: str
+    attempt: int
+    spec: ResolvedScriptJob
+    env: dict[str, str] = Field(repr=False)
+    strategy: Strategy
+    nodes: int
+    node: int
+    ranks: list[int]
+    network: Network | None
+    threads: int
+    files: LocalFiles
+    last_checkpoint: int
+    """The highest number among the stored ones, whole or not; 0 for none."""
+    scratch_dir: Path
+    datasets_dir: Path
+    cache: Cache
+
+
 class Control(BaseModel):
     """Every later line."""
 
@@ -127,7 +149,7 @@ class Finished(BaseModel):
     """The error is only the echo of another rank's."""
 
 
-_ForTheService = Started | EpochEnded | Progressed | Warned
+_ForTheService = Started | EpochEnded | Progressed | Warned | Logged
 RankMessage = _ForTheService | Beat | Arrived | Joined | CheckpointWritten | Finished
 RANK_MESSAGE: TypeAdapter[RankMessage] = TypeAdapter(
     Annotated[RankMessage, Field(discriminator="type")]

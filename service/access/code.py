@@ -12,7 +12,7 @@ from service.errors import Rejection, no_such_job
 from service.routes.common import Service, refusals
 from service.runtime import Runtime
 from service.tables import JobRow
-from trainport.spec import JobSpec
+from trainport.script_spec import AnyJob
 
 CODE_REFUSAL = refusals({403: "`code_not_allowed`: the job runs a user's own code."})
 
@@ -25,7 +25,7 @@ class Permit:
         self._caller = caller
         self._service_allows = service.settings.allow_code
 
-    def check_submit(self, spec: JobSpec) -> None:
+    def check_submit(self, spec: AnyJob) -> None:
         """New code needs the leave of both the service and the caller's key."""
         mends = [] if self._service_allows else [_START_SERVICE]
         if not self._caller.allow_code:

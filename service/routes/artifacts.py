@@ -1,6 +1,7 @@
 """The files that a job produced."""
 
 from typing import Annotated
+from urllib.parse import quote
 
 from fastapi import APIRouter, Header, Path, Query, Request, Response
 
@@ -39,7 +40,7 @@ async def list_artifacts(
 
 
 @router.get(
-    "/{name}",
+    "/{name:path}",
     response_class=Response,
     responses={
         200: {"description": "The file. Its `ETag` is its SHA-256.", "content": BINARY},
@@ -54,7 +55,9 @@ async def download_artifact(
     permit: CodePermit,
     request: Request,
     job_id: JobId,
-    name: Annotated[str, Path(description="Such as `model.safetensors`.")],
+    name: Annotated[
+        str, Path(description="Such as `model.safetensors`, or a script's `plots/loss.png`.")
+    ],
     known: Annotated[
         str | None, Header(alias="If-None-Match", description="The ETag of a copy that you have.")
     ] = None,
@@ -71,5 +74,12 @@ async def download_artifact(
     etag = {"ETag": f'"{row.sha256}"'}
     if known and etag["ETag"] in known:
         return Response(status_code=304, headers=etag)
-    disposition = {"Content-Disposition": f'attachment; filename="{row.name}"'}
-    return download(service.store.storage.open(row.file_id), etag | disposition)
+    return download(service.store.storage.open(row.file_id), etag | _disposition(row.name))
+
+
+def _disposition(name: str) -> dict[str, str]:
+    """A script chooses its files' names, so they may have any characters."""
+    base = name.rpartition("/")[2]
+    encoded = quote(base)
+    filename = f'filename="{base}"' if encoded == base else f"filename*=UTF-8''{encoded}"
+    return {"Content-Disposition": f"attachment; {filename}"}

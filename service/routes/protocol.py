@@ -13,7 +13,8 @@ from service.routes.common import BINARY, MAX_INTEGER, Responses, Service, downl
 from service.routes.strict import StrictRoute
 from service.runtime import Runtime
 from service.tables import CheckpointRow
-from trainport.protocol import ReportBatch
+from trainport.protocol import ReportBatch, is_artifact_name
+from trainport.refusal import Refusal
 
 router = APIRouter(prefix="/v1/workers", tags=["Worker protocol"], route_class=StrictRoute)
 
@@ -102,7 +103,7 @@ async def download_input(
 
 
 @router.put(
-    "/assignments/{assignment_id}/artifacts/{name}",
+    "/assignments/{assignment_id}/artifacts/{name:path}",
     status_code=204,
     responses=_ENDED | NOT_STORED,
     openapi_extra=FILE_BODY,
@@ -111,10 +112,12 @@ async def upload_artifact(
     service: Service,
     request: Request,
     assignment_id: AssignmentId,
-    name: FileName,
+    name: Annotated[str, Path(description="Its name, which may have folders.")],
     sha256: Sha256,
 ) -> None:
     """Store an artifact, in place of any other of its name."""
+    if not is_artifact_name(name):
+        raise Refusal("name", "Give a relative path of up to 200 printable characters.")
     record = partial(reports.take_artifact, name=name)
     await _receive(service, request, assignment_id, sha256, record)
 

@@ -12,7 +12,8 @@ from service.openapi import JOB_EXAMPLES
 from service.routes.common import Service, refusals, while_connected
 from service.routes.strict import StrictRoute
 from trainport.resources import DryRun, Job
-from trainport.spec import JobSpec, Name
+from trainport.script_spec import AnyJob
+from trainport.spec import Name, ResolvedSpec
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"], route_class=StrictRoute)
 
@@ -46,7 +47,7 @@ async def submit_job(
     request: Request,
     caller: Caller,
     admission: Admission,
-    submitted: Annotated[JobSpec, Body(openapi_examples=JOB_EXAMPLES)],
+    submitted: Annotated[AnyJob, Body(openapi_examples=JOB_EXAMPLES)],
     dry_run: Annotated[
         bool,
         Query(
@@ -59,14 +60,14 @@ async def submit_job(
     """Queue a job. It starts at once if devices are free; if not, `status_reason` says why."""
     admission.permit.check_submit(submitted)
     if dry_run:
-        checked = await service.read(admission.check, submitted)
+        checked = await service.read(admission.check_any, submitted)
         shown = await while_connected(request, checks.dry_run(service, checked))
         return Response(shown.model_dump_json(), media_type="application/json")
     owner, key = caller.owner, idempotency_key
     # A repeat is answered before the check, as the job's dataset may be gone by now.
     job_id = key and await service.glance(queue.submitted_before, owner, submitted, key)
     if not job_id:
-        checked = await service.read(admission.check, submitted)
+        checked = await service.read(admission.check_any, submitted)
         job_id = await service.write_in_batch(
             queue.submit,
             owner,
@@ -76,7 +77,7 @@ async def submit_job(
             checked.warnings,
             by_admin=caller.is_admin,
         )
-        if checked.spec.custom_parts:
+        if isinstance(checked.spec, ResolvedSpec) and checked.spec.custom_parts:
             service.signals.wake([checks.CHECKS])
     job = await service.glance(views.job, service.store.outlook, job_id)
     location = {"Location": f"{router.prefix}/{job_id}"}

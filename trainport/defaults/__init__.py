@@ -2,5 +2,6 @@
 
 from trainport.defaults.job import resolve, revise
 from trainport.defaults.parallel import place, strategy_on
+from trainport.defaults.script import resolve_script
 
-__all__ = ["place", "resolve", "revise", "strategy_on"]
+__all__ = ["place", "resolve", "resolve_script", "revise", "strategy_on"]

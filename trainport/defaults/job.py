@@ -10,16 +10,17 @@ from trainport.defaults.custom import resolve_custom_dataset
 from trainport.defaults.lineage import check_lineage, inherit
 from trainport.defaults.loss import resolve_loss, task_implied_by
 from trainport.defaults.model import fit_image_size, resolve_model
-from trainport.defaults.parallel import resolve_parallel
+from trainport.defaults.parallel import merged, resolve_parallel
 from trainport.defaults.parts import Data, given, refuse_other_options
+from trainport.defaults.script import revise_script
 from trainport.defaults.uploads import resolve_upload
 from trainport.manifest import Manifest
 from trainport.refusal import Refusal, suggest
 from trainport.resources import JobWarning, ModelInfo
+from trainport.script_spec import AnyResolved, ResolvedScriptJob
 from trainport.spec import (
     JobSpec,
     OptimizerSpec,
-    ParallelSpec,
     ResolvedSpec,
     ResumeRequest,
     ScheduleSpec,
@@ -83,8 +84,10 @@ def resolve(
     return resolved
 
 
-def revise(spec: ResolvedSpec, changes: ResumeRequest) -> ResolvedSpec:
+def revise(spec: AnyResolved, changes: ResumeRequest) -> AnyResolved:
     """The spec with which a job resumes, or `Refusal`."""
+    if isinstance(spec, ResolvedScriptJob):
+        return revise_script(spec, changes)
     if changes.epochs is not None and changes.epochs < spec.epochs:
         raise Refusal("epochs", f"This is the new total, so give at least {spec.epochs}.")
     revised = {"epochs": changes.epochs, "micro_batch_size": changes.micro_batch_size}
@@ -93,17 +96,8 @@ def revise(spec: ResolvedSpec, changes: ResumeRequest) -> ResolvedSpec:
         _micro_batch_size(spec, spec.batch_size)
     if changes.parallel is None:
         return spec
-    parallel = resolve_parallel(_merged(spec.parallel, changes.parallel), spec)
+    parallel = resolve_parallel(merged(spec.parallel, changes.parallel), spec)
     return spec.model_copy(update={"parallel": parallel})
-
-
-def _merged(old: ParallelSpec, new: ParallelSpec) -> ParallelSpec:
-    changed, kept = new.model_dump(exclude_unset=True), old.model_dump()
-    if not changed.keys().isdisjoint(["strategy", "devices", "device_ids", "nodes"]):
-        kept = old.model_dump(exclude={"devices", "device_ids", "nodes", "min_devices"})
-        if old.strategy == "single" or new.nodes > 1:
-            del kept["strategy"]
-    return ParallelSpec.model_validate(kept | changed)
 
 
 def _optimizer(optimizer: OptimizerSpec, model: ModelInfo) -> dict[str, Any]:

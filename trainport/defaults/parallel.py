@@ -4,18 +4,18 @@ import math
 from typing import Literal
 
 from trainport.refusal import Refusal
+from trainport.script_spec import AnyResolved, ResolvedScriptJob
 from trainport.spec import (
     Accelerator,
     JobSpec,
     ParallelSpec,
     Precision,
     ResolvedParallel,
-    ResolvedSpec,
     Strategy,
 )
 
 
-def resolve_parallel(parallel: ParallelSpec, job: JobSpec) -> ResolvedParallel:
+def resolve_parallel(parallel: ParallelSpec, job: JobSpec | None = None) -> ResolvedParallel:
     devices = parallel.devices
     if ids := parallel.device_ids:
         if len(set(ids)) < len(ids):
@@ -30,10 +30,19 @@ def resolve_parallel(parallel: ParallelSpec, job: JobSpec) -> ResolvedParallel:
     _check_nodes(parallel, devices)
     if parallel.strategy == "single" and devices != 1:
         raise Refusal("parallel.strategy", "single runs on one device. Use ddp or dp for more.")
-    if parallel.strategy == "dp" and (job.compile or job.deterministic):
+    if parallel.strategy == "dp" and job and (job.compile or job.deterministic):
         wish = "compile" if job.compile else "deterministic"
         raise Refusal("parallel.strategy", f"dp cannot run with `{wish}`. Use ddp.")
     return ResolvedParallel.model_validate(dict(parallel) | {"devices": devices})
+
+
+def merged(old: ParallelSpec, new: ParallelSpec) -> ParallelSpec:
+    changed, kept = new.model_dump(exclude_unset=True), old.model_dump()
+    if not changed.keys().isdisjoint(["strategy", "devices", "device_ids", "nodes"]):
+        kept = old.model_dump(exclude={"devices", "device_ids", "nodes", "min_devices"})
+        if old.strategy == "single" or new.nodes > 1:
+            del kept["strategy"]
+    return ParallelSpec.model_validate(kept | changed)
 
 
 def _check_nodes(parallel: ParallelSpec, devices: int | Literal["all"]) -> None:
@@ -63,8 +72,8 @@ def strategy_on(parallel: ParallelSpec, devices: int) -> Strategy:
 
 
 def place(
-    spec: ResolvedSpec, *, devices: int, accelerator: Accelerator, has_bf16: bool
-) -> ResolvedSpec:
+    spec: AnyResolved, *, devices: int, accelerator: Accelerator, has_bf16: bool
+) -> AnyResolved:
     """Fill in what depends on the hardware. What an earlier placement decided stays."""
     ranks = devices if strategy_on(spec.parallel, devices) == "ddp" else 1
     best: Precision = "bf16" if has_bf16 else "fp16" if accelerator == "cuda" else "fp32"
@@ -73,6 +82,8 @@ def place(
     if parallel.devices == "all":
         least = parallel.min_devices and min(parallel.min_devices, devices)
         parallel = parallel.model_copy(update={"devices": devices, "min_devices": least})
+    if isinstance(spec, ResolvedScriptJob):
+        return spec.model_copy(update={"parallel": parallel})
     decided = {
         "parallel": parallel,
         "micro_batch_size": spec.micro_batch_size or math.ceil(spec.batch_size / ranks),

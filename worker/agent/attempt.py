@@ -4,10 +4,12 @@ import asyncio
 import logging
 import math
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from trainport.protocol import Assignment, Exited, NodeState
+from trainport.script_spec import ResolvedScriptJob
+from trainport.spec import ResolvedSpec
 from worker.agent.fetching import Fetcher
 from worker.agent.link import Revoked
 from worker.agent.outbox import Outbox
@@ -16,12 +18,14 @@ from worker.agent.ranks import Ranks
 from worker.agent.site import Site
 from worker.agent.uploads import Uploads
 from worker.agent.verdict import ABANDONED, STOPPED, blame, failure
-from worker.messages import Control, Finished, LocalFiles, Network, RankOrder, encode
+from worker.messages import Control, Finished, LocalFiles, Network, RankOrder, ScriptOrder, encode
 from worker.network import find_network
+from worker.scripts.folders import outputs
 
 log = logging.getLogger(__name__)
 
 RANK_ENTRY = "worker.training.rank:main"
+SCRIPT_ENTRY = "worker.scripts.host:main"
 
 
 class Attempt:
@@ -103,7 +107,15 @@ class Attempt:
             with Fetcher(self._site) as fetch:
                 finished = await self._train(fetch)
             self._release_cores()
-            whole = await self._uploads.finish(finished.artifacts, give_up=lambda: self.stopping)
+            artifacts = {path.name: path for path in finished.artifacts}
+            if isinstance(self.assignment.spec, ResolvedScriptJob):
+                # Not left to the host, so that they are kept however the script has ended.
+                artifacts, omissions = await asyncio.to_thread(
+                    outputs, self._scratch, self.assignment.node
+                )
+                for omission in omissions:
+                    self._outbox.warn("output_skipped", omission)
+            whole = await self._uploads.finish(artifacts, give_up=lambda: self.stopping)
             sender.cancel()
         exited = finished.exit if whole or finished.exit.error else STOPPED.exit
         return exited.model_copy(update={"peer_lost": finished.peer_lost})
@@ -126,12 +138,19 @@ class Attempt:
             return STOPPED if self.stopping else ABANDONED
         files = self._preparing.result()
         site, devices = self._site, self.assignment.devices
-        environments = [self._environment(rank) for rank in self.assignment.ranks]
-        trusted = not self.assignment.spec.runs_code
-        launch = site.launcher.launch(RANK_ENTRY, environments, with_credentials=trusted)
+        spec, ranks = self.assignment.spec, self.assignment.ranks
+        common = site.machine.environment(devices) | {"TMPDIR": str(self._scratch)}
+        orders: Iterable[RankOrder | ScriptOrder]
+        if isinstance(spec, ResolvedScriptJob):
+            entry, environments = SCRIPT_ENTRY, [common]
+            orders = [self._script_order(spec, files)]
+        else:
+            entry, environments = RANK_ENTRY, [common | self._identity(rank) for rank in ranks]
+            orders = (self._order(spec, rank, files) for rank in ranks)
+        launch = site.launcher.launch(entry, environments, with_credentials=not spec.runs_code)
         async with site.holding(devices), launch as group:
-            for rank, process in zip(self.assignment.ranks, group.processes, strict=True):
-                process.orders.write(encode(self._order(rank, files)))
+            for order, process in zip(orders, group.processes, strict=True):
+                process.orders.write(encode(order))
             self._ranks = Ranks(self.assignment, group, self._outbox, self._uploads, self.peers)
             self._steer()
             return await self._ranks.supervise()
@@ -164,19 +183,18 @@ class Attempt:
             )
         return None
 
-    def _environment(self, rank: int) -> dict[str, str]:
+    def _identity(self, rank: int) -> dict[str, str]:
         is_ddp = self.assignment.strategy == "ddp"
-        return self._site.machine.environment(self.assignment.devices) | {
+        return {
             "RANK": str(rank),
             "LOCAL_RANK": str(rank - self.assignment.ranks.start),
             "WORLD_SIZE": str(self.assignment.all_devices if is_ddp else 1),
-            "TMPDIR": str(self._scratch),
         }
 
-    def _order(self, rank: int, files: LocalFiles) -> RankOrder:
+    def _order(self, spec: ResolvedSpec, rank: int, files: LocalFiles) -> RankOrder:
         return RankOrder(
             job_id=self.assignment.job_id,
-            spec=self.assignment.spec,
+            spec=spec,
             strategy=self.assignment.strategy,
             accelerator=self._site.machine.accelerator,
             devices=self.assignment.all_devices,
@@ -189,6 +207,26 @@ class Attempt:
             scratch_dir=self._scratch,
             datasets_dir=self._site.datasets_dir,
             data_root=self._site.data_root,
+            cache=self._site.cache,
+        )
+
+    def _script_order(self, spec: ResolvedScriptJob, files: LocalFiles) -> ScriptOrder:
+        assignment = self.assignment
+        return ScriptOrder(
+            job_id=assignment.job_id,
+            attempt=assignment.attempt,
+            spec=spec,
+            env=assignment.env,
+            strategy=assignment.strategy,
+            nodes=len(assignment.nodes),
+            node=assignment.node,
+            ranks=list(assignment.ranks),
+            network=self._network,
+            threads=self._threads,
+            files=files,
+            last_checkpoint=max((each.step for each in assignment.checkpoints), default=0),
+            scratch_dir=self._scratch,
+            datasets_dir=self._site.datasets_dir,
             cache=self._site.cache,
         )
 

@@ -10,6 +10,7 @@ from pydantic import BaseModel
 
 from trainport.protocol import MAX_ERRAND_SECONDS, Errand, JobInputs
 from trainport.resources import JobError
+from trainport.spec import ResolvedSpec
 from worker.agent.fetching import Fetcher
 from worker.agent.link import Refused, Revoked
 from worker.agent.site import Site
@@ -92,6 +93,7 @@ async def _model_order(errand: Errand, site: Site, scratch: Path, fetch: Fetcher
 
 
 async def _check_order(job: JobInputs, site: Site, scratch: Path, fetch: Fetcher) -> JobOrder:
+    assert isinstance(job.spec, ResolvedSpec)  # A script is never checked.
     return JobOrder(
         spec=job.spec,
         threads=_threads(site),

@@ -5,6 +5,7 @@ import time
 from contextlib import suppress
 
 from trainport.protocol import Assignment, Logged, Started
+from trainport.script_spec import ResolvedScriptJob
 from worker.agent.launcher import Group, Process
 from worker.agent.outbox import Outbox
 from worker.agent.output import capped_text
@@ -41,12 +42,15 @@ class Ranks:
         self._outbox = outbox
         self._uploads = uploads
         self._peers = peers
-        self._verdict = Verdict(assignment.ranks)
+        self._is_script = isinstance(assignment.spec, ResolvedScriptJob)
+        # The one process that hosts a script speaks for all of this worker's ranks.
+        self._ranks = assignment.ranks[: len(group.processes)]
+        self._verdict = Verdict(self._ranks)
         self._woken = asyncio.Event()
         self._control = Control(threads=0, stop=False)
         self._training = False
         self._timed_out = False
-        self._busy = set(assignment.ranks)
+        self._busy = set(self._ranks)
         self._arrived: set[int] = set()
         self._joined: set[int] = set()
         self._silent_seconds = 0.0
@@ -70,7 +74,7 @@ class Ranks:
         """Returns once no rank is left and all their output has been read."""
         async with asyncio.TaskGroup() as tasks:
             listeners = []
-            for rank, process in zip(self._assignment.ranks, self._group.processes, strict=True):
+            for rank, process in zip(self._ranks, self._group.processes, strict=True):
                 listeners.append(tasks.create_task(self._listen(rank, process)))
                 tasks.create_task(self._copy_output(rank, process))
             tasks.create_task(self._watch_exits(listeners))
@@ -101,6 +105,8 @@ class Ranks:
             ticked = now
             if seconds_left is not None and now - began >= seconds_left and not self._timed_out:
                 self._timed_out = True
+                if self._is_script:  # Its ranks do not check in with each other.
+                    self._peers.tell(stopping=True)
                 self.steer(self._control)
             await self._judge()
         return self._verdict.decided
@@ -127,8 +133,9 @@ class Ranks:
                 message = unreachable_message(trouble)
                 self._verdict.decide(failure("crashed", "unreachable", message))
         elif stall_seconds is not None and silence > stall_seconds:
+            nothing = "The script printed nothing" if self._is_script else "No step ended"
             message = (
-                f"No step ended for {stall_seconds:g} s. Every rank's stack is in the log. "
+                f"{nothing} for {stall_seconds:g} s. Every rank's stack is in the log. "
                 "If one step can take that long, raise stall_seconds."
             )
             self._verdict.decide(failure("failed", "stalled", message))
@@ -170,12 +177,12 @@ class Ranks:
                 self._busy.add(rank)
             case Beat():
                 self._busy.discard(rank)
-                if rank == self._assignment.ranks.start:
+                if rank == self._ranks.start:
                     self._verdict.forget_oom_kills()
             case Arrived():
                 self._arrived.add(rank)
                 self._peers.tell(port=message.port or self._peers.own.port)
-                if len(self._arrived) == len(self._assignment.ranks):
+                if len(self._arrived) == len(self._ranks):
                     self._peers.tell(phase="arrived", busy=False)
                     self.steer(self._control)
             case Joined():
@@ -203,7 +210,7 @@ class Ranks:
             index, code = exited
             # Its last words may still be on their way.
             await asyncio.wait([listeners[index]], timeout=1)
-            self._verdict.see_exit(self._assignment.ranks[index], code)
+            self._verdict.see_exit(self._ranks[index], code)
             self._woken.set()
         self._verdict.decide(failure("crashed", "crashed", "The ranks' parent process was killed."))
         self._woken.set()

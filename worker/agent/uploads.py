@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from pathlib import Path
+from urllib.parse import quote
 
 from worker.agent.link import Link, Refused, Revoked, ServiceFull
 from worker.agent.outbox import Outbox
@@ -41,20 +42,19 @@ class Uploads:
             if self._waiting is None:
                 self._idle.set()
 
-    async def finish(self, artifacts: list[Path], *, give_up: Callable[[], bool]) -> bool:
+    async def finish(self, artifacts: dict[str, Path], *, give_up: Callable[[], bool]) -> bool:
         """Send what is left, and say whether all of it arrived.
 
         These files are the result of the run, so they wait for room on a full service.
         """
         await self._idle.wait()
-        remaining = list(artifacts)
+        remaining = list(artifacts.items())
         warned = False
         while True:
             try:
                 while remaining:
-                    await self._link.upload(
-                        f"{self._url}/artifacts/{remaining[-1].name}", remaining[-1]
-                    )
+                    name, path = remaining[-1]
+                    await self._link.upload(f"{self._url}/artifacts/{quote(name)}", path)
                     remaining.pop()
                 if self._unsent:
                     await self._send(self._unsent)

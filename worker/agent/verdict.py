@@ -18,8 +18,10 @@ ABANDONED = Finished(exit=STOPPED.exit, peer_lost=True)
 """Another node has ended, and it knows why."""
 
 
-def failure(outcome: Outcome, code: str, message: str, rank: int | None = None) -> Finished:
-    error = JobError(code=code, message=message, rank=rank)
+def failure(
+    outcome: Outcome, code: str, message: str, rank: int | None = None, traceback: str | None = None
+) -> Finished:
+    error = JobError(code=code, message=message, rank=rank, traceback=traceback)
     return Finished(exit=Exited(outcome=outcome, error=error))
 
 
@@ -44,7 +46,7 @@ class Verdict:
         """A rank has lost a peer. This stands only if the peer's own fault never shows."""
         self._ranks = ranks
         self._done: dict[int, Finished] = {}
-        self._oom_kills = _count_oom_kills()
+        self._oom_kills = count_oom_kills()
 
     @property
     def all_finished(self) -> bool:
@@ -65,13 +67,13 @@ class Verdict:
 
     def forget_oom_kills(self) -> None:
         """The ranks are all alive, so whatever the kernel has killed so far was not one of them."""
-        self._oom_kills = _count_oom_kills()
+        self._oom_kills = count_oom_kills()
 
     def see_exit(self, rank: int, code: int) -> None:
         """A rank waits to be killed after its last word, so to exit at all is a fault."""
         if rank in self._done:
             return
-        if code == -signal.SIGKILL and _count_oom_kills() > self._oom_kills:
+        if code == -signal.SIGKILL and count_oom_kills() > self._oom_kills:
             message = f"The machine ran out of memory, and the kernel killed rank {rank}."
             self.decide(failure("out_of_memory", "out_of_memory", message, rank))
         elif code < 0:
@@ -85,7 +87,7 @@ class Verdict:
             self.decide(failure("failed", "training_error", message, rank))
 
 
-def _count_oom_kills() -> int:
+def count_oom_kills() -> int:
     with suppress(OSError):
         for line in Path("/proc/vmstat").read_text().splitlines():
             if line.startswith("oom_kill "):

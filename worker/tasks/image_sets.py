@@ -63,7 +63,7 @@ def _decoded(name: str, root: Path, cache_dir: Path) -> Path:
 
 def _decode(name: str, root: Path, folder: Path) -> None:
     for part in ("test", "train"):
-        dataset = _fetch(name, root, train=part == "train")
+        dataset = fetch(name, root, train=part == "train")
         pixels = np.asarray(dataset.data)
         pixels = np.ascontiguousarray(pixels.reshape(*pixels.shape[:3], -1))
         _save(folder / f"{part}-pixels.npy", pixels)
@@ -77,7 +77,7 @@ def _save(path: Path, array: np.ndarray) -> None:
         np.save(file, array)
 
 
-def _fetch(name: str, root: Path, *, train: bool) -> Any:
+def fetch(name: str, root: Path, *, train: bool) -> Any:
     dataset_class = getattr(torchvision.datasets, IMAGE_SETS[name].torchvision_class)
     try:
         with bounded_silence():

@@ -26,13 +26,13 @@ def join(order: RankOrder, hardware: Hardware, channel: Channel) -> RankGroup:
         _join_across_workers(order.network, group, hardware, channel)
     elif order.strategy == "ddp":
         # The ranks share a machine, so they meet in a file and listen on loopback alone.
-        _listen_on("lo")
+        listen_on("lo")
         store = FileStore(str(order.scratch_dir / "rendezvous"), group.size)
         hardware.join_group(store, group.rank, group.size)
     return group
 
 
-def _listen_on(interface: str) -> None:
+def listen_on(interface: str) -> None:
     os.environ["GLOO_SOCKET_IFNAME"] = interface
     # Without the sign, NCCL takes the name as a prefix.
     os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"
@@ -41,7 +41,7 @@ def _listen_on(interface: str) -> None:
 def _join_across_workers(
     network: Network, group: RankGroup, hardware: Hardware, channel: Channel
 ) -> None:
-    _listen_on(network.interface)
+    listen_on(network.interface)
     store = _open_store(network.host) if group.is_leader else None
     channel.send(Arrived(port=store.port if store else None))
     while not (address := Control.model_validate_json(channel.read_line()).meet_at):

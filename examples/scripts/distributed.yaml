@@ -1,0 +1,4 @@
+script:
+  code_file: distributed.py
+  args: [--epochs, 10]
+parallel: ddp

@@ -1,0 +1,1 @@
+"""Runs a whole script of the user's. `host` is where to begin reading."""

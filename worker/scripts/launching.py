@@ -1,0 +1,82 @@
+"""Starts a script's processes on this machine: under torchrun for `ddp`, else just the one."""
+
+import os
+import socket
+import sys
+from pathlib import Path
+
+import torch.distributed.run as torchrun
+from torch._C._distributed_c10d import TCPStore
+
+from worker.channel import Channel
+from worker.messages import Arrived, Control, Joined, ScriptOrder
+from worker.network import family_of, unreachable_message
+from worker.processes.launch import exit_after
+from worker.scripts import shim
+from worker.scripts.endings import Unreachable
+from worker.training.rendezvous import listen_on
+
+_CONNECT_SECONDS = 10
+
+
+def launch(order: ScriptOrder, pipes: Path, channel: Channel) -> int:
+    """Returns the pid of the process above the ranks. Call it before any thread is started."""
+    command = [sys.executable, "-I", "-S", shim.__file__, str(pipes)]
+    if order.strategy != "ddp":
+        return os.posix_spawn(sys.executable, command, os.environ)
+    listen_on(order.network.interface if order.network else "lo")
+    listener, address = _meet(order, channel)
+    # A fork has torch imported already, which saves seconds.
+    if (pid := os.fork()) == 0:
+        with exit_after():
+            channel.close()
+            _torchrun(order, listener, address, command)
+    if listener:
+        listener.close()
+    return pid
+
+
+def _meet(order: ScriptOrder, channel: Channel) -> tuple[socket.socket | None, tuple[str, int]]:
+    host = order.network.host if order.network else "127.0.0.1"
+    listener = socket.create_server((host, 0), family=family_of(host)) if order.node == 0 else None
+    port = listener.getsockname()[1] if listener else 0
+    if order.network is None:
+        return listener, (host, port)
+    channel.send(Arrived(port=port or None))
+    while not (address := Control.model_validate_json(channel.read_line()).meet_at):
+        pass
+    if listener is None:
+        try:
+            socket.create_connection(address, _CONNECT_SECONDS).close()
+        except OSError as error:
+            trouble = f"{host} cannot reach rank 0 at {address[0]}, port {address[1]}: {error}."
+            raise Unreachable(unreachable_message(trouble)) from error
+    channel.send(Joined())
+    return listener, address
+
+
+def _torchrun(
+    order: ScriptOrder, listener: socket.socket | None, address: tuple[str, int], command: list[str]
+) -> None:
+    host, port = address
+    # torchrun would bind the port itself, on every interface. It shares this store instead.
+    store = listener and TCPStore(
+        host,
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
+    options = {
+        "nnodes": order.nodes,
+        "node-rank": order.node,
+        "nproc-per-node": len(order.ranks),
+        "master-addr": host,
+        "master-port": port,
+        "local-addr": order.network.host if order.network else host,
+        "rdzv-id": order.job_id,
+    }
+    flags = [f"--{name}={value}" for name, value in options.items()]
+    torchrun.run(torchrun.parse_args([*flags, "--no-python", *command]))
+    del store
