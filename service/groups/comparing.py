@@ -13,7 +13,7 @@ from service.quotas import quotas
 from service.tables import EventRow, GroupRow, JobRow, MemberRow
 from service.tables.groups import ComparisonPlan
 from trainport.resources import Epoch
-from trainport.spec import MAX_DEVICES
+from trainport.spec import MAX_DEVICES, ResolvedSpec
 
 
 def line_up(
@@ -30,7 +30,9 @@ def line_up(
     if not jobs:
         return None
     any_job = next(iter(jobs.values()))
-    spec = queue.spec_of(any_job).model_copy(update={"precision": plan.precision})
+    spec = ResolvedSpec.model_validate(any_job.spec).model_copy(
+        update={"precision": plan.precision}
+    )
     wanted = replace(plan, variants=[plan.variants[index] for index in jobs])
     demands = [
         lanes.demand_of(any_job, spec.model_copy(update={"parallel": variant}))

@@ -56,13 +56,13 @@ def measure(history: Sequence[tuple[int, Epoch]], micro_batch_size: int | None) 
     timed = [
         (epoch, epoch.samples / epoch.samples_per_second)
         for epoch, is_warm in latest.values()
-        if is_warm and epoch.samples > 0 and epoch.samples_per_second > 0
+        if is_warm and epoch.samples and epoch.samples_per_second
     ]
     total = sum(seconds for _, seconds in timed)
     known = [(e.exchange_share, seconds) for e, seconds in timed if e.exchange_share is not None]
     exchanging = sum(share * seconds for share, seconds in known)
     return Measurement(
-        samples_per_second=sum(epoch.samples for epoch, _ in timed) / total if total else None,
+        samples_per_second=sum(epoch.samples or 0 for epoch, _ in timed) / total if total else None,
         exchange_share=exchanging / sum(seconds for _, seconds in known) if known else None,
         losses=[latest[number][0].loss for number in sorted(latest)],
         micro_batch_size=micro_batch_size,

@@ -14,7 +14,15 @@ UNPLACEABLE_JOB = TINY_JOB | {"parallel": {"workers": ["absent"]}}
 
 
 def test_the_package_exports_a_few_names_that_all_exist():
-    names = ["Client", "JobSpec", "ServiceUnreachable", "TrainportError", "__version__"]
+    names = [
+        "Client",
+        "JobSpec",
+        "ScriptJobSpec",
+        "ServiceUnreachable",
+        "TrainportError",
+        "__version__",
+        "report",
+    ]
     assert trainport.__all__ == names
     assert all(getattr(trainport, name) and name in dir(trainport) for name in names)
     assert not hasattr(trainport, "Cleint")

@@ -62,6 +62,16 @@ def test_losses_are_read_beyond_the_cap_of_the_log_and_in_bars_that_vanish(clust
     assert losses(job) == {1: 0.5}
 
 
+def test_a_socket_fits_in_the_temporary_folder_as_data_loaders_need(cluster):
+    code = """
+        from multiprocessing.connection import Listener
+        with Listener() as server:
+            print(len(server.address), Path(server.address).resolve().is_relative_to(OUT.parent))
+    """
+    length, is_in_scratch = cluster.logs(cluster.run(script(code))["id"]).split()
+    assert (int(length) < 64, is_in_scratch) == (True, "True")
+
+
 def test_reports_become_epochs(cluster):
     code = """
         import trainport

@@ -131,7 +131,8 @@ def resume(
     parallel = {name: value for name, value in changed.items() if value} or None
     job = client.resume(job_id, epochs=epochs, parallel=parallel, micro_batch_size=micro_batch_size)
     if job.status == "succeeded":
-        say(err, f"It has done its {job.progress.epochs} epochs. For more, give --epochs.")
+        done = f"It has done its {job.progress.epochs} epochs. For more, give --epochs."
+        say(err, "Its script has run to its end." if "script" in job.spec else done)
     _report_queued(client, job, watch, as_json)
 
 

@@ -74,7 +74,7 @@ def print_jobs(jobs: list[Job]) -> None:
         (
             job.id,
             status_text(job),
-            f"{job.progress.epoch}/{job.progress.epochs}",
+            f"{job.progress.epoch}/{job.progress.epochs or '?'}",
             number(job.losses[-1].loss if job.losses else None),
             ago(job.created_at),
             job.name or _workload(job),
@@ -119,7 +119,10 @@ def _workload(job: Job) -> str:
 
 def _facts(job: Job) -> list[tuple[str, str]]:
     progress, checkpoint = job.progress, job.checkpoint
-    position = f"epoch {progress.epoch} of {progress.epochs}, step {progress.step}"
+    is_script = "script" in job.spec
+    position = f"epoch {progress.epoch}" + (f" of {progress.epochs}" if progress.epochs else "")
+    position += "" if is_script else f", step {progress.step}"
+    unit = "version" if is_script else "step"
     if job.status == "running" and progress.eta_seconds is not None:
         position += f", {duration(progress.eta_seconds)} left"
     facts = [
@@ -136,7 +139,10 @@ def _facts(job: Job) -> list[tuple[str, str]]:
             )
             for attempt in job.attempts
         ),
-        ("checkpoint", f"epoch {checkpoint.epoch}, step {checkpoint.step}" if checkpoint else None),
+        (
+            "checkpoint",
+            f"epoch {checkpoint.epoch}, {unit} {checkpoint.step}" if checkpoint else None,
+        ),
         ("best", describe_best(job.best) if job.best else None),
         *(("warning", warning.message) for warning in job.warnings),
         ("error", describe_error(job.error) if job.error else None),

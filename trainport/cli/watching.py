@@ -128,17 +128,25 @@ class _Display:
         self._say(views.with_reason(status, reason), views.STATUS_STYLES[status])
 
     def _show_epoch(self, epoch: Epoch) -> None:
-        losses = {"loss": epoch.loss} | ({"val_loss": epoch.val_loss} if epoch.val_samples else {})
+        is_validated = epoch.val_samples or epoch.val_loss is not None
+        losses = {"loss": epoch.loss} | ({"val_loss": epoch.val_loss} if is_validated else {})
+        speed = epoch.samples_per_second
         cells = {
             "epoch": str(epoch.epoch),
             **{name: views.number(value) for name, value in (losses | epoch.metrics).items()},
-            "samples/s": f"{epoch.samples_per_second:,.0f}",
+            **({} if speed is None else {"samples/s": f"{speed:,.0f}"}),
             "time": views.duration(epoch.seconds),
         }
+        if not (self._headers or self._job.progress.epochs):  # A script may have told by now.
+            with suppress(ServiceUnreachable):
+                self._job = self._client.job(self._job.id)
         if list(cells) != self._headers:
             self._headers = list(cells)
             self._say(self._row(self._headers), "bold")
         self._say(self._row(list(cells.values())))
+        if not self._job.progress.epochs:
+            self._bar.update(self._task, description=f"epoch {epoch.epoch}")
+            return
         epochs = max(self._job.progress.epochs, epoch.epoch)
         left = (epochs - epoch.epoch) * epoch.seconds
         self._move_bar(epoch.epoch, epochs, epoch.epoch / epochs, left)
@@ -173,6 +181,7 @@ def _print_outcome(client: Client, job: Job, console: Console) -> None:
     if job.best:
         say(console, f"Best: {views.describe_best(job.best)}")
     if job.status == "succeeded":
-        say(console, f"Get the weights: {command_for(client, 'download', job.id)}", "dim")
+        results = "any outputs" if "script" in job.spec else "the weights"
+        say(console, f"Get {results}: {command_for(client, 'download', job.id)}", "dim")
     elif job.status == "paused":
         say(console, f"Go on with it: {command_for(client, 'resume', job.id)}", "dim")

@@ -10,6 +10,7 @@ from pydantic import BaseModel, RootModel, field_validator
 from trainport.client.base import HELD_SECONDS, Calls, Piece, job_path, with_body, with_key
 from trainport.connection import Interruption, Outage, persist
 from trainport.resources import AT_REST, DryRun, Epoch, Event, Job, JobStatus, Page
+from trainport.script_spec import ScriptJobSpec
 from trainport.spec import JobSpec, ParallelSpec
 from trainport.streams import read_lines, read_messages
 
@@ -41,7 +42,10 @@ class _AnyEvent(RootModel[Event | _FutureEvent]):
 
 class JobCalls(Calls):
     def submit(
-        self, spec: JobSpec | Mapping[str, Any], *, idempotency_key: str | None = None
+        self,
+        spec: JobSpec | ScriptJobSpec | Mapping[str, Any],
+        *,
+        idempotency_key: str | None = None,
     ) -> Job:
         """Queue a job, once however often the request is repeated.
 
@@ -49,7 +53,7 @@ class JobCalls(Calls):
         """
         return self._call("POST", "/v1/jobs", Job, **with_key(with_body(spec), idempotency_key))
 
-    def dry_run(self, spec: JobSpec | Mapping[str, Any]) -> DryRun:
+    def dry_run(self, spec: JobSpec | ScriptJobSpec | Mapping[str, Any]) -> DryRun:
         """Check a spec and any code in it, and fill in its defaults, queuing nothing."""
         request = with_body(spec) | {"params": {"dry_run": True}, "held_seconds": CHECK_SECONDS}
         return self._call("POST", "/v1/jobs", DryRun, **request)

@@ -1,10 +1,10 @@
 """Completes a job's `parallel`, and what depends on the devices that it is given."""
 
 import math
-from typing import Literal
+from typing import Literal, TypeVar, cast
 
 from trainport.refusal import Refusal
-from trainport.script_spec import AnyResolved, ResolvedScriptJob
+from trainport.script_spec import AnyResolved
 from trainport.spec import (
     Accelerator,
     JobSpec,
@@ -13,6 +13,8 @@ from trainport.spec import (
     ResolvedParallel,
     Strategy,
 )
+
+Resolved = TypeVar("Resolved", bound=AnyResolved)
 
 
 def resolve_parallel(parallel: ParallelSpec, job: JobSpec | None = None) -> ResolvedParallel:
@@ -71,9 +73,7 @@ def strategy_on(parallel: ParallelSpec, devices: int) -> Strategy:
     return parallel.strategy
 
 
-def place(
-    spec: AnyResolved, *, devices: int, accelerator: Accelerator, has_bf16: bool
-) -> AnyResolved:
+def place(spec: Resolved, *, devices: int, accelerator: Accelerator, has_bf16: bool) -> Resolved:
     """Fill in what depends on the hardware. What an earlier placement decided stays."""
     ranks = devices if strategy_on(spec.parallel, devices) == "ddp" else 1
     best: Precision = "bf16" if has_bf16 else "fp16" if accelerator == "cuda" else "fp32"
@@ -82,11 +82,8 @@ def place(
     if parallel.devices == "all":
         least = parallel.min_devices and min(parallel.min_devices, devices)
         parallel = parallel.model_copy(update={"devices": devices, "min_devices": least})
-    if isinstance(spec, ResolvedScriptJob):
-        return spec.model_copy(update={"parallel": parallel})
-    decided = {
-        "parallel": parallel,
-        "micro_batch_size": spec.micro_batch_size or math.ceil(spec.batch_size / ranks),
-        "precision": best if spec.precision == "auto" else spec.precision,
-    }
-    return spec.model_copy(update=decided)
+    decided: dict[str, object] = {"parallel": parallel}
+    if isinstance(spec, ResolvedSpec):
+        decided["micro_batch_size"] = spec.micro_batch_size or math.ceil(spec.batch_size / ranks)
+        decided["precision"] = best if spec.precision == "auto" else spec.precision
+    return cast(Resolved, spec.model_copy(update=decided))

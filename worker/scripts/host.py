@@ -104,6 +104,7 @@ def _environment(order: ScriptOrder, python: Path, project: Path, kept: Path) ->
     usual = {
         "PATH": before("PATH", python.parent),
         "PYTHONPATH": before("PYTHONPATH", *filter(Path.is_dir, [project, project / "src"])),
+        "TMPDIR": _short_path_to(order.scratch_dir / "tmp"),
         "PWD": str(project),
         "PYTHONIOENCODING": "utf-8:backslashreplace",
         "PYTHONFAULTHANDLER": "1",
@@ -117,6 +118,12 @@ def _environment(order: ScriptOrder, python: Path, project: Path, kept: Path) ->
         "TRAINPORT_CHECKPOINT_DIR": str(kept),
     }
     return usual | order.env | fixed
+
+
+def _short_path_to(folder: Path) -> str:
+    """A DataLoader's workers put sockets there, whose paths may have only 107 bytes."""
+    folder.mkdir()
+    return f"/proc/{os.getpid()}/fd/{os.open(folder, os.O_DIRECTORY)}"
 
 
 def _hider(values: Iterable[str]) -> Callable[[str], str]:
