@@ -123,7 +123,11 @@ def _print_sweep(sweep: Sweep) -> None:
     if best := sweep.best:
         title = "Best" if sweep.status == "succeeded" else "Best so far"
         score = f"{sweep.metric} {number(best.value)}"
-        say(out, f"{title}: trial {best.number} ({_job(best)}), {score}, with {_setting(best)}", "bold")
+        say(
+            out,
+            f"{title}: trial {best.number} ({_job(best)}), {score}, with {_setting(best)}",
+            "bold",
+        )
 
 
 def _print_failures(members: Iterable[tuple[str, Member]]) -> None:

@@ -11,6 +11,7 @@ from trainport.spec import (
     ParallelSpec,
     Precision,
     ResolvedParallel,
+    ResolvedSpec,
     Strategy,
 )
 
