@@ -8,7 +8,7 @@ from fastapi.openapi.models import Example
 from service.access.rules import audience_of
 from trainport.resources import Problem
 from trainport.script_spec import ResolvedScriptJob
-from trainport.spec import ResolvedLoss, ResolvedOptimizer, ResolvedParallel, ResolvedSpec
+from trainport.spec import ResolvedOptimizer, ResolvedParallel, ResolvedSpec
 
 INTRODUCTION = """
 Post a job, a worker trains it with PyTorch on its own devices, and the losses come back epoch by
@@ -131,13 +131,7 @@ def _add_security(document: dict[str, Any]) -> None:
 
 def _inherit_descriptions(schemas: dict[str, Any]) -> None:
     """A field that a resolved spec narrows loses its description in pydantic."""
-    for model in (
-        ResolvedSpec,
-        ResolvedScriptJob,
-        ResolvedLoss,
-        ResolvedOptimizer,
-        ResolvedParallel,
-    ):
+    for model in (ResolvedSpec, ResolvedScriptJob, ResolvedOptimizer, ResolvedParallel):
         base: Any = model.__base__
         inherited = {field.alias or name: field for name, field in base.model_fields.items()}
         for name, field in schemas[model.__name__]["properties"].items():

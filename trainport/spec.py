@@ -362,10 +362,6 @@ class ResolvedOptimizer(OptimizerSpec):
     weight_decay: NonNegative
 
 
-class ResolvedLoss(LossSpec):
-    """What training minimises."""
-
-
 class ResolvedParallel(ParallelSpec):
     devices: DeviceCount | Literal["all"]
 
@@ -374,7 +370,7 @@ class ResolvedSpec(JobSpec):
     """A job with every default filled in, save those that wait for its hardware or its code."""
 
     model: ModelSpec
-    loss: ResolvedLoss
+    loss: LossSpec
     optimizer: ResolvedOptimizer
     parallel: ResolvedParallel
     epochs: Epochs

@@ -105,7 +105,7 @@ def _print_sweep(sweep: Sweep) -> None:
         sweep.trials,
         key=lambda t: (t.status != "succeeded", t.value is None, sign * (t.value or 0)),
     )
-    rows = [
+    rows: list[tuple[str | Text, ...]] = [
         (
             str(trial.number),
             _status(trial.status),
