@@ -8,7 +8,8 @@ import sys
 from sqlmodel import Session
 
 from service import keys
-from service.database import visit_database
+from service.backends.sqlite import Sqlite
+from service.database import backend_of, visit_database
 from service.errors import CannotStart
 from service.quotas import quotas
 from trainport.keys import KeyOrder, KeyReport
@@ -18,14 +19,32 @@ from trainport.settings import ServiceSettings
 def main() -> int:
     order = KeyOrder.model_validate_json(sys.stdin.buffer.read())
     try:
-        with visit_database(ServiceSettings()) as database:
-            with Session(database.writer) as session, session.begin():
-                report = _carry_out(session, order)
-            print(report.model_dump_json())
+        print(_report(ServiceSettings(), order).model_dump_json())
     except CannotStart as refusal:
         print(refusal, file=sys.stderr)
         return 2
     return 0
+
+
+def _report(settings: ServiceSettings, order: KeyOrder) -> KeyReport:
+    backend = backend_of(settings)
+    if order.action != "create" and isinstance(backend, Sqlite) and _is_absent(backend):
+        # An empty database in a mistyped folder would pass for the service's, with `backup` too.
+        return KeyReport(keys=[], quotas={})
+    with (
+        visit_database(settings) as database,
+        Session(database.writer) as session,
+        session.begin(),
+    ):
+        return _carry_out(session, order)
+
+
+def _is_absent(backend: Sqlite) -> bool:
+    try:
+        backend.path.stat()
+    except OSError as error:  # Opening it explains any other cause.
+        return isinstance(error, FileNotFoundError)
+    return False
 
 
 def _carry_out(session: Session, order: KeyOrder) -> KeyReport:

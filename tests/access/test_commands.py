@@ -90,3 +90,4 @@ def test_bad_input_is_named_and_no_secret_is_repeated(tmp_path, arguments, advic
     assert advice in result.stderr
     assert "hidden" not in result.stderr
     assert result.stdout == ""
+    assert not (tmp_path / "service.db").exists()
