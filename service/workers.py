@@ -12,7 +12,7 @@ from service.change import Change
 from service.errors import Rejection
 from service.leases import Leases
 from service.signals import WORKERS
-from service.tables import AssignmentRow, AttemptRow, JobRow, WorkerRow
+from service.tables import AssignmentRow, AttemptRow, JobRow, KeyRow, WorkerRow
 from trainport.protocol import (
     PROTOCOL_VERSION,
     Assignment,
@@ -97,6 +97,16 @@ def expire(change: Change, leases: Leases) -> list[str]:
             _lose(change, worker, cause)
             worker.last_seen_at = leases.last_seen(worker_id) or worker.last_seen_at
     return lapsed
+
+
+def shut_out_keyless(change: Change) -> None:
+    """On a closed service. They can never call again, so a job given to one would be lost."""
+    revoked = set(change.session.exec(select(KeyRow.id).where(col(KeyRow.revoked_at).is_not(None))))
+    for worker in online(change.session):
+        if worker.key_id is None:
+            _lose(change, worker, f"The worker {worker.name} has no key, and now needs one.")
+        elif worker.key_id in revoked:
+            _lose(change, worker, f"The key of the worker {worker.name} was revoked.")
 
 
 def orders(session: Session, worker_id: str, request: SyncRequest) -> SyncReply | None:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from sqlmodel import Session, col, func, select
 
+from service import workers
 from service.access.identity import LOCAL, Identity
 from service.change import Change
 from service.errors import Rejection
@@ -42,7 +43,8 @@ class Keyring:
     def __init__(self, service: Runtime, own_worker_sha256: str | None) -> None:
         self._service = service
         self._own_worker_sha256 = own_worker_sha256
-        self._keys = self._planned_for = service.store.read(_load, None)
+        self._keys = service.store.read(_load, None)
+        self._applied: _Keys | None = None  # They may have changed while no service ran.
         self.is_open = not self._keys.counts[0]
         self._refreshing = asyncio.Lock()
         self._refreshes_begun = 0
@@ -73,12 +75,12 @@ class Keyring:
 
     async def keep_fresh(self, service: Runtime) -> None:
         while True:
-            await asyncio.sleep(REFRESH_SECONDS)
             with suppress(Rejection):  # While the database is away, the known keys stand.
                 await self._refresh()
-                if (keys := self._keys) is not self._planned_for:
-                    await service.write(_replan)  # A quota may have changed.
-                    self._planned_for = keys
+                if (keys := self._keys) is not self._applied and not self.is_open:
+                    await service.write(_apply)
+                    self._applied = keys
+            await asyncio.sleep(REFRESH_SECONDS)
 
     def _knows(self, sha256: str | None) -> bool:
         keys = self._keys
@@ -137,5 +139,6 @@ def _load(session: Session, known: _Keys | None) -> _Keys:
     return keys
 
 
-def _replan(change: Change) -> None:
-    change.replan = True
+def _apply(change: Change) -> None:
+    change.replan = True  # A quota may have changed.
+    workers.shut_out_keyless(change)

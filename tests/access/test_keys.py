@@ -124,3 +124,14 @@ def test_another_key_cannot_adopt_a_workers_assignments(team, refused):
     refused(twin.call_sync(), 409, "name_taken")
     refused(twin.call_reports(assignment, []), 403, "not_assigned")
     worker.exit(assignment)
+
+
+def test_a_worker_whose_key_is_revoked_goes_offline_without_waiting_for_its_lease(team):
+    revoked, job_id = team.fake(), team.submit(TINY_JOB)
+    revoked.take()
+    other = team.fake("other")
+    team.revoke(revoked.key)
+    wait_until(lambda: team.job(job_id)["attempt"] == 2, "the job to move")
+    assert team.worker()["status"] == "offline"
+    other.exit(other.take())
+    assert team.job(job_id)["status"] == "succeeded"
