@@ -221,6 +221,13 @@ def test_a_bundle_runs_a_file_or_a_module(cluster):
     assert "Did you mean 'lib.py'" in job["error"]["message"]
 
 
+def test_a_pythonpath_in_env_adds_to_the_projects_own(cluster):
+    files = {"tools/run.py": "import lib, more; print('both')", "lib.py": "", "vendor/more.py": ""}
+    fields = {"entrypoint": "tools/run.py", "env": {"PYTHONPATH": "vendor"}}
+    job = cluster.run({"script": {"bundle": bundle(cluster, files)} | fields})
+    assert cluster.logs(job["id"]) == "both\n"
+
+
 def test_a_dataset_is_given_as_files(cluster):
     rows = "a,b\n" + "".join(f"{n},{2 * n}\n" for n in range(20))
     table = cluster.call("POST", "/v1/datasets", files={"file": ("t.csv", rows)}).json()["id"]
@@ -240,7 +247,7 @@ def test_requirements_are_installed_once_on_top_of_the_workers_packages(cluster)
     }
     files = {
         "wheels/tiny-1.0-py3-none-any.whl": zipped(wheel),
-        "run.py": "import tiny, trainport; print(tiny.ANSWER)",
+        "run.py": "import shutil, tiny, trainport; print(shutil.which('torchrun') and tiny.ANSWER)",
     }
     plain = {"bundle": bundle(cluster, files), "entrypoint": "run.py"}
 

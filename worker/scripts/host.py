@@ -10,6 +10,7 @@ import json
 import os
 import re
 import socket
+import sys
 import traceback
 from collections.abc import Callable, Iterable
 from pathlib import Path
@@ -99,11 +100,11 @@ def _environment(order: ScriptOrder, python: Path, project: Path, kept: Path) ->
     output.mkdir()
 
     def before(name: str, *folders: Path) -> str:
-        return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(name)]))
+        rest = order.env.get(name, os.environ.get(name))
+        return os.pathsep.join(filter(None, [*map(str, dict.fromkeys(folders)), rest]))
 
     usual = {
-        "PATH": before("PATH", python.parent),
-        "PYTHONPATH": before("PYTHONPATH", *filter(Path.is_dir, [project, project / "src"])),
+        "PYTHON_EXEC": str(python),  # What a `torchrun` that the script starts will run.
         "TMPDIR": _short_path_to(order.scratch_dir / "tmp"),
         "PWD": str(project),
         "PYTHONIOENCODING": "utf-8:backslashreplace",
@@ -111,6 +112,9 @@ def _environment(order: ScriptOrder, python: Path, project: Path, kept: Path) ->
         "OPENBLAS_NUM_THREADS": str(order.threads),
     }
     fixed = {
+        # An environment for requirements lacks the commands of the worker's packages.
+        "PATH": before("PATH", python.parent, Path(sys.executable).parent),
+        "PYTHONPATH": before("PYTHONPATH", *filter(Path.is_dir, [project, project / "src"])),
         "TRAINPORT_JOB_ID": order.job_id,
         "TRAINPORT_ATTEMPT": str(order.attempt),
         "TRAINPORT_DATASET_DIR": str(lay_out_dataset(order).resolve()),
