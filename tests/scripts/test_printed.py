@@ -59,6 +59,7 @@ LOSS = {"loss": 0.41}
         ("Epoch 3, Loss: 0.41\nBest epoch 1, loss 0.2\nEpochs: 10", LOSS),
         ("Epoch 3, Loss: 0.41\nEpoch 3, Step 9, Loss: 0.9", LOSS),
         ("Epoch 3, Loss: nan", {}),
+        ("Epoch 3, Loss: 1,234.5", {"loss": 1234.5}),
         ("Epoch 3 d_loss: 0.5 g_loss: 2", {"d_loss": 0.5, "g_loss": 2}),
         (
             "Epoch [3/10] train_loss=0.41 val_loss=0.5 val_acc=91%",
@@ -95,6 +96,15 @@ def test_the_common_ways_of_printing_are_understood(text, values):
 )
 def test_other_lines_make_no_epoch(line):
     assert Listener().hear(line).result() == {}
+
+
+def test_the_first_and_last_lines_of_hugging_faces_trainer_change_no_epoch():
+    listener = Listener().hear(
+        "{'loss': 2.0, 'learning_rate': 0.1, 'epoch': 0.0}",
+        "{'loss': 0.41, 'learning_rate': 0.1, 'epoch': 1.0}",
+        "{'train_runtime': 3.0, 'train_loss': 1.2, 'epoch': 1.0}",
+    )
+    assert listener.result() == {1: LOSS | {"lr": 0.1}}
 
 
 FORMS = [

@@ -23,7 +23,7 @@ _VALUE = re.compile(
     r"""(?<![\w/.-])(?P<name>(?:[a-z0-9]{1,16}[_/-]){0,2}(?:loss|acc|accuracy)(?:[_/][a-z]{1,16})?
         |lr|learning[_ ]rate)
     (?:["']?\s{0,8}[:=]\s{0,12}|\s{1,12}(?:is\s|of\s)?)["']?(?:tensor\(\[?|np\.float\d\d\()?
-    (?P<number>[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan\b|inf\b))
+    (?P<number>[-+]?(?:\d{1,3}(?:,\d{3}){1,6}\.\d+|(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|nan\b|inf\b))
     (?:/(?P<out_of>\d+)|\s?(?P<percent>%)(?!\|))?""",
     re.VERBOSE,
 )
@@ -51,12 +51,16 @@ class Reading:
 def read_line(line: str) -> Reading:
     """By the default rules alone."""
     line = line.lower()
+    if "'train_runtime'" in line:  # Its `train_loss` is the mean over all epochs.
+        return Reading()
     epoch = epochs = None
     is_partial = bool(_WITHIN_EPOCH.search(line))
     if found := _EPOCH.search(line):
         if _looks_back(line, found):
             return Reading()
-        fraction = bool((found[2] or "").strip(".0"))
+        # Hugging Face's Trainer rounds the first steps of a long epoch down to 0.0.
+        is_start = found[0].endswith(" 0.0") and "'learning_rate'" in line
+        fraction = is_start or bool((found[2] or "").strip(".0"))
         epoch, epochs = int(found[1]) + fraction, int(found[3]) if found[3] else None
         is_partial |= fraction
     elif found := _EPOCH_AND_STEP.match(line):
@@ -74,7 +78,7 @@ def _values(line: str) -> dict[str, float]:
         if parts := _PART.findall(line, position, found.start()):
             prefix = _PREFIXES[parts[-1]]
         position = found.end()
-        number = float(found["number"]) / (100 if found["percent"] else 1)
+        number = float(found["number"].replace(",", "")) / (100 if found["percent"] else 1)
         if found["out_of"] and "acc" in found["name"]:
             number /= float(found["out_of"]) or math.nan
         name = _name(found["name"], prefix)
