@@ -28,6 +28,8 @@ SCRIPT_JOB = "script job"
 
 def _number_as_text(value: Any) -> Any:
     """YAML reads the 3 in `[--epochs, 3]` as a number."""
+    if isinstance(value, bool):
+        raise ValueError('Put it in quotes, spelled as the script expects, such as "false"')
     return str(value) if type(value) in (int, float) else value
 
 

@@ -298,6 +298,7 @@ FILE = "file_" + "0" * 20
         ({"script": {"bundle": FILE, "entrypoint": "a.py"}}, "script.bundle", "no file"),
         (script("", args="--epochs 3"), "script.args", "list of words"),
         (script("", args=["\0"]), "script.args.0", "NUL"),
+        (script("", env={"FAST": False}), "script.env.FAST", "in quotes"),
         (script("", env={"RANK": "1"}), "script.env.RANK", "sets this itself"),
         (script("", requirements=["-e ."]), "script.requirements", "Leave out"),
         (script("", metric_patterns={"a": "x"}), "script.metric_patterns.a", "0 groups"),
