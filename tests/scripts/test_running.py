@@ -192,6 +192,22 @@ def test_half_a_file_is_never_stored(cluster, seconds, found):
     assert f"found {found}\n" in cluster.logs(job_id)
 
 
+def test_an_emptied_checkpoint_folder_leaves_the_last_version(cluster):
+    code = """
+        attempt, state = os.environ["TRAINPORT_ATTEMPT"], KEPT / "state"
+        if attempt == "1":
+            state.write_text("kept")
+        elif attempt == "2":
+            state.unlink()
+        else:
+            sys.exit(print(state.read_text()))
+        sys.exit(3)
+    """
+    job_id = failed(cluster, script(code))["id"]
+    assert [order(cluster, "resume", job_id)["status"] for _ in range(2)] == ["failed", "succeeded"]
+    assert cluster.logs(job_id).endswith("kept\n")
+
+
 def test_env_reaches_the_script_and_is_never_shown(cluster):
     code = """
         print(dict(os.environ), len(os.environ["MY_TOKEN"]))

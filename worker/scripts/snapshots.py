@@ -48,7 +48,7 @@ class Snapshots:
 
     def has_changed(self) -> bool:
         with suppress(OSError):
-            return self._list() != self._stored
+            return self._is_new(self._list())
         return True
 
     def is_being_written(self, processes: Iterable[psutil.Process]) -> bool:
@@ -66,7 +66,7 @@ class Snapshots:
         path = self.folder.with_name(f"checkpoint-{self._version + 1}.tar")
         try:
             listing = self._list()
-            if listing == self._stored or not self._fits(listing):
+            if not self._is_new(listing) or not self._fits(listing):
                 return True
             is_whole = not self._is_busy() and self._pack(listing, position, path)
         except OSError as error:
@@ -96,6 +96,10 @@ class Snapshots:
                 message = "Links in the checkpoint folder are not stored. Copy the file instead."
                 self.warn("checkpoint_link", message)
         return listing
+
+    def _is_new(self, listing: Listing) -> bool:
+        """An empty folder is not: the script may have removed its old state to save the next."""
+        return bool(listing) and listing != self._stored
 
     def _fits(self, listing: Listing) -> bool:
         size_bytes = sum(size for size, *_ in listing.values())
