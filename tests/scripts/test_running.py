@@ -101,6 +101,16 @@ def test_the_error_is_the_first_ranks_own_traceback(cluster):
     assert error["traceback"].splitlines()[1] == '  File "script.py", line 9, in <module>'
 
 
+def test_a_traceback_through_a_data_loader_begins_at_the_script(cluster):
+    code = """
+        from torch.utils.data import DataLoader
+        list(DataLoader([1], num_workers=1, collate_fn=lambda _: {}["label"]))
+    """
+    error = failed(cluster, script(code))["error"]
+    assert error["message"].endswith("KeyError: 'label'")
+    assert error["traceback"].splitlines()[1].startswith('  File "script.py"')
+
+
 @pytest.mark.parametrize(
     ("code", "fields", "error_code", "words"),
     [

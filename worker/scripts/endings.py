@@ -72,7 +72,9 @@ def _traceback(rank: Rank) -> list[str]:
     starts = [
         index
         for index, line in enumerate(lines)
-        if line.endswith(_HEADING) and not (index and lines[index - 1].startswith(_CHAINED))
+        if line.endswith(_HEADING)
+        and not line.startswith("Original ")  # A DataLoader quotes that of its worker.
+        and not (index and lines[index - 1].startswith(_CHAINED))
     ]
     if starts:
         own = [line for line in lines[starts[-1] + 1 :] if "<frozen runpy>" not in line]
