@@ -10,6 +10,8 @@ from trainport.spec import ModelSpec
 
 WORTH_MORE_DEVICES = 1.05
 """A smaller gain is within what two runs of one job differ by."""
+DOUBTFUL_EFFICIENCY = 1.25
+"""Caches can take scaling a little past perfect, but seldom this far."""
 SAME_LOSS = 1e-4
 _PLAIN_MODELS = ("linear", "mlp", "convnet", "ngram_bag", "matrix_factorization")
 
@@ -82,7 +84,7 @@ def figures(run: Run, first: Run) -> dict[str, float | None]:
 
 def recommendation(runs: Sequence[Run], dp_differs: bool, missing: Sequence[str] = ()) -> str:
     """`runs` has at least two. `missing` has the labels of the variants without figures."""
-    sentences = [_on_speed(runs), _on_losses(runs, dp_differs)]
+    sentences = [_on_speed(runs), *_doubts(runs), _on_losses(runs, dp_differs)]
     if missing:
         sentences.append(f"Left out, with no figures: {', '.join(missing)}.")
     return " ".join(sentences)
@@ -110,6 +112,18 @@ def _on_speed(runs: Sequence[Run]) -> str:
     if any(run.parallel["accelerator"] == "cpu" and run.parallel["nodes"] == 1 for run in wider):
         advice += " On a CPU worker one device already uses all the cores, so that is usual."
     return advice
+
+
+def _doubts(runs: Sequence[Run]) -> list[str]:
+    """A short job on a busy machine can seem to scale better than is possible."""
+    narrow = min(runs, key=lambda run: (run.devices, -run.speed))
+    limit = DOUBTFUL_EFFICIENCY * narrow.speed / narrow.devices
+    if all(run.speed / run.devices <= limit for run in runs):
+        return []
+    return [
+        "That is better than perfect scaling, so the timing is doubtful: "
+        "compare again with more epochs or rows, on a quiet machine."
+    ]
 
 
 def _on_losses(runs: Sequence[Run], dp_differs: bool) -> str:

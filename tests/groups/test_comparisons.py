@@ -64,6 +64,15 @@ def test_it_says_when_more_devices_did_not_pay(service, devices, speed, verdict)
     assert verdict in recommendation
 
 
+@pytest.mark.parametrize(("speed", "is_doubted"), [(210, False), (377, True)])
+def test_scaling_far_past_perfect_is_doubted(service, speed, is_doubted):
+    worker = service.fake(devices=2)
+    path = post(service, "comparison", {"job": TINY_JOB, "variants": ["single", "ddp"]})
+    run_at(worker, 100)
+    run_at(worker, speed)
+    assert ("timing is doubtful" in service.get(path)["recommendation"]) == is_doubted
+
+
 def test_a_variant_waits_for_an_idle_worker_and_then_has_it_to_itself(service):
     worker = service.fake(devices=3)
     service.submit(TINY_JOB)
