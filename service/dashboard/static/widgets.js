@@ -133,10 +133,11 @@ export function copyButton(label, text) {
   return action(label, copy, { class: "quiet" });
 }
 
-export function jsonCard(title, value) {
-  const text = prettyJson(value);
-  return card(title, h("div.padded", h("pre.wrapped", { tabindex: 0 }, text)), copyButton("Copy", () => text));
-}
+/** It copies all of `text`, though less may be `shown`. */
+export const textCard = (title, text, shown = text) =>
+  card(title, h("div.padded", h("pre.wrapped", { tabindex: 0 }, shown)), copyButton("Copy", () => text));
+
+export const jsonCard = (title, value, shown = value) => textCard(title, prettyJson(value), prettyJson(shown));
 
 export function deleteButton(noun, path, consequence, hashAfterwards) {
   const remove = async () => {

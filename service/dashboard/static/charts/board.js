@@ -33,7 +33,10 @@ export class Board {
     if (this.#isShown([epochs, job.status, job.best?.epoch])) return;
     const series = (name, label, index) => ({ label, color: colorOf(index), ...curveOf(epochs, name) });
     const validation = series("val_loss", "validation", 1);
-    const losses = [series("loss", "training", 0), ...(hasValue(validation) ? [validation] : [])];
+    const training = series("loss", "training", 0);
+    const losses = hasValue(validation) ? [training, validation].filter(hasValue) : [training];
+    // Many scripts name no epoch, and an empty chart would only push their log out of sight.
+    this.element.hidden = Boolean(job.spec.script) && !epochs.length;
     const mark = job.best && { x: job.best.epoch, label: "best" };
     const placeholder = job.finished_at ? "It reported no epoch." : undefined;
     this.#chart("Loss", { legend: true }).show(losses, { mark, placeholder });

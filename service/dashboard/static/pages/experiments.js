@@ -6,7 +6,7 @@ import { count, measure, nameOf, NOTHING, workOf } from "../format.js";
 import { isActive } from "../history.js";
 import { poll } from "../live.js";
 import { datasetNames, learnNames } from "../names.js";
-import { badge, card, heading, table, when } from "../widgets.js";
+import { badge, card, heading, prose, table, when } from "../widgets.js";
 
 const ROWS = 25;
 const KINDS = {
@@ -14,7 +14,7 @@ const KINDS = {
     title: "Comparisons",
     noun: "comparison",
     purpose: "A comparison runs one job on one device, with DP and with DDP. It tells which is fastest, and whether the model is the same.",
-    columns: [["Finding", ({ recommendation, status_reason }) => recommendation ?? status_reason ?? NOTHING, "wide"]],
+    columns: [["Finding", ({ recommendation, status_reason }) => prose(recommendation ?? status_reason ?? NOTHING), "wide"]],
   },
   sweeps: {
     title: "Sweeps",

@@ -22,6 +22,7 @@ import {
   jsonCard,
   notice,
   table,
+  textCard,
   warnings,
   when,
 } from "../widgets.js";
@@ -49,7 +50,7 @@ export function jobPage(page) {
     }
     page.title(`${nameOf(job)} (${job.status})`);
     patch(top, header(job, refresh), notices(job), summary(job, history.epochs.at(-1)), warnings(job.warnings));
-    patch(spec, jsonCard("Spec", job.spec));
+    patch(spec, specCards(job.spec));
     patch(side, filesCard(job, files.data), job.attempts.length > 0 && attemptsCard(job));
     board.showJob(job, history.epochs);
     logs.follow(job);
@@ -117,7 +118,14 @@ function summary(job, last) {
   );
 }
 
-function attemptsCard({ attempts, checkpoint }) {
+/** A script's source cannot be read as one string of JSON, so it is shown by itself. */
+function specCards(spec) {
+  const code = spec.script?.code;
+  if (!code) return jsonCard("Spec", spec);
+  return [textCard("Script", code), jsonCard("Spec", spec, { ...spec, script: { ...spec.script, code: "…" } })];
+}
+
+function attemptsCard({ attempts, checkpoint, spec }) {
   const where = ({ placement }) => [
     dotted(parallelOf(placement), placement.backend),
     placement.workers.map(({ name, devices }) => h("small", `${name}: ${devices.join(", ")}`)),
@@ -129,9 +137,11 @@ function attemptsCard({ attempts, checkpoint }) {
     ["Outcome", ({ end_reason }) => badge(end_reason ?? "running")],
     ["Time", time, "number"],
   ];
+  // Only a script itself knows what its checkpoint holds.
+  const saved = !spec.script && checkpoint?.epoch;
   return card("Attempts", [
     table(columns, attempts.toReversed(), { detailOf: ({ error }) => error?.message }),
-    checkpoint?.epoch > 0 && h("footer", h("small", `The newest checkpoint holds ${plural(checkpoint.epoch, "epoch")}.`)),
+    saved > 0 && h("footer", h("small", `The newest checkpoint holds ${plural(saved, "epoch")}.`)),
   ]);
 }
 

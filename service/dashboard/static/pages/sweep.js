@@ -62,7 +62,7 @@ function lookOf({ number, status, job_id }, { best }) {
 
 function summary(sweep) {
   const { best, metric, trials_ended, trial_count, epochs_trained, epochs_in_full, rungs } = sweep;
-  const halving = rungs.length > 0 && `halving after epochs ${rungs.join(", ")}`;
+  const halving = rungs.length > 0 && `halving after epoch${rungs.length > 1 ? "s" : ""} ${rungs.join(", ")}`;
   return figures(
     [`Best ${metric}`, measure(best?.value), best ? memberLink(best, `Trial ${best.number}`) : "once a trial has succeeded"],
     ["Trials ended", `${count(trials_ended)} / ${count(trial_count)}`, meter(trials_ended / trial_count, "Progress", `is-${sweep.status}`)],
