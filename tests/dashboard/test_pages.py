@@ -9,6 +9,7 @@ from tests.support.cluster import TINY_JOB, wait_until
 from tests.support.fake_worker import epoch, log, started
 
 MARKUP = "<img src=x onerror=alert(1)><b>bold</b>"
+SCRIPT = 'import torch\nprint("ready")'
 
 
 def trained(team, worker, losses, **fields):
@@ -102,6 +103,24 @@ def test_epochs_that_are_trained_again_replace_those_drawn(team, as_admin):
     expect(tab.page.locator("dl")).to_contain_text("4.000")
     assert tab.read_out("Loss", "End", "ArrowLeft") == ["Epoch", "2", "training", "5.000"]
     expect(tab.row("Attempts", "crashed")).to_contain_text("Scripted.")
+
+
+def test_a_script_gets_charts_as_it_prints_and_shows_its_source(open_tab, tmp_path):
+    with Service(tmp_path, allow_code=True) as service:
+        worker = service.fake(allows_code=True)
+        tab = open_tab(service, f"jobs/{service.submit({'script': {'code': SCRIPT}})}")
+        assignment = worker.take()
+        expect(tab.card("Script").locator("pre")).to_have_text(SCRIPT)
+        expect(tab.card("Loss")).to_be_hidden()
+        last = epoch(3)
+        last["epoch"] |= dict.fromkeys(["samples", "lr", "samples_per_second"])
+        worker.report(assignment, epoch(1), epoch(2), last)
+        assert len(tab.points("Loss")) == 3
+        last["epoch"]["metrics"] = {"bleu": 31}
+        worker.report(assignment, last)
+        assert tab.read_out("bleu", "End") == ["Epoch", "3", "bleu", "31.00"]
+        assert len(tab.points("Loss")) == 3
+        tab.page.close()
 
 
 def test_ten_thousand_epochs_are_thinned_but_keep_a_spike(team, as_admin):
