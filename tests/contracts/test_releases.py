@@ -1,0 +1,88 @@
+"""What a release has named or stored stays valid."""
+
+import json
+import tarfile
+
+import pytest
+
+from tests.contracts.breaks import breaks
+from tests.contracts.record import RELEASES, ROWS, public_document, sha256, weight_sums
+from tests.support.cluster import Cluster, on
+from tests.support.uploads import predict
+
+every_release = pytest.mark.parametrize("release", sorted(RELEASES.iterdir()), ids=lambda p: p.name)
+
+
+def read(release, name):
+    return json.loads((release / name).read_text())
+
+
+def assert_holds(new, old, place):
+    """A reply may have gained fields."""
+    if isinstance(old, dict):
+        for key, value in old.items():
+            assert_holds(new[key], value, f"{place}.{key}")
+    elif isinstance(old, list):
+        for index, pair in enumerate(zip(new, old, strict=True)):
+            assert_holds(*pair, f"{place}[{index}]")
+    else:
+        assert new == old, place
+
+
+@every_release
+def test_a_program_written_against_a_release_still_works(release, cluster):
+    assert list(breaks(read(release, "openapi.json"), public_document(cluster))) == []
+
+
+@every_release
+def test_a_releases_data_folder_opens_and_its_paused_job_resumes(release, tmp_path):
+    expected = read(release, "expected.json")
+    finished, paused = expected["finished"], expected["paused"]
+    with tarfile.open(release / "data.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    with Cluster(tmp_path, keys=True) as cluster:
+        cluster.http.headers["Authorization"] = f"Bearer {expected['key']}"
+        for path, reply in expected["replies"].items():
+            assert_holds(cluster.call("GET", path).json(), reply, path)
+        for artifact in expected["replies"][f"/v1/jobs/{finished}/artifacts"]["data"]:
+            assert sha256(cluster.artifact(finished, artifact["name"])) == artifact["sha256"]
+
+        cluster.add_worker()
+        answers = [row["prediction"] for row in predict(cluster, {"id": finished}, ROWS)]
+        assert answers == pytest.approx(expected["predictions"], rel=1e-4)
+
+        stored = cluster.job(paused)["checkpoint"]["step"]
+        cluster.call("POST", f"/v1/jobs/{paused}/resume", json=on("ddp", 2))
+        assert cluster.wait(paused)["status"] == "succeeded"
+        assert f"from step {stored}\n" in cluster.logs(paused)
+        # Another CPU or another torch rounds differently.
+        calm = weight_sums(cluster, finished)
+        assert weight_sums(cluster, paused) == pytest.approx(calm, rel=1e-3)
+
+
+def field(schemas, model, name):
+    return schemas[model]["properties"][name]
+
+
+@pytest.mark.parametrize(
+    ("change", "finding"),
+    [
+        (lambda paths, _: paths.pop("/v1/models"), "GET /v1/models is gone"),
+        (lambda paths, _: paths["/v1/jobs"]["get"]["parameters"].pop(), "GET /v1/jobs parameters."),
+        (lambda _, s: s["Job"]["properties"].pop("best"), "201.best is gone"),
+        (lambda _, s: s["Job"]["required"].remove("id"), "201.id is no longer required"),
+        (lambda _, s: field(s, "Job", "id").update(type=["string", "null"]), "another type"),
+        (lambda _, s: s["JobSpec"]["required"].append("seed"), "body.seed is now required"),
+        (lambda _, s: field(s, "JobSpec", "precision")["enum"].pop(), "lost a value"),
+        (lambda _, s: field(s, "JobSpec", "max_attempts").update(maximum=9), "stricter maximum"),
+        (lambda _, s: field(s, "JobSpec", "shuffle").update(default=False), "another default"),
+        (lambda _, s: field(s, "JobSpec", "seed")["anyOf"].pop(), "body.seed lost a type"),
+        (lambda _, s: s["Job"]["properties"].update(more={"type": "string"}), None),
+        (lambda _, s: field(s, "JobSpec", "max_attempts").pop("maximum"), None),
+    ],
+)
+def test_a_break_is_noticed_and_an_addition_is_not(change, finding):
+    old, new = (read(RELEASES / "0.1.0", "openapi.json") for _ in range(2))
+    change(new["paths"], new["components"]["schemas"])
+    found = list(breaks(old, new))
+    assert any(finding in line for line in found) if finding else found == []

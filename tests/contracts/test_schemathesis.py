@@ -1,0 +1,96 @@
+"""Requests drawn from the OpenAPI document, valid and not, get replies that it describes.
+
+FUZZ_EXAMPLES and FUZZ_SEED make a longer run, which needs `--timeout 0`.
+"""
+
+import os
+
+import pytest
+import schemathesis
+from hypothesis import HealthCheck, Phase, given, seed, settings
+from hypothesis import strategies as st
+from schemathesis import GenerationMode
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi.checks import (
+    content_type_conformance,
+    response_schema_conformance,
+    status_code_conformance,
+)
+
+from tests.support.cluster import TINY_JOB, Cluster
+from tests.support.uploads import houses, upload
+
+EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "4"))
+SEED = int(os.environ.get("FUZZ_SEED", "0"))
+CHECKS = [
+    not_a_server_error,
+    status_code_conformance,
+    content_type_conformance,
+    response_schema_conformance,
+]
+
+
+@pytest.fixture(scope="module")
+def service(tmp_path_factory):
+    """With no worker, no drawn job runs or downloads anything."""
+    with Cluster(tmp_path_factory.mktemp("fuzzed"), allow_code=True) as running:
+        yield running
+
+
+def create_one_of_each(service):
+    """Ids for the paths, since a drawn one gets no further than a 404."""
+
+    def created(path, **request):
+        return service.call("POST", path, **request).json()["id"]
+
+    sweep = {"job": TINY_JOB, "parameters": {"optimizer.lr": [0.1, 0.01]}}
+    return {
+        "job_id": service.submit(TINY_JOB),
+        "dataset_id": upload(service, houses(30)),
+        "file_id": created("/v1/files", files={"file": ("net.py", b"pass")}),
+        "sweep_id": created("/v1/sweeps", json=sweep),
+        "comparison_id": created("/v1/comparisons", json={"job": TINY_JOB}),
+    }
+
+
+def fuzz(operation, ids):
+    @seed(SEED)
+    @settings(
+        max_examples=EXAMPLES,
+        phases=[Phase.generate],
+        database=None,
+        deadline=None,
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(st.one_of(operation.as_strategy(mode) for mode in GenerationMode), st.booleans())
+    def call(case, is_known):
+        if is_known:
+            case.path_parameters |= {name: ids[name] for name in ids.keys() & case.path_parameters}
+        case.call_and_validate(checks=CHECKS)
+
+    call()
+
+
+def operations_of(service):
+    document = service.call("GET", "/openapi.json").json()
+    del document["paths"]["/v1/jobs/{job_id}/stream"]  # It stays open.
+    for methods in document["paths"].values():
+        for operation in methods.values():
+            given = operation.get("parameters", [])
+            operation["parameters"] = [p for p in given if p["name"] not in ("wait", "follow")]
+    for name in ("JobSpec", "ScriptJobSpec"):
+        # The service would call it.
+        del document["components"]["schemas"][name]["properties"]["webhook"]
+    schema = schemathesis.openapi.from_dict(document)
+    schema.config.update(base_url=service.url)
+    found = [result.ok() for result in schema.get_all_operations()]
+    return sorted(found, key=lambda operation: operation.method.upper() == "DELETE")
+
+
+def test_no_request_gives_a_server_error_or_a_reply_outside_the_document(service):
+    ids = create_one_of_each(service)
+    operations = operations_of(service)
+    assert len(operations) > 40
+    for operation in operations:
+        fuzz(operation, ids)
+    assert "Traceback" not in service.service.output()
