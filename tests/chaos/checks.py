@@ -87,5 +87,5 @@ def tracebacks(programs):
 
 
 def _untimed(epoch):
-    left_out = ("seconds", "samples_per_second", "metrics")
+    left_out = ("seconds", "samples_per_second", "exchange_share", "metrics")
     return {key: epoch[key] for key in epoch if key not in left_out} | epoch["metrics"]

@@ -10,6 +10,7 @@ import pytest
 
 from service import trained
 from service.database import open_database
+from service.errands import Needs
 from service.errors import Rejection
 from service.runtime import Runtime
 from service.workers import check_in
@@ -137,7 +138,8 @@ def test_an_errand_is_killed_when_its_caller_hangs_up(service, worker, job_id):
 def test_an_errand_that_takes_too_long_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr(trained, "MAX_ERRAND_SECONDS", 0.05)
     settings = ServiceSettings(data_dir=tmp_path)
-    model = trained.TrainedModel(Card.model_validate(ARRAY_CARD), {}, tmp_path, "predict")
+    needs = Needs("predict", extras=frozenset())
+    model = trained.TrainedModel(Card.model_validate(ARRAY_CARD), {}, tmp_path, needs)
 
     async def run(runtime):
         async with runtime.running():

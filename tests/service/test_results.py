@@ -169,7 +169,7 @@ def test_artifacts_are_listed_replaced_and_downloaded(service, run, refused):
     content = random.Random(0).randbytes(2_500_000)
     for name, data in [("model.safetensors", b"old"), ("model.safetensors", content), ("a", b"")]:
         assert worker.put_artifact(assignment, name, data).status_code == 204
-    for name in (".hidden", 'a"b', "a%0Ab"):
+    for name in ("%2E%2E%2Fup", "%2Froot", "a%5Cb", "a%0Db", "a" * 201):
         refused(worker.put_artifact(assignment, name), 422, "invalid_request")
     assert len(service.files()) == 2
 
