@@ -1,5 +1,6 @@
 """`python -m service`, set up through `TRAINPORT_*` variables."""
 
+import gc
 import signal
 import sys
 
@@ -7,11 +8,14 @@ import sys
 def main() -> int:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: sys.exit(0))
+    gc.disable()  # Imports leave no garbage, and looking for it takes a sixth of their time.
     # Imported late, so that a signal during this slow second also ends the service quietly.
     from service.errors import CannotStart
     from service.request_log import configure_logging
     from service.server import read_settings, serve
 
+    gc.freeze()
+    gc.enable()
     configure_logging()
     try:
         serve(read_settings())

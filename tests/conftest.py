@@ -1,6 +1,12 @@
+import os
+
 import pytest
 
 from tests.support.cluster import Cluster
+
+# For the processes that tests start: many share few cores, and each imports the same source.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 
 @pytest.fixture(scope="session")

@@ -27,11 +27,13 @@ def serve(agent: socket.socket) -> None:
     # A signal to the whole service unit is the agent's to act on. This process ends with its pipe.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    gc.disable()  # Looking for garbage takes a fifth of the imports' time.
     for module in PRELOAD:
         importlib.import_module(module)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     # A collection in a fork would write to every object's page, and so copy them all.
     gc.freeze()
+    gc.enable()
     agent.send(sys.modules["torch"].__version__.encode())
     while True:
         request, descriptors, _, _ = socket.recv_fds(agent, 2**20, 1 + 2 * MAX_PROCESSES)
