@@ -21,7 +21,7 @@ class Listener:
 
     def hear(self, *lines, rank=0):
         for line in lines:
-            self.epochs.take(rank, self.reader.read(line))
+            self.epochs.take(rank, self.reader.read(line, rank))
         return self
 
     def wait(self):
@@ -70,6 +70,10 @@ LOSS = {"loss": 0.41}
             LOSS | {"accuracy": 0.8, "val_loss": 0.5, "val_accuracy": 0.9},
         ),
         ("Epoch 3 | Validation Loss: 0.5 | Training Loss: 0.41", LOSS | {"val_loss": 0.5}),
+        (
+            "Epoch 3\nloss: 0.41  [ 64/600]\nTest Error: \n Accuracy: 45%, Avg loss: 2.5",
+            LOSS | {"test_accuracy": 0.45, "test_loss": 2.5},
+        ),
         ("Epoch 3 | Val Loss: 0.5 | Loss: 0.41", LOSS | {"val_loss": 0.5}),
         ("Epoch 3 val_acc 0.5 loss 0.41", LOSS | {"val_accuracy": 0.5}),
         ("Epoch 3 Loss/train 0.41 Loss/val 0.5", LOSS | {"val_loss": 0.5}),

@@ -28,6 +28,7 @@ _VALUE = re.compile(
     re.VERBOSE,
 )
 _PART = re.compile(r"(?<![a-z])(train|val|eval|dev|test)(?:ing|id|idation|uation)?(?![a-z])")
+_HEADING = re.compile(rf" *{_PART.pattern}[a-z ]{{0,16}}:\s*", re.IGNORECASE)
 _PREFIXES = {"train": "", "val": "val_", "eval": "val_", "dev": "val_", "test": "test_"}
 _FILLERS = {"avg", "average", "mean", "total", "epoch", "running", "step", "batch"}
 _SUPERLATIVES = {"best", "lowest", "min", "previous"}
@@ -117,10 +118,14 @@ class LineReader:
         self._names = set(patterns)
         self._patterns = {name: _compile(name, pattern) for name, pattern in patterns.items()}
         self._warn = warn
+        self._headings: dict[int, str] = {}
 
-    def read(self, line: str) -> Reading:
+    def read(self, line: str, rank: int = 0) -> Reading:
         line = _ESCAPE.sub("", line[:MAX_LINE_CHARACTERS])
-        usual = read_line(line)
+        # A line such as `Test Error:` tells what the next one is about.
+        usual = read_line(self._headings.pop(rank, "") + line)
+        if _HEADING.fullmatch(line):
+            self._headings[rank] = f"{line} "
         own: dict[str, float] = {}
         for name in list(self._patterns):
             with suppress(ValueError):

@@ -78,7 +78,7 @@ class Watch:
         return await self._verdict()
 
     def _read(self, reader: LineReader, rank: int, line: str) -> None:
-        self._epochs.take(rank, reader.read(line))
+        self._epochs.take(rank, reader.read(line, rank))
 
     async def _copy_output(self, rank: int, output: asyncio.StreamReader) -> None:
         async for text in capped_text(output):
