@@ -89,6 +89,8 @@ def _explain(failures: Sequence[Error], body: Any, shape: Any) -> list[FieldErro
         field = dotted(path)
         if field in by_field or len(by_field) < MAX_FIELDS_NAMED:
             by_field.setdefault(field, []).append(error)
+    if "job.script" in by_field:
+        by_field.pop("job.dataset", None)  # A dataset would not mend it.
     known = list(_fields_of(shape))
     return [
         FieldError(field=field, message=_message(field, errors, known))

@@ -302,7 +302,8 @@ def test_what_needs_a_known_model_is_refused(cluster):
     more = cluster.http.post(f"/v1/jobs/{job_id}/resume", json={"epochs": 5})
     assert "A script decides" in more.json()["detail"]
     sweep = {"job": script("pass"), "parameters": {"priority": [1, 2]}}
-    assert "each script by itself" in cluster.http.post("/v1/sweeps", json=sweep).json()["detail"]
+    (error,) = cluster.http.post("/v1/sweeps", json=sweep).json()["errors"]
+    assert "each script by itself" in error["message"]
 
 
 FILE = "file_" + "0" * 20
