@@ -13,7 +13,7 @@ from service.scheduler import BEHIND, plan
 from service.scheduling.model import KnownWorker, Plan, RunningJob, urgency_of
 from service.tables import AssignmentRow, JobRow, WorkerRow
 from service.workers import status_of
-from trainport.resources import StatusChange
+from trainport.events import StatusChange
 
 MAX_FOLDERS_LOOKED_FOR = 1000
 GPU_PATIENCE = timedelta(minutes=5)

@@ -9,7 +9,8 @@ from sqlmodel import Session, col, select
 from service.change import Change, NewEvent
 from service.errors import no_such_job
 from service.tables import EventRow, JobRow
-from trainport.resources import AT_REST, Event, JobWarning, Resource
+from trainport.events import Event
+from trainport.resources import AT_REST, JobWarning, Resource
 
 MAX_WARNINGS_SHOWN = 100
 

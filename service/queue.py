@@ -25,6 +25,7 @@ from service.ids import next_id
 from service.lanes import lane_of
 from service.tables import AssignmentRow, JobRow, TagRow
 from trainport.defaults import revise
+from trainport.events import StatusChange
 from trainport.protocol import Exited
 from trainport.resources import (
     AT_REST,
@@ -34,7 +35,6 @@ from trainport.resources import (
     JobStatus,
     JobWarning,
     Progress,
-    StatusChange,
 )
 from trainport.script_spec import ANY_JOB, ANY_RESOLVED, AnyJob, AnyResolved
 from trainport.spec import ResolvedSpec, ResumeRequest

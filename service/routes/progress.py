@@ -24,7 +24,8 @@ from service.routes.common import (
 )
 from service.routes.strict import StrictRoute
 from service.runtime import Runtime
-from trainport.resources import Epoch, Event, Page
+from trainport.events import Event
+from trainport.resources import Epoch, Page
 from trainport.spec import MAX_DEVICES
 
 router = APIRouter(

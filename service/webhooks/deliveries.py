@@ -14,8 +14,9 @@ from service.tables import DeliveryRow, JobRow, WebhookSecretRow
 from service.webhooks import signing
 from service.webhooks.call import Miss
 from service.webhooks.guard import parse_url
+from trainport.events import StatusChange
 from trainport.operations import Delivery, EndedJob, WebhookPayload
-from trainport.resources import ENDED, JobWarning, StatusChange
+from trainport.resources import ENDED, JobWarning
 
 PAUSES_SECONDS = (1, 5, 30, 120, 600, 1800, 2 * 3600, 6 * 3600, 15 * 3600)
 

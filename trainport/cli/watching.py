@@ -16,8 +16,9 @@ from trainport.cli.output import ExitCode, err, say
 from trainport.client import Client
 from trainport.connection import DEFAULT_URL
 from trainport.errors import ServiceUnreachable, TrainportError
+from trainport.events import Event, StatusEvent
 from trainport.groups import Group
-from trainport.resources import Epoch, Event, Job, Progress, StatusEvent
+from trainport.resources import Epoch, Job, Progress
 
 COLUMN_WIDTH = 8
 QUEUE_POLL_SECONDS = 1
