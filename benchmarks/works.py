@@ -30,7 +30,7 @@ class Work:
 
 _MLP = {"name": "mlp", "hidden": [256, 128], "dropout": 0, "batch_norm": False}
 WORKS = {
-    "mlp": Work(_MLP, "fashion_mnist", 128, steps=468, epochs=3, lr=0.01, target=3),
+    "mlp": Work(_MLP, "fashion_mnist", 128, steps=468, epochs=2, lr=0.01, target=3),
     "small_cnn": Work("small_cnn", "fashion_mnist", 128, steps=60, epochs=2, lr=0.01, target=1.3),
     "small_cnn_auto": Work(
         "small_cnn", "fashion_mnist", 128, steps=60, epochs=2, lr=0.01, target=1.9, precision="auto"

@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from pydantic import BaseModel
 from torch import Tensor, nn
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_collate
 from torchvision import transforms
 
 from benchmarks.machine import core_count
@@ -38,17 +38,23 @@ class Images(Dataset[tuple[Tensor, int]]):
     def __init__(self, path: Path, inputs: ImageInputs, *, augment: bool) -> None:
         with np.load(path) as arrays:
             self.pixels, self.labels = arrays["pixels"], arrays["labels"].tolist()
-        steps = [transforms.ToTensor(), transforms.Normalize(inputs.mean, inputs.std)]
+        steps = [transforms.ToTensor()]
         if augment:
             shift = transforms.RandomCrop(inputs.size, inputs.size // 8, padding_mode="reflect")
             steps = [shift, transforms.RandomHorizontalFlip(), *steps]
         self.transform = transforms.Compose(steps)
+        self.normalize = transforms.Normalize(inputs.mean, inputs.std, inplace=True)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, index: int) -> tuple[Tensor, int]:
         return self.transform(Image.fromarray(self.pixels[index])), self.labels[index]
+
+    def collate(self, samples: list[tuple[Tensor, int]]) -> tuple[Tensor, Tensor]:
+        """To normalise each image, as tutorials do, would slow the peers and flatter us."""
+        images, labels = default_collate(samples)
+        return self.normalize(images), labels
 
 
 class Setting:
@@ -66,6 +72,7 @@ class Setting:
             self.spec.batch_size // ranks,
             shuffle=self.sampler is None,
             sampler=self.sampler,
+            collate_fn=images.collate,
             num_workers=max(0, processes),
             persistent_workers=processes > 0,
             pin_memory=on_gpu,
