@@ -17,6 +17,7 @@ from torch._C._distributed_c10d import Store
 from torch.nn.parallel import DistributedDataParallel, data_parallel
 
 from worker.training.replicas import CpuReplicas
+from worker.training.small_maps import spare_padding
 
 _RESIDENT_SHARE_OF_FREE_MEMORY = 0.25
 _SHARED_MEMORY_FOR_NCCL_BYTES = 256 * 2**20
@@ -61,6 +62,8 @@ class Hardware:
     def place(self, model: nn.Module, *, replicated: bool, as_it_is: bool) -> None:
         layout = torch.preserve_format if as_it_is else torch.channels_last
         model.to(self.device, memory_format=layout)  # type: ignore[call-overload]
+        if self.device.type == "cpu" and not as_it_is:
+            spare_padding(model)
 
     def replicate(self, module: nn.Module, devices: int, api: str) -> nn.Module:
         return CpuReplicas(module, devices)
