@@ -12,17 +12,16 @@ from service.tables import JobRow
 MAX_POSITION = 10_000
 
 _ORDER = col(JobRow.niceness), col(JobRow.id)
-_UP_TO = (
+_LINE = (
     select(JobRow.id)
-    .where(
-        JobRow.owner == bindparam("owner"),
-        JobRow.status == "queued",
-        tuple_(*_ORDER) <= tuple_(bindparam("niceness"), bindparam("id")),
-    )
+    .where(JobRow.owner == bindparam("owner"), JobRow.status == "queued")
     .order_by(*_ORDER)
     .limit(bindparam("limit"))
 )
-_COUNT = select(func.count()).select_from(_UP_TO.subquery())
+_FIRST = tuple_(bindparam("first_niceness"), bindparam("first"))
+_LAST = tuple_(bindparam("last_niceness"), bindparam("last"))
+_AHEAD = select(func.count()).select_from(_LINE.where(tuple_(*_ORDER) < _FIRST).subquery())
+_BETWEEN = _LINE.where(tuple_(*_ORDER) >= _FIRST, tuple_(*_ORDER) <= _LAST)
 
 
 def positions(connection: Connection, queued: Sequence[Row[Any]]) -> dict[str, int]:
@@ -32,11 +31,10 @@ def positions(connection: Connection, queued: Sequence[Row[Any]]) -> dict[str, i
         by_owner[job.owner].append((job.niceness, job.id))
     places: dict[str, int] = {}
     for owner, jobs in by_owner.items():
-        niceness, last = max(jobs)
-        values = {"owner": owner, "niceness": niceness, "id": last, "limit": MAX_POSITION + 1}
-        if len(jobs) == 1:
-            places[last] = connection.execute(_COUNT, values).scalar_one()
-        else:
-            line = connection.scalars(_UP_TO, values).all()
-            places |= {job_id: place for place, job_id in enumerate(line, 1)}
+        (niceness, first), (last_niceness, last) = min(jobs), max(jobs)
+        values = {"owner": owner, "first_niceness": niceness, "first": first, "limit": MAX_POSITION}
+        ahead = connection.execute(_AHEAD, values).scalar_one()
+        values |= {"last_niceness": last_niceness, "last": last}
+        line = connection.scalars(_BETWEEN, values).all() if len(jobs) > 1 else [first]
+        places |= {job_id: place for place, job_id in enumerate(line, ahead + 1)}
     return {job_id: place for job_id, place in places.items() if place <= MAX_POSITION}
