@@ -2,6 +2,8 @@
 with the same server and durability. Reads go round 1,000 jobs of 10 epochs. The bare read returns
 the row; the bare insert checks nothing, stores one row and commits. Our submit also checks and
 completes the spec, stores an event, plans the queue, logs, and finds the job's place in line.
+The bare read is measured twice: as the usual `def`, which FastAPI runs in a thread, and as an
+`async def`, which like ours stays on the event loop.
 """
 
 import itertools
@@ -23,6 +25,7 @@ TRIALS = 5
 CONNECTIONS = 32
 READ_TARGET = 1.5
 SUBMIT_TARGET = 0.8
+OURS, BARE = "Trainport", "bare route"
 
 
 @dataclass(frozen=True)
@@ -46,12 +49,14 @@ def run(bench: Bench) -> None:
             worker.sync(leaving=True)
         job_ids = history.copy_job(cluster, assignment.job_id, range(1000))
         reads = [wire.request("GET", f"/v1/jobs/{job_id}") for job_id in job_ids]
+        async_reads = [wire.request("GET", f"/async/v1/jobs/{job_id}") for job_id in job_ids]
         submits = [wire.request("POST", "/v1/jobs", TINY_JOB)]
         with _bare_server(cluster) as bare:
             ours = Server(cluster.url, psutil.Process(cluster.service.process.pid))
-            compare = partial(_compare, bench, {"Trainport": ours, "bare route": bare})
-            compare("status reads", reads, bench.size(2500, 100), READ_TARGET)
-            compare("durable submits", submits, bench.size(1000, 50), SUBMIT_TARGET)
+            sides = {OURS: (ours, reads), BARE: (bare, reads), "async route": (bare, async_reads)}
+            _compare(bench, "status reads", sides, bench.size(2500, 100), READ_TARGET)
+            sides = {OURS: (ours, submits), BARE: (bare, submits)}
+            _compare(bench, "durable submits", sides, bench.size(1000, 50), SUBMIT_TARGET)
 
 
 @contextmanager
@@ -71,23 +76,25 @@ def _bare_server(cluster: Cluster) -> Iterator[Server]:
 
 def _compare(
     bench: Bench,
-    servers: dict[str, Server],
     what: str,
-    messages: list[bytes],
+    sides: dict[str, tuple[Server, list[bytes]]],
     count: int,
     target: float,
 ) -> None:
-    for server in servers.values():
+    for server, messages in sides.values():
         _measure(server, messages, CONNECTIONS)
     trials = bench.interleave(
-        {side: partial(_measure, server, messages, count) for side, server in servers.items()}
+        {side: partial(_measure, *load, count) for side, load in sides.items()}
     )
     rates = {side: [trial.per_second for trial in trials[side]] for side in trials}
     for side in trials:
         show(f"{what}, {side}", rates[side], "a second", digits=0)
         show("  the server's CPU time for each", [trial.cpu_ms for trial in trials[side]], "ms")
-    ratio = show("against the bare route", ratios(*rates.values()), "times")
-    judge(f"{target} times the bare route", met=ratio >= target)
+    ours = rates.pop(OURS)
+    ratio = {
+        side: show(f"against the {side}", ratios(ours, rates[side]), "times") for side in rates
+    }
+    judge(f"{target} times the bare route", met=ratio[BARE] >= target)
 
 
 def _measure(server: Server, messages: list[bytes], count: int) -> Trial:

@@ -32,6 +32,7 @@ DDP_TARGET = 1.2
 LIMIT_TARGET_PERCENT = 90
 ACCURACY_TARGET_POINTS = 0.5
 OURS, LIMIT = "Trainport", "limit"
+_LONGEST_SECONDS = 3600
 _LIBRARIES = {"Lightning": "lightning", "Accelerate": "accelerate"}
 
 
@@ -111,7 +112,7 @@ def _compare(
 
 def _ours(cluster: Cluster, spec: dict[str, Any]) -> OurTrial:
     began = time.perf_counter()
-    job = cluster.run(spec)
+    job = cluster.run(spec, timeout=_LONGEST_SECONDS)
     seconds = time.perf_counter() - began
     epochs = cluster.metrics(job["id"])
     cluster.call("DELETE", f"/v1/jobs/{job['id']}")
@@ -142,7 +143,9 @@ def _compare_accuracy(bench: Bench, cluster: Cluster, work: Work) -> None:
     job = {"model": work.model, "dataset": dataset, "epochs": bench.size(2, 1), "seed": 0}
     percent = {}
     for precision in ("fp32", work.precision):
-        last = cluster.metrics(cluster.run(job | {"precision": precision}, timeout=900)["id"])[-1]
+        last = cluster.metrics(cluster.run(job | {"precision": precision}, _LONGEST_SECONDS)["id"])[
+            -1
+        ]
         accuracy = [100 * last["metrics"]["val_accuracy"]]
         percent[precision] = show(f"held-out accuracy, {precision}", accuracy, "%")
     lost = percent["fp32"] - percent[work.precision]

@@ -29,6 +29,10 @@ def create_app(database: Database) -> FastAPI:
                 return job
         raise HTTPException(404)
 
+    @app.get("/async/v1/jobs/{job_id}")
+    async def get_job_on_the_loop(job_id: str) -> JobRow:
+        return get_job(job_id)
+
     @app.post("/v1/jobs", status_code=201)
     def insert_job(spec: dict[str, Any]) -> JobRow:
         job = JobRow(

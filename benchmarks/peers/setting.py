@@ -77,6 +77,8 @@ class Setting:
             persistent_workers=processes > 0,
             pin_memory=on_gpu,
         )
+        if processes > 0:
+            list(self.loader)  # So that they have started before the clock does.
 
     def optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         spec = self.spec.optimizer
