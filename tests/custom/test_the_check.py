@@ -1,5 +1,7 @@
 """Mistakes in a user's code are found early, and told in the user's own terms."""
 
+import os
+
 import pytest
 import torch.nn.functional as F
 from torch import nn
@@ -136,7 +138,8 @@ def test_a_part_that_is_put_wrongly_is_refused_at_submit(cluster, model, field):
 def test_a_bad_bundle(cluster, content, words):
     bundle = cluster.call("POST", "/v1/files", files={"file": ("a", content)}).json()["id"]
     assert words in dry_run(cluster, model={"bundle": bundle, "class": "net:Net"}).json()["detail"]
-    assert not list(cluster.folder.rglob("outside.py"))
+    # Not rglob, which raises if the worker removes the errand's folder meanwhile.
+    assert not any("outside.py" in names for _, _, names in os.walk(cluster.folder))
 
 
 def test_a_waiting_job_is_checked_while_every_device_is_busy(cluster):
