@@ -67,7 +67,7 @@ def workload(seed: int, jobs: int, workers: int, load: float) -> list[Submission
 
 
 def fair_share(lanes: Lanes, workers: Sequence[KnownWorker]) -> Plan:
-    """The service's own: it sees as much of each lane as `service.dispatch` would show it."""
+    """The service's own: it sees as much of each lane as `dispatch` would show it."""
     depth = max(16, sum(worker.holders.count(None) for worker in workers) + 2)
     fronts = (lane if is_urgent else lane[:depth] for (_, _, is_urgent), lane in lanes.items())
     return plan(itertools.chain.from_iterable(fronts), workers)

@@ -11,8 +11,8 @@ def main() -> int:
     gc.disable()  # Imports leave no garbage, and looking for it takes a sixth of their time.
     # Imported late, so that a signal during this slow second also ends the service quietly.
     from service.errors import CannotStart
-    from service.request_log import configure_logging
     from service.server import read_settings, serve
+    from service.web.request_log import configure_logging
 
     gc.freeze()
     gc.enable()

@@ -3,10 +3,11 @@
 from fastapi import FastAPI
 from fastapi_offline import FastAPIOffline
 
-from service import checks, dashboard, openapi, operations, problems
+from service import dashboard
 from service.access.gate import Gate
 from service.access.keyring import Keyring
 from service.access.rules import DOCS_ASSETS
+from service.errands import checks
 from service.routes import (
     artifacts,
     cluster,
@@ -15,14 +16,20 @@ from service.routes import (
     files,
     groups,
     jobs,
+    operations,
     predict,
     progress,
     protocol,
     submit,
     sync,
+    webhooks,
 )
 from service.routes.common import refusals
 from service.runtime import Runtime
+from service.web import openapi, problems
+from service.web.metrics import Metrics
+from service.web.request_log import RequestLog
+from service.webhooks.courier import deliver_webhooks
 from trainport.version import __version__
 
 _ROUTES = (
@@ -38,6 +45,8 @@ _ROUTES = (
     sync,
     protocol,
     errands,
+    webhooks,
+    operations,
     dashboard,
 )
 
@@ -57,6 +66,7 @@ def create_app(runtime: Runtime, keyring: Keyring) -> FastAPI:
     )
     app.state.runtime = runtime
     runtime.keep_running(keyring.keep_fresh)
+    runtime.keep_running(deliver_webhooks)
     if runtime.settings.allow_code:
         runtime.keep_running(checks.check_waiting_jobs)
     app.add_middleware(Gate, runtime, keyring, app.routes)
@@ -64,5 +74,12 @@ def create_app(runtime: Runtime, keyring: Keyring) -> FastAPI:
     openapi.complete_schemas(app)
     for routes in _ROUTES:
         app.include_router(routes.router)
-    operations.install(app, runtime)
+    _log_requests(app)
     return app
+
+
+def _log_requests(app: FastAPI) -> None:
+    metrics = app.state.metrics = Metrics()
+    build = app.build_middleware_stack
+    # Around the whole stack: `add_middleware` would not see the reply to a fault in the service.
+    app.build_middleware_stack = lambda: RequestLog(build(), metrics)  # type: ignore[method-assign]

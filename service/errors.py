@@ -35,10 +35,15 @@ def quoted(text: str) -> str:
     return repr(text if len(text) <= 80 else text[:80] + "...")
 
 
-def no_such_job(job_id: str) -> Rejection:
-    return Rejection(
-        404, "not_found", f"There is no job {quoted(job_id)}. GET /v1/jobs lists the jobs."
-    )
+def no_such(kind: str, given: str) -> Rejection:
+    detail = f"There is no {kind} {quoted(given)}. GET /v1/{kind}s lists the {kind}s."
+    return Rejection(404, "not_found", detail)
+
+
+def key_reused(earlier_id: str) -> Rejection:
+    detail = f"This Idempotency-Key made {earlier_id} from another body. Use a new key."
+    errors = [FieldError(field="Idempotency-Key", message=detail)]
+    return Rejection(422, "idempotency_key_reused", detail, errors)
 
 
 def is_disk_full(error: BaseException) -> bool:

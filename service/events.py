@@ -6,8 +6,8 @@ from pydantic import TypeAdapter
 from sqlalchemy import bindparam, insert
 from sqlmodel import Session, col, select
 
-from service.change import Change, NewEvent
-from service.errors import no_such_job
+from service.database.change import Change, NewEvent
+from service.errors import no_such
 from service.tables import EventRow, JobRow
 from trainport.events import Event
 from trainport.resources import AT_REST, JobWarning, Resource
@@ -66,7 +66,7 @@ def read(session: Session, job_id: str, after: int, limit: int) -> Batch:
     connection = session.connection()
     job = connection.execute(_STATE, {"job_id": job_id}).first()
     if job is None:
-        raise no_such_job(job_id)
+        raise no_such("job", job_id)
     rows = connection.execute(_AFTER, {"job_id": job_id, "after": after, "limit": limit})
     events = _EVENTS.validate_python([row._asdict() for row in rows])
     return Batch(events, after + limit < job.last_event_id, job.status in AT_REST)

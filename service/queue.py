@@ -18,11 +18,12 @@ from datetime import timedelta
 
 from sqlmodel import Session, col, select, update
 
-from service import attempts, events, inputs, results
-from service.change import Change
-from service.errors import Rejection, no_such_job
-from service.ids import next_id
-from service.lanes import lane_of
+from service import events
+from service.database.change import Change
+from service.database.ids import next_id
+from service.errors import Rejection, key_reused, no_such
+from service.jobs import attempts, inputs, results
+from service.scheduling.lanes import lane_of
 from service.tables import AssignmentRow, JobRow, TagRow
 from trainport.defaults import revise
 from trainport.events import StatusChange
@@ -30,7 +31,6 @@ from trainport.protocol import Exited
 from trainport.resources import (
     AT_REST,
     ENDED,
-    FieldError,
     JobError,
     JobStatus,
     JobWarning,
@@ -91,6 +91,14 @@ def submit(
         events.warn(change, job, warning)
     change.session.add_all([job, *(TagRow(tag=tag, job_id=job.id) for tag in set(spec.tags))])
     return job.id
+
+
+def submitted_before(session: Session, owner: str, submitted: AnyJob, key: str) -> str | None:
+    same_key = select(JobRow).where(JobRow.owner == owner, JobRow.idempotency_key == key)
+    earlier = session.exec(same_key).first()
+    if earlier and ANY_JOB.validate_python(earlier.submitted_spec) != submitted:
+        raise key_reused(earlier.id)
+    return earlier.id if earlier else None
 
 
 def amend(change: Change, job: JobRow, spec: AnyResolved) -> None:
@@ -240,7 +248,7 @@ def delete(change: Change, job_id: str) -> None:
 def find(change: Change, job_id: str) -> JobRow:
     job = change.session.get(JobRow, job_id)
     if job is None:
-        raise no_such_job(job_id)
+        raise no_such("job", job_id)
     return job
 
 
@@ -346,13 +354,3 @@ def _epochs(spec: AnyResolved) -> int:
 def _set_spec(job: JobRow, spec: AnyResolved) -> None:
     job.spec = spec.model_dump(mode="json")
     job.lane = lane_of(job, spec)
-
-
-def submitted_before(session: Session, owner: str, submitted: AnyJob, key: str) -> str | None:
-    same_key = select(JobRow).where(JobRow.owner == owner, JobRow.idempotency_key == key)
-    earlier = session.exec(same_key).first()
-    if earlier and ANY_JOB.validate_python(earlier.submitted_spec) != submitted:
-        detail = f"This Idempotency-Key made {earlier.id} from another body. Use a new key."
-        errors = [FieldError(field="Idempotency-Key", message=detail)]
-        raise Rejection(422, "idempotency_key_reused", detail, errors)
-    return earlier.id if earlier else None

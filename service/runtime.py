@@ -12,17 +12,17 @@ from weakref import WeakValueDictionary
 
 from sqlmodel import Session
 
-from service import uploads
-from service.backends import DatabaseAway
-from service.batches import Batcher
-from service.change import Change
-from service.database import READERS, Database
-from service.errands import Errands
+from service.cluster.leases import Clock
+from service.data import uploads
+from service.data.line import Line
+from service.database.backends import DatabaseAway
+from service.database.batches import Batcher
+from service.database.change import Change
+from service.database.opening import READERS, Database
+from service.database.store import Arguments, Result, Store
+from service.errands.tickets import Errands
 from service.errors import Rejection, is_disk_full
-from service.leases import Clock
-from service.line import Line
 from service.signals import Signals, Topic
-from service.store import Arguments, Result, Store
 from service.webhooks.guard import Guard
 from trainport.settings import ServiceSettings
 
@@ -141,6 +141,23 @@ class Runtime:
             if is_refused or is_disk_full(error):
                 self.store.storage.remove(file_ids)
             raise
+
+    async def long_poll(
+        self,
+        topic: Topic,
+        seconds: float,
+        read: Callable[[], Awaitable[Result]],
+        *,
+        until: Callable[[Result], object],
+    ) -> Result:
+        """What `read` gives once `until` holds for it, or else when the time is up."""
+        if not seconds:
+            return await read()
+        deadline, may_wait = self.deadline(seconds), True
+        with self.signals.watch(topic) as watch:
+            while not until(found := await read()) and may_wait:
+                may_wait = await watch.wait(deadline)
+            return found
 
     def deadline(self, seconds: float) -> float:
         return self._loop.time() + seconds

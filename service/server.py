@@ -11,11 +11,11 @@ import uvicorn
 from pydantic import ValidationError
 
 from service.access.keyring import Keyring
-from service.access.local import is_loopback
 from service.app import create_app
-from service.database import open_database
+from service.database.opening import open_database
 from service.errors import CannotStart
 from service.runtime import Runtime
+from trainport.addresses import is_loopback
 from trainport.concealment import conceal
 from trainport.keys import OWN_WORKER_VARIABLE
 from trainport.settings import ServiceSettings

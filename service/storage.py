@@ -13,8 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
-from service import backup_hold
 from service.errors import Rejection
+from service.upkeep import backup_hold
 from trainport.files import partial_path, publish
 
 logger = logging.getLogger(__name__)

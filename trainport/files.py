@@ -17,9 +17,9 @@ def partial_path(path: Path) -> Path:
 
 def publish(partial: Path, path: Path) -> None:
     """Rename a finished file, such that a power cut leaves the old content or the new."""
-    _sync(partial)
+    sync_to_disk(partial)
     partial.replace(path)
-    _sync(path.parent)
+    sync_to_disk(path.parent)
 
 
 @contextmanager
@@ -38,7 +38,8 @@ def sha256_of(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def _sync(path: Path) -> None:
+def sync_to_disk(path: Path) -> None:
+    """A file's content, or a folder's list of names."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

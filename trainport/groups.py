@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, JsonValue, Tag, field_validator
 
+from trainport.metrics import Metric
 from trainport.resources import JobStatus, Measure, Resource
-from trainport.spec import Epochs, JobSpec, Metric, Name, ParallelSpec, Strict
+from trainport.spec import Epochs, JobSpec, Name, ParallelSpec, Strict
 
 MAX_VARIANTS = 12
 MAX_COMPARED_EPOCHS = 10_000
@@ -18,8 +19,6 @@ DEFAULT_RANDOM_TRIALS = 16
 Bound = Annotated[int, Field(ge=-(10**12), le=10**12)] | Annotated[float, Field(ge=-1e12, le=1e12)]
 TrialCount = Annotated[int, Field(ge=1, le=MAX_TRIALS)]
 MemberStatus = JobStatus | Literal["waiting", "halved"]
-
-RISING_METRICS: frozenset[Metric] = frozenset({"val_accuracy", "val_f1", "val_auc"})
 
 
 class ComparisonRequest(Strict):

@@ -1,6 +1,7 @@
 """What an API key looks like, and what is kept of it."""
 
 import hashlib
+import re
 import secrets
 from datetime import datetime
 from typing import Annotated, Literal
@@ -8,6 +9,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 PREFIX = "tpk_"
+KEY_CHARACTERS = re.compile("[!-~]{1,200}")
+"""An HTTP library would refuse anything else as a header, and quote it."""
 OWN_WORKER_VARIABLE = "TRAINPORT_OWN_WORKER_SHA256"
 """Through this, `trainport up` tells its service the hash of its worker's credential."""
 

@@ -27,7 +27,6 @@ LISTING_FILE = "listing.json"
 X_FILE = "x.npy"
 Y_FILE = "y.npy"
 
-MAX_CLASSES = 10_000
 MAX_COUNTED_VALUES = 100_000
 
 DataKind = Literal["table", "images", "arrays"]
@@ -187,7 +186,7 @@ class ArrayFacts(Resource):
     """The values of a `y` that has one for each row."""
 
 
-class StoredFile(Resource):
+class ManifestFile(Resource):
     """One file of the stored form."""
 
     sha256: str
@@ -215,7 +214,7 @@ class Manifest(Resource):
     """More about arrays."""
     warnings: list[JobWarning] = []
     """What was skipped or assumed, and why."""
-    files: dict[str, StoredFile] = {}
+    files: dict[str, ManifestFile] = {}
     """The stored files, by name."""
     fingerprint: str | None = None
     """For a folder read in place, the `trainport.images.fingerprint` of its images."""

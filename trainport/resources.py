@@ -93,6 +93,10 @@ class Epoch(EpochLoss):
     """The share of the training time in which ranks waited for each other's gradients, from
     sampled steps. 0 with one process; null where it was not measured, as for `dp` on GPUs."""
 
+    def value_of(self, metric: str) -> float | None:
+        """`loss`, `val_loss` or one of `metrics`; None if the epoch lacks it."""
+        return ({"loss": self.loss, "val_loss": self.val_loss} | self.metrics).get(metric)
+
 
 class Progress(Resource):
     """How far a job has come."""

@@ -1,6 +1,5 @@
 """The settings of the service and the worker. Each is a flag and a `TRAINPORT_*` variable."""
 
-import re
 import socket
 from pathlib import Path
 from typing import Annotated
@@ -9,17 +8,16 @@ from platformdirs import user_data_path
 from pydantic import AfterValidator, ByteSize, Field, SecretStr
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
+from trainport.addresses import DEFAULT_URL
+from trainport.keys import KEY_CHARACTERS
 from trainport.spec import DeviceCount, Name
-
-DEFAULT_URL = "http://127.0.0.1:8000"
 
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 
 def _fit_for_a_header(key: SecretStr) -> SecretStr:
-    """An HTTP library would refuse anything else, and quote it."""
     text = key.get_secret_value().strip()
-    if not re.fullmatch("[!-~]{1,200}", text):
+    if not KEY_CHARACTERS.fullmatch(text):
         raise ValueError("give the one word that `trainport keys create` printed")
     return SecretStr(text)
 

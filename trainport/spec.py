@@ -19,6 +19,8 @@ from pydantic import (
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema, PydanticCustomError
 
+from trainport.metrics import Metric
+
 MAX_DEVICES = 1024
 MAX_CLASSES = 10_000
 MAX_FEATURES = 20_000
@@ -31,7 +33,6 @@ OptimizerName = Literal["sgd", "adam", "adamw"]
 Strategy = Literal["single", "dp", "ddp"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Accelerator = Literal["cuda", "cpu"]
-Metric = Literal["val_loss", "loss", "val_accuracy", "val_f1", "val_auc", "val_rmse", "val_mae"]
 
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
 Epochs = Annotated[int, Field(ge=1, le=1_000_000)]

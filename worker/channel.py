@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from trainport.protocol import Warned
 from trainport.resources import JobWarning
-from worker.messages import Beat, encode
+from worker.messages import Arrived, Beat, Control, encode
 
 
 class Channel:
@@ -49,6 +49,13 @@ class Channel:
             self._receive(socket.MSG_DONTWAIT)
         lines, _, self._unread = self._unread.rpartition(b"\n")
         return lines.rpartition(b"\n")[2] or None
+
+    def await_meeting_point(self, own_port: int | None) -> tuple[str, int]:
+        """Rank 0's host and port, once the ranks of all workers have arrived."""
+        self.send(Arrived(port=own_port))
+        while not (address := Control.model_validate_json(self.read_line()).meet_at):
+            pass
+        return address
 
     def finish(self, last_words: BaseModel) -> NoReturn:
         """Then wait to be killed. To exit would break the peers' connections and blur the cause."""

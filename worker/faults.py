@@ -5,7 +5,7 @@ import os
 import re
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
@@ -14,7 +14,12 @@ _NO_MEMORY = re.compile(
     r"can't allocate memory|Cannot allocate memory|out of memory|bad_alloc|_ALLOC_FAILED"
     r"|could not create a primitive$"
 )
+_PEER_LOST = re.compile(
+    r"Connection (closed|reset) by|Broken pipe|remote process exited"
+    r"|DistNetworkError|gloo/transport/tcp/pair"
+)
 _SILENT_SERVER_SECONDS = 60
+MAX_TRACEBACK_CHARACTERS = 20_000
 
 
 class JobFailure(Exception):
@@ -38,6 +43,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError) or bool(_NO_MEMORY.search(str(error)))
 
 
+def tells_of_lost_peer(message: str) -> bool:
+    """For an exception of torch's. It is only the echo of another rank's end."""
+    return bool(_PEER_LOST.search(message))
+
+
 def disk_full_message(folder: Path) -> str:
     return f"The worker's disk is full at {folder}. Free some space there, then resume the job."
 
@@ -50,3 +60,11 @@ def bounded_silence() -> Iterator[None]:
         yield
     finally:
         socket.setdefaulttimeout(None)
+
+
+def count_oom_kills() -> int:
+    with suppress(OSError):
+        for line in Path("/proc/vmstat").read_text().splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0

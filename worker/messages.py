@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from trainport.manifest import Manifest
-from trainport.protocol import EpochEnded, Exited, Logged, Progressed, Started, Warned
+from trainport.protocol import EpochEnded, Exited, Logged, Outcome, Progressed, Started, Warned
+from trainport.resources import JobError
 from trainport.script_spec import ResolvedScriptJob
 from trainport.spec import Accelerator, ResolvedSpec, Strategy
 from worker.cache import Cache
@@ -147,6 +148,17 @@ class Finished(BaseModel):
     artifacts: list[Path] = []
     peer_lost: bool = False
     """The error is only the echo of another rank's."""
+
+
+STOPPED = Finished(exit=Exited(outcome="stopped"))
+SUCCEEDED = Finished(exit=Exited(outcome="succeeded"))
+
+
+def failure(
+    outcome: Outcome, code: str, message: str, rank: int | None = None, traceback: str | None = None
+) -> Finished:
+    error = JobError(code=code, message=message, rank=rank, traceback=traceback)
+    return Finished(exit=Exited(outcome=outcome, error=error))
 
 
 _ForTheService = Started | EpochEnded | Progressed | Warned | Logged

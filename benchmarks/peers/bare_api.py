@@ -13,7 +13,7 @@ import uvicorn
 from fastapi import FastAPI, HTTPException
 from sqlmodel import Session
 
-from service.database import Database, open_database
+from service.database.opening import Database, open_database
 from service.tables import JobRow
 from trainport.resources import Progress
 from trainport.settings import ServiceSettings

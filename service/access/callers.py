@@ -6,7 +6,7 @@ from fastapi import Depends, Request
 from sqlmodel import Session, select
 
 from service.access.identity import Identity
-from service.errors import no_such_job
+from service.errors import no_such
 from service.routes.common import JobId, Service
 from service.tables import JobRow
 
@@ -37,7 +37,7 @@ async def _own_job_id(service: Service, caller: Caller, job_id: JobId) -> str:
 def _owner_of(session: Session, job_id: str) -> str:
     if owner := session.exec(select(JobRow.owner).where(JobRow.id == job_id)).first():
         return owner
-    raise no_such_job(job_id)
+    raise no_such("job", job_id)
 
 
 Admin = Annotated[Identity, Depends(_admin)]

@@ -8,7 +8,7 @@ from sqlmodel import Session
 from service import queue
 from service.access.callers import Caller
 from service.access.identity import Identity
-from service.errors import Rejection, no_such_job
+from service.errors import Rejection, no_such
 from service.routes.common import Service, refusals
 from service.runtime import Runtime
 from service.tables import JobRow
@@ -43,7 +43,7 @@ class Permit:
 def _runs_code(session: Session, job_id: str) -> bool:
     if job := session.get(JobRow, job_id):
         return queue.spec_of(job).runs_code
-    raise no_such_job(job_id)
+    raise no_such("job", job_id)
 
 
 def _refusal(mends: list[str]) -> Rejection:

@@ -16,9 +16,9 @@ from service.access.keyring import Keyring
 from service.access.local import refuse_foreign
 from service.access.rules import Audience, audience_of
 from service.errors import Rejection, quoted
-from service.problems import problem_response
 from service.runtime import Runtime
 from service.tables import AssignmentRow, WorkerRow
+from service.web.problems import problem_response
 
 logger = logging.getLogger(__name__)
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 
 from sqlmodel import Session, col, func, select
 
-from service import workers
 from service.access.identity import LOCAL, Identity
-from service.change import Change
+from service.cluster import workers
+from service.database.change import Change
 from service.errors import Rejection
 from service.runtime import Runtime
 from service.tables import KeyRow

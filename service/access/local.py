@@ -1,18 +1,11 @@
 """A service with no keys is open, so it keeps to its own machine and away from web pages."""
 
-from ipaddress import ip_address
 from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
 from service.errors import Rejection, quoted
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ip_address(host).is_loopback
-    except ValueError:
-        return host.lower().removesuffix(".").rpartition(".")[2] == "localhost"
+from trainport.addresses import is_loopback
 
 
 def refuse_foreign(headers: Headers) -> None:

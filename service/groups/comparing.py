@@ -5,11 +5,12 @@ from dataclasses import replace
 
 from sqlmodel import col, select
 
-from service import lanes, queue
-from service.change import Change
-from service.dispatch import known_workers
+from service import queue
+from service.database.change import Change
 from service.groups import lineup, report
-from service.quotas import quotas
+from service.scheduling import lanes
+from service.scheduling.dispatch import known_workers
+from service.scheduling.quotas import quotas
 from service.tables import EventRow, GroupRow, JobRow, MemberRow
 from service.tables.groups import ComparisonPlan
 from trainport.resources import Epoch

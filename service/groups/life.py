@@ -11,16 +11,16 @@ from collections.abc import Sequence
 from sqlmodel import Session, col, func, select, update
 
 from service import queue
-from service.change import Change
-from service.errors import Rejection, quoted
+from service.database.change import Change
+from service.database.ids import id_after
+from service.errors import Rejection, key_reused, no_such
 from service.groups import comparing, scoring
 from service.groups.proposals import Proposal
 from service.groups.turns import ACTIVE, Standing, next_turns
-from service.ids import id_after
 from service.signals import WORKERS
 from service.tables import GroupRow, JobRow, MemberRow
 from service.tables.groups import ComparisonPlan, GroupKind, SweepPlan
-from trainport.resources import AT_REST, ENDED, Epoch, FieldError, JobStatus
+from trainport.resources import AT_REST, ENDED, Epoch, JobStatus
 
 PREFIXES: dict[GroupKind, str] = {"comparison": "cmp", "sweep": "swp"}
 
@@ -130,8 +130,7 @@ def delete(change: Change, kind: GroupKind, group_id: str) -> None:
 def find(session: Session, kind: GroupKind, group_id: str) -> GroupRow:
     group = session.get(GroupRow, group_id)
     if group is None or group.kind != kind:
-        detail = f"There is no {kind} {quoted(group_id)}. GET /v1/{kind}s lists the {kind}s."
-        raise Rejection(404, "not_found", detail)
+        raise no_such(kind, group_id)
     return group
 
 
@@ -141,9 +140,7 @@ def created_before(
     same = GroupRow.owner == owner, GroupRow.kind == kind, GroupRow.idempotency_key == key
     earlier = session.exec(select(GroupRow).where(*same)).first()
     if earlier and earlier.request_sha256 != request_sha256:
-        detail = f"This Idempotency-Key made {earlier.id} from another body. Use a new key."
-        errors = [FieldError(field="Idempotency-Key", message=detail)]
-        raise Rejection(422, "idempotency_key_reused", detail, errors)
+        raise key_reused(earlier.id)
     return earlier.id if earlier else None
 
 

@@ -11,14 +11,15 @@ from sqlmodel import Session
 
 from service.errors import Rejection
 from service.groups import report, space, turns
-from service.inputs import Checked
+from service.jobs.inputs import Checked
 from service.tables import JobRow
 from service.tables.groups import ComparisonPlan, SweepPlan
-from service.validation import dotted, invalid, validated
+from service.web.validation import dotted, invalid, validated
 from trainport.groups import MAX_COMPARED_EPOCHS, ComparisonRequest, SweepRequest
+from trainport.metrics import Metric
 from trainport.refusal import Refusal
 from trainport.resources import FieldError
-from trainport.spec import MAX_SEED, EarlyStoppingSpec, JobSpec, Metric, ParallelSpec
+from trainport.spec import MAX_SEED, EarlyStoppingSpec, JobSpec, ParallelSpec
 
 MAX_SPECS_BYTES = 16 * 2**20
 _SETTING_SHOWN = 300

@@ -5,13 +5,13 @@ from typing import TypeVar
 
 from sqlmodel import col, select
 
-from service.change import Change
+from service.database.change import Change
 from service.groups.turns import Standing
 from service.tables import EpochRow, JobRow, MemberRow
 from service.tables.groups import SweepPlan
-from trainport.groups import RISING_METRICS, Trial
+from trainport.groups import Trial
+from trainport.metrics import Metric, as_cost
 from trainport.resources import Epoch
-from trainport.spec import Metric
 
 Scored = TypeVar("Scored", MemberRow, Trial)
 
@@ -20,12 +20,12 @@ def count(member: MemberRow, plan: SweepPlan, epochs: Iterable[Epoch]) -> None:
     """Take in further epochs, in order."""
     for epoch in epochs:
         member.epochs = epoch.epoch
-        value = ({"loss": epoch.loss, "val_loss": epoch.val_loss} | epoch.metrics).get(plan.metric)
+        value = epoch.value_of(plan.metric)
         # Without validation a job keeps only its last weights, so a better past counts for nothing.
         if value is not None and (
             member.value is None
             or epoch.val_loss is None
-            or _cost(plan.metric, value) < _cost(plan.metric, member.value)
+            or as_cost(plan.metric, value) < as_cost(plan.metric, member.value)
         ):
             member.value, member.best_epoch = value, epoch.epoch
         if epoch.epoch in plan.rungs:
@@ -48,7 +48,7 @@ def next_stop(plan: SweepPlan, epochs_done: int, epochs: int) -> int | None:
 
 
 def standing(member: MemberRow, plan: SweepPlan) -> Standing:
-    costs = [value and _cost(plan.metric, value) for value in member.rung_values]
+    costs = [value and as_cost(plan.metric, value) for value in member.rung_values]
     return Standing(member.number, member.status, costs)
 
 
@@ -57,8 +57,4 @@ def best(trials: Sequence[Scored], metric: Metric) -> Scored | None:
     finished = [
         trial for trial in trials if trial.status == "succeeded" and trial.value is not None
     ]
-    return min(finished, key=lambda trial: _cost(metric, trial.value or 0), default=None)
-
-
-def _cost(metric: Metric, value: float) -> float:
-    return -value if metric in RISING_METRICS else value
+    return min(finished, key=lambda trial: as_cost(metric, trial.value or 0), default=None)

@@ -11,7 +11,7 @@ from typing import Annotated, Any, Literal, Union, get_args, get_origin
 
 from pydantic import BaseModel
 
-from service.validation import dotted
+from service.web.validation import dotted
 from trainport.groups import DEFAULT_RANDOM_TRIALS, MAX_TRIALS, Choice, Range
 from trainport.refusal import Refusal, suggest
 from trainport.spec import JobSpec, Part

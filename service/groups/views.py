@@ -7,12 +7,13 @@ from sqlalchemy import Row
 from sqlalchemy import select as select_columns
 from sqlmodel import Session, col, select
 
-from service.dispatch import Outlook
+from service.database.pages import page
 from service.groups import life, report, scoring
+from service.scheduling.dispatch import Outlook
 from service.tables import GroupRow, JobRow, MemberRow
 from service.tables.groups import GroupKind, SweepPlan
-from service.views import page
-from trainport.groups import RISING_METRICS, Comparison, Sweep, SweepSummary, Trial, Variant
+from trainport.groups import Comparison, Sweep, SweepSummary, Trial, Variant
+from trainport.metrics import RISING_METRICS
 from trainport.resources import ENDED, JobStatus, Page
 
 # Without the measurement, which has a loss for every epoch.

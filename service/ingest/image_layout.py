@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from service.ingest.intake import Intake, listed, shown
 from service.ingest.members import Member
-from trainport.manifest import MAX_CLASSES
 from trainport.refusal import Refusal
+from trainport.spec import MAX_CLASSES
 
 _FILLER = "(set|data|dataset|images?|imgs?|files|pics|photos)"
 _SPLIT_WORDS = {

@@ -20,7 +20,7 @@ from service.ingest.intake import Intake, Source, refusing_damage, shown
 from service.ingest.limits import MAX_BYTES, MAX_MEMBERS, MAX_PACKING_DEPTH
 from service.ingest.request import IngestRequest
 from trainport.files import publish, sha256_of
-from trainport.manifest import Manifest, StoredFile
+from trainport.manifest import Manifest, ManifestFile
 from trainport.refusal import Refusal
 
 _HEAD_BYTES = 8192
@@ -63,7 +63,7 @@ def ingest(request: IngestRequest, scratch: Path) -> Manifest:
             "permission to.",
         ) from error
     files = {
-        path.name: StoredFile(sha256=sha256_of(path), size_bytes=path.stat().st_size)
+        path.name: ManifestFile(sha256=sha256_of(path), size_bytes=path.stat().st_size)
         for path in sorted(intake.stored.iterdir())
     }
     for name in files:

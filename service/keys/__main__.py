@@ -8,10 +8,10 @@ import sys
 from sqlmodel import Session
 
 from service import keys
-from service.backends.sqlite import Sqlite
-from service.database import backend_of, visit_database
+from service.database.backends.sqlite import Sqlite
+from service.database.opening import backend_of, visit_database
 from service.errors import CannotStart
-from service.quotas import quotas
+from service.scheduling.quotas import quotas
 from trainport.keys import KeyOrder, KeyReport
 from trainport.settings import ServiceSettings
 

@@ -1,4 +1,4 @@
-"""Runs the migrations inside the transaction that `service.database` has opened."""
+"""Runs the migrations inside the transaction that `service.database.opening` has opened."""
 
 from alembic import context
 

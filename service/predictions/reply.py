@@ -6,8 +6,8 @@ from typing import Any, BinaryIO
 
 from pydantic_core import from_json, to_json
 
-from service.csv_text import csv_text
 from service.errors import quoted
+from service.web.csv_text import csv_text
 from trainport.card import Card
 from trainport.data_resources import PredictOptions
 from trainport.refusal import Refusal

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from service.data.reading import read_file
 from service.errors import quoted
 from service.ingest import IngestRequest
-from service.reading import read_file
 from trainport.card import (
     ArrayInputs,
     Card,

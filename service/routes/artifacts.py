@@ -5,10 +5,11 @@ from urllib.parse import quote
 
 from fastapi import APIRouter, Header, Path, Query, Request, Response
 
-from service import trained, views
 from service.access import CodePermit
 from service.access.code import CODE_REFUSAL
-from service.results import ONNX, has_artifact
+from service.errands import trained
+from service.jobs import views
+from service.jobs.results import ONNX, has_artifact
 from service.routes.common import (
     BINARY,
     ERRAND_REFUSALS,

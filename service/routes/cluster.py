@@ -5,8 +5,9 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query
 from sqlmodel import select
 
-from service import roster, views
 from service.access import Admin
+from service.cluster import roster, views
+from service.database.pages import page
 from service.errors import quoted
 from service.routes.common import MAX_PAGE, Limit, Service, refusals
 from service.routes.strict import StrictRoute
@@ -30,7 +31,7 @@ async def list_workers(
 ) -> Page[Worker]:
     """Every known worker, by name, with its devices and the jobs that hold them."""
     workers = await service.read(views.all_workers, service.store.leases)
-    return views.page(workers[_index_after([worker.id for worker in workers], after) :], limit)
+    return page(workers[_index_after([worker.id for worker in workers], after) :], limit)
 
 
 @router.post("/v1/workers/{name:path}/drain", responses=_NO_SUCH_WORKER)
@@ -63,7 +64,7 @@ async def list_models(
     limit: Limit = MAX_PAGE,
 ) -> Page[ModelInfo]:
     """The models that can be trained, with their options and defaults."""
-    return views.page(list(MODELS.values())[_index_after(list(MODELS), after) :], limit)
+    return page(list(MODELS.values())[_index_after(list(MODELS), after) :], limit)
 
 
 @router.get("/healthz")

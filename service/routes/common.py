@@ -8,13 +8,13 @@ from fastapi import Depends, Path, Query, Request
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
-from service import views
+from service.data.line import MAX_IN_LINE
+from service.database.store import Result
 from service.ingest.limits import MAX_BYTES
-from service.line import MAX_IN_LINE
-from service.problems import MEDIA_TYPE
+from service.jobs import views
 from service.runtime import Runtime
 from service.storage import BLOCK_BYTES
-from service.store import Result
+from service.web.problems import MEDIA_TYPE
 from trainport.protocol import MAX_ERRAND_SECONDS
 
 MAX_PAGE = 1000

@@ -7,16 +7,18 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from service import data_root, reading, strict_json, uploads, views
 from service.access import Caller
+from service.data import data_root, reading, uploads
+from service.data.line import MAX_IN_LINE
+from service.database.pages import page
 from service.errors import Rejection
 from service.ingest import IngestRequest
-from service.line import MAX_IN_LINE
 from service.routes.common import UPLOAD_REFUSALS, Limit, Service, refusals, wait_query
 from service.routes.forms import HOW_TO_SEND, documented, is_form, printable_name, receive_form
 from service.routes.strict import MAX_JSON_BYTES, StrictRoute, read_json_body
 from service.runtime import Runtime
-from service.validation import validated
+from service.web import strict_json
+from service.web.validation import validated
 from trainport.data_resources import Dataset, DatasetRequest
 from trainport.manifest import ReadOptions
 from trainport.refusal import Refusal
@@ -87,7 +89,7 @@ async def list_datasets(
     limit: Limit = 100,
 ) -> Page[Dataset]:
     """The datasets, newest first."""
-    return views.page(await service.read(uploads.datasets, after, limit + 1), limit)
+    return page(await service.read(uploads.datasets, after, limit + 1), limit)
 
 
 @router.get("/{dataset_id}", responses=_NO_SUCH_DATASET)
@@ -137,9 +139,9 @@ async def _receive(
 
 
 async def _show(service: Runtime, dataset_id: str, wait: float) -> Dataset:
-    deadline = service.deadline(wait)
-    with service.signals.watch(("status", dataset_id)) as watch:
-        while True:
-            dataset = await service.read(uploads.dataset, dataset_id)
-            if dataset.status != "processing" or not await watch.wait(deadline):
-                return dataset
+    return await service.long_poll(
+        ("status", dataset_id),
+        wait,
+        lambda: service.read(uploads.dataset, dataset_id),
+        until=lambda dataset: dataset.status != "processing",
+    )

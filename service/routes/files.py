@@ -5,13 +5,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
 
-from service import uploads, views
 from service.access import Caller
+from service.data import uploads
+from service.database.pages import page
 from service.routes.common import UPLOAD_REFUSALS, Limit, Service, refusals
 from service.routes.forms import HOW_TO_SEND, Form, documented, is_form, receive_form
 from service.routes.strict import StrictRoute
 from service.storage import Upload
-from service.validation import validated
+from service.web.validation import validated
 from trainport.data_resources import File, FileRequest
 from trainport.files import sha256_of
 from trainport.refusal import Refusal
@@ -67,7 +68,7 @@ async def list_files(
 ) -> Page[File]:
     """The files, newest first."""
     copies_of = (caller.owner, sha256) if sha256 else None
-    return views.page(await service.read(uploads.files, after, limit + 1, copies_of), limit)
+    return page(await service.read(uploads.files, after, limit + 1, copies_of), limit)
 
 
 @router.get("/{file_id}", responses=_NO_SUCH_FILE)

@@ -14,7 +14,7 @@ from python_multipart.multipart import MultipartParser, parse_options_header
 from service.errors import Rejection, quoted
 from service.ingest.limits import MAX_BYTES
 from service.storage import BLOCK_BYTES
-from service.validation import dotted
+from service.web.validation import dotted
 from trainport.refusal import Refusal, suggest
 
 MAX_OPTION_BYTES = 2**20

@@ -2,19 +2,19 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Body, Path, Query, Response
 from fastapi.openapi.models import Example
 from sqlmodel import Session
 
-from service import checks
 from service.access import Caller
 from service.access.code import CODE_REFUSAL
 from service.access.identity import Identity
-from service.admission import Admission
+from service.errands import checks
 from service.groups import life, proposals, views
+from service.jobs.admission import Admission
 from service.routes.common import Limit, Responses, Service, refusals, wait_query
 from service.routes.strict import StrictRoute
 from service.routes.submit import IdempotencyKey
@@ -166,7 +166,8 @@ async def _submit(
     key: str | None,
 ) -> Response:
     caller = admission.caller
-    body = json.dumps(asked.model_dump(), sort_keys=True, default=str)
+    # Without the defaults, so that a field added by a later release changes no stored digest.
+    body = json.dumps(asked.model_dump(exclude_defaults=True), sort_keys=True, default=str)
     digest = hashlib.sha256(body.encode()).hexdigest()
     # A repeat is answered before the check, as the dataset may be gone by now.
     group_id = key and await service.read(life.created_before, kind, caller.owner, key, digest)
@@ -189,14 +190,12 @@ async def _list(service: Runtime, kind: GroupKind, **filters: Any) -> Page[Any]:
 async def _show(
     service: Runtime, kind: GroupKind, group_id: str, wait: float = 0
 ) -> Comparison | Sweep:
-    deadline = service.deadline(wait)
-    with service.signals.watch(("status", group_id)) as watch:
-        may_wait = wait > 0
-        while True:
-            group = await service.read(views.group, service.store.outlook, kind, group_id)
-            if group.status in AT_REST or not may_wait:
-                return group
-            may_wait = await watch.wait(deadline)
+    def read() -> Awaitable[Comparison | Sweep]:
+        return service.read(views.group, service.store.outlook, kind, group_id)
+
+    return await service.long_poll(
+        ("status", group_id), wait, read, until=lambda group: group.status in AT_REST
+    )
 
 
 async def _change(

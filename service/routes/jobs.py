@@ -4,12 +4,14 @@ from typing import Annotated
 
 from fastapi import APIRouter, Body, Query
 
-from service import queue, quotas, views
+from service import queue
 from service.access import CodePermit, OwnJobId
-from service.openapi import RESUME_EXAMPLES
+from service.jobs import views
 from service.routes.common import NO_SUCH_JOB, JobId, Limit, Service, refusals, wait_query
 from service.routes.strict import StrictRoute
 from service.runtime import Runtime
+from service.scheduling import quotas
+from service.web.openapi import RESUME_EXAMPLES
 from trainport.resources import AT_REST, Job, JobStatus, Page
 from trainport.spec import Name, ResumeRequest
 
@@ -54,16 +56,12 @@ async def get_job(
     wait: Annotated[float, wait_query("the job has ended or paused")] = 0,
 ) -> Job:
     """How a job stands, with its latest losses."""
-    if wait:
-        deadline = service.deadline(wait)
-        with service.signals.watch(("status", job_id)) as watch:
-            while True:
-                job = await _show(service, job_id)
-                if job.status in AT_REST:
-                    return job
-                if not await watch.wait(deadline):
-                    break
-    return await _show(service, job_id)
+    return await service.long_poll(
+        ("status", job_id),
+        wait,
+        lambda: _show(service, job_id),
+        until=lambda job: job.status in AT_REST,
+    )
 
 
 @router.post("/{job_id}/cancel", responses=NO_SUCH_JOB)

@@ -6,8 +6,8 @@ from datetime import UTC, datetime, timedelta
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from service import pruning
 from service.access import Admin
+from service.jobs import pruning
 from service.routes.common import Service
 from service.routes.strict import StrictRoute
 from trainport.operations import Pruned, PruneRequest

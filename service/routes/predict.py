@@ -8,9 +8,9 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import StreamingResponse
 
-from service import strict_json, trained
 from service.access import CodePermit
 from service.access.code import CODE_REFUSAL
+from service.errands import trained
 from service.predictions.json_inputs import write_inputs
 from service.predictions.reply import Reply, Row, check_kept_names
 from service.predictions.rows import read_rows
@@ -28,7 +28,8 @@ from service.routes.forms import HOW_TO_SEND, documented, is_form, receive_form
 from service.routes.strict import StrictRoute, read_json_body
 from service.runtime import Runtime
 from service.storage import Upload
-from service.validation import validated
+from service.web import strict_json
+from service.web.validation import validated
 from trainport.card import Card
 from trainport.data_resources import Format, PredictFile, Prediction, PredictOptions, PredictRows
 from trainport.files import sha256_of

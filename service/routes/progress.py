@@ -8,9 +8,9 @@ from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from fastapi.sse import EventSourceResponse
 
-from service import events, feeds, logs, views
-from service.csv_text import csv_text
+from service import events
 from service.errors import Rejection
+from service.jobs import feeds, logs, views
 from service.routes.common import (
     MAX_INTEGER,
     MAX_PAGE,
@@ -24,6 +24,7 @@ from service.routes.common import (
 )
 from service.routes.strict import StrictRoute
 from service.runtime import Runtime
+from service.web.csv_text import csv_text
 from trainport.events import Event
 from trainport.resources import Epoch, Page
 from trainport.spec import MAX_DEVICES
@@ -68,12 +69,13 @@ async def list_events(
     limit: Limit = MAX_PAGE,
 ) -> Page[Event]:
     """The job's events, oldest first."""
-    deadline = service.deadline(wait)
-    with service.signals.watch(("events", job_id)) as watch:
-        while True:
-            batch = await service.read(events.read, job_id, after, limit)
-            if batch.events or not await watch.wait(deadline):
-                return Page(data=batch.events, has_more=batch.has_more)
+    batch = await service.long_poll(
+        ("events", job_id),
+        wait,
+        lambda: service.read(events.read, job_id, after, limit),
+        until=lambda batch: batch.events,
+    )
+    return Page(data=batch.events, has_more=batch.has_more)
 
 
 # With `EventSourceResponse` here, FastAPI would encode each event anew for every reader.

@@ -7,8 +7,9 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from sqlmodel import Session
 
-from service import inputs, reports
+from service.cluster import reports
 from service.errors import Rejection
+from service.jobs import inputs
 from service.routes.common import BINARY, MAX_INTEGER, Responses, Service, download, refusals
 from service.routes.strict import StrictRoute
 from service.runtime import Runtime

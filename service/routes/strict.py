@@ -8,9 +8,9 @@ from fastapi import Request, Response
 from fastapi.dependencies.models import Dependant
 from fastapi.routing import APIRoute
 
-from service import strict_json
 from service.errors import Rejection
-from service.validation import dotted
+from service.web import strict_json
+from service.web.validation import dotted
 from trainport.protocol import MAX_REPORT_BATCH_BYTES, ReportBatch
 from trainport.refusal import Refusal, suggest
 

@@ -4,13 +4,15 @@ from typing import Annotated
 
 from fastapi import APIRouter, Body, Header, Query, Request, Response
 
-from service import checks, queue, views
+from service import queue
 from service.access import Caller
 from service.access.code import CODE_REFUSAL
-from service.admission import Admission
-from service.openapi import JOB_EXAMPLES
+from service.errands import checks
+from service.jobs import views
+from service.jobs.admission import Admission
 from service.routes.common import Service, refusals, while_connected
 from service.routes.strict import StrictRoute
+from service.web.openapi import JOB_EXAMPLES
 from trainport.resources import DryRun, Job
 from trainport.script_spec import AnyJob
 from trainport.spec import Name, ResolvedSpec

@@ -2,8 +2,8 @@
 
 from fastapi import APIRouter, Request
 
-from service import workers
 from service.access import WorkerKeyId
+from service.cluster import workers
 from service.routes.common import Service, refusals
 from service.routes.strict import StrictRoute
 from service.signals import ERRANDS

@@ -4,8 +4,8 @@ from typing import Annotated
 
 from fastapi import APIRouter, Query, Response
 
-from service import views
 from service.access import Caller
+from service.database.pages import page
 from service.routes.common import MAX_INTEGER, NO_SUCH_JOB, ExistingJobId, Limit, Service
 from service.routes.strict import StrictRoute
 from service.webhooks import deliveries, signing
@@ -25,7 +25,7 @@ async def list_webhook_deliveries(
     limit: Limit = 100,
 ) -> Page[Delivery]:
     """The calls to the job's `webhook`: one for each time that it has ended, oldest first."""
-    return views.page(await service.read(deliveries.of_job, job_id, after, limit + 1), limit)
+    return page(await service.read(deliveries.of_job, job_id, after, limit + 1), limit)
 
 
 @router.get("/webhook-secret")

@@ -1,1 +1,4 @@
-"""The parts of `service.scheduler.plan`. All are pure: no clock and no database."""
+"""The parts of `service.scheduler.plan`, which are pure, and its ties to the database.
+
+Those are `dispatch`, which carries a plan out, and `lanes` and `quotas`, which read for it.
+"""

@@ -9,8 +9,9 @@ from sqlmodel import Field
 
 from service.tables.base import Json, Row, belongs_to, document
 from trainport.groups import Halving, MemberStatus
+from trainport.metrics import Metric
 from trainport.resources import JobStatus
-from trainport.spec import Metric, ResolvedParallel
+from trainport.spec import ResolvedParallel
 
 GroupKind = Literal["comparison", "sweep"]
 

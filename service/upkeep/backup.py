@@ -5,15 +5,15 @@ from pathlib import Path
 
 from sqlmodel import Session, select
 
-from service import backup_hold
-from service.backends.sqlite import Sqlite
-from service.database import Database, backend_of, connect, newest_schema, schema_of
+from service.database.backends.sqlite import Sqlite
+from service.database.opening import Database, backend_of, connect, newest_schema, schema_of
+from service.database.store import recorded_files
 from service.errors import CannotStart
 from service.storage import folder_of, is_file_id
-from service.store import recorded_files
 from service.tables import InstallationRow, Row
-from service.upkeep import rows
-from service.upkeep.contents import FORMAT, Contents, Part, copy, filling, sync_folder
+from service.upkeep import backup_hold, rows
+from service.upkeep.contents import FORMAT, Contents, Part, copy, filling
+from trainport.files import sync_to_disk
 from trainport.settings import ServiceSettings
 from trainport.version import __version__
 
@@ -33,7 +33,7 @@ def back_up(settings: ServiceSettings, target: Path) -> Contents:
         filling(target, "Give a new folder for each backup."),
     ):
         contents = _copy_all(database, data_dir, target)
-        sync_folder(target / "files")
+        sync_to_disk(target / "files")
         contents.write(target)
     return contents
 

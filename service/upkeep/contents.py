@@ -88,14 +88,6 @@ def copy(source: BinaryIO, target: Path) -> Part:
         return Part(sha256=digest.hexdigest(), size_bytes=file.tell())
 
 
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
 @contextmanager
 def filling(folder: Path, mend: str) -> Iterator[None]:
     """For a folder that is new or empty. If the block fails, it is emptied again."""

@@ -6,17 +6,18 @@ from pathlib import Path
 from sqlalchemy import Connection, inspect
 from sqlmodel import Session, col, func, select
 
-from service import events, queue, workers
-from service.change import Change
-from service.database import RESTORING, connect, migrate, require_known
+from service import events, queue
+from service.cluster import workers
+from service.database.change import Change
+from service.database.opening import RESTORING, connect, migrate, require_known
 from service.errors import CannotStart
 from service.groups import life
 from service.storage import folder_of
 from service.tables import AssignmentRow, JobRow
 from service.upkeep import rows
-from service.upkeep.contents import Contents, copy, damaged, filling, read_contents, sync_folder
+from service.upkeep.contents import Contents, copy, damaged, filling, read_contents
 from service.webhooks import deliveries
-from trainport.files import sha256_of
+from trainport.files import sha256_of, sync_to_disk
 from trainport.protocol import Exited
 from trainport.resources import JobWarning
 from trainport.settings import ServiceSettings
@@ -34,7 +35,7 @@ def restore(settings: ServiceSettings, backup: Path) -> Contents:
         connect(settings, alone=True) as database,
     ):
         (data_dir / RESTORING).touch()
-        sync_folder(data_dir)
+        sync_to_disk(data_dir)
         with database.reader.connect() as connection:
             if inspect(connection).get_table_names():
                 raise CannotStart(
@@ -46,7 +47,7 @@ def restore(settings: ServiceSettings, backup: Path) -> Contents:
             _load_tables(connection, contents, backup)
             _release_attempts(connection, contents.taken_at)
     (data_dir / RESTORING).unlink()
-    sync_folder(data_dir)
+    sync_to_disk(data_dir)
     return contents
 
 
@@ -59,8 +60,8 @@ def _copy_files(contents: Contents, source: Path, target: Path) -> None:
         with path.open("rb") as file:
             if copy(file, target / file_id) != part:
                 raise damaged(path)
-    sync_folder(target)
-    sync_folder(target.parent)
+    sync_to_disk(target)
+    sync_to_disk(target.parent)
 
 
 def _load_tables(connection: Connection, contents: Contents, backup: Path) -> None:

@@ -8,7 +8,7 @@ from datetime import timedelta
 from sqlmodel import Session, col, select
 
 from service import events
-from service.change import Change, NewEvent
+from service.database.change import Change, NewEvent
 from service.signals import WEBHOOKS
 from service.tables import DeliveryRow, JobRow, WebhookSecretRow
 from service.webhooks import signing

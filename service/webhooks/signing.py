@@ -6,7 +6,7 @@ from datetime import datetime, timedelta
 
 from standardwebhooks import Webhook
 
-from service.change import Change
+from service.database.change import Change
 from service.tables import DeliveryRow, WebhookSecretRow
 from trainport.operations import WebhookSecret
 

@@ -11,7 +11,7 @@ from fastapi.routing import iter_route_contexts
 
 from service.access.keyring import Keyring
 from service.app import create_app
-from service.database import open_database
+from service.database.opening import open_database
 from service.runtime import Runtime
 from tests.service.samples import ARRAY_CARD, TABLE
 from tests.support.cluster import TINY_JOB

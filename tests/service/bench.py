@@ -3,10 +3,12 @@
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
-from service import queue, reports, views, workers
-from service.database import open_database
+from service import queue
+from service.cluster import reports, workers
+from service.database.opening import open_database
+from service.database.store import Store
+from service.jobs import views
 from service.storage import Upload
-from service.store import Store
 from service.tables import AssignmentRow
 from tests.support.cluster import TINY_JOB
 from trainport.defaults import resolve

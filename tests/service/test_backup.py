@@ -10,10 +10,12 @@ from itertools import count
 import pytest
 from safetensors.numpy import load
 
-from service import backup_hold, database, queue, reports
+from service import queue
+from service.cluster import reports
+from service.database import opening as database
 from service.errors import CannotStart
 from service.storage import Upload
-from service.upkeep import backup
+from service.upkeep import backup, backup_hold
 from service.upkeep.backup import back_up
 from service.upkeep.restore import restore
 from tests.cli.commands import run

@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 
 from service import queue
-from service.batches import Batcher
+from service.database.batches import Batcher
 from service.errors import Rejection
 from tests.service.bench import Bench
 from tests.support.cluster import TINY_JOB

@@ -8,7 +8,7 @@ from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm.exc import StaleDataError
 
 from service import queue
-from service.database import connect, open_database, visit_database
+from service.database.opening import connect, open_database, visit_database
 from service.errors import CannotStart
 from service.tables import JobRow, Row
 from tests.service.bench import Bench
@@ -94,7 +94,7 @@ def test_a_visitor_shuts_no_service_out_and_upgrades_nothing(place, monkeypatch)
     settings = ServiceSettings(**place())
     with visit_database(settings) as early, open_database(settings), visit_database(settings):
         assert "jobs" in inspect(early.reader).get_table_names()
-    monkeypatch.setattr("service.database.newest_schema", lambda: "9999")
+    monkeypatch.setattr("service.database.opening.newest_schema", lambda: "9999")
     assert "older release" in refusal(visit_database, **place())
 
 

@@ -9,8 +9,8 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
+from service.data.line import MAX_IN_LINE, READ_AT_ONCE
 from service.ingest.limits import MAX_BYTES
-from service.line import MAX_IN_LINE, READ_AT_ONCE
 from tests.service.samples import TABLE
 from tests.support.cluster import wait_until
 

@@ -8,12 +8,12 @@ import socket
 
 import pytest
 
-from service import trained
-from service.database import open_database
-from service.errands import Needs
+from service.cluster.workers import check_in
+from service.database.opening import open_database
+from service.errands import trained
+from service.errands.tickets import Needs
 from service.errors import Rejection
 from service.runtime import Runtime
-from service.workers import check_in
 from tests.service.samples import ARRAY_CARD
 from tests.support.cluster import wait_until
 from tests.support.fake_worker import offer

@@ -7,8 +7,9 @@ from datetime import timedelta
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from service import pruning, queue
-from service.request_log import MAX_FAILURES_PER_MINUTE
+from service import queue
+from service.jobs import pruning
+from service.web.request_log import MAX_FAILURES_PER_MINUTE
 from tests.cli.commands import call
 from tests.service.bench import Bench
 from tests.support.cluster import TINY_JOB

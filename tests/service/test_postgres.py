@@ -7,11 +7,11 @@ import psycopg
 import pytest
 from sqlmodel import func, select
 
-from service import database
-from service.backends import DatabaseAway
-from service.database import open_database
+from service.database import opening as database
+from service.database.backends import DatabaseAway
+from service.database.opening import open_database
+from service.database.store import Store
 from service.errors import CannotStart
-from service.store import Store
 from service.tables import JobRow
 from tests.service.bench import LEASE_SECONDS, Bench
 from tests.service.conftest import Service

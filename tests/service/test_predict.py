@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from service.csv_text import csv_text
+from service.web.csv_text import csv_text
 from tests.service.samples import ARRAY_CARD, IMAGE_CARD, TABLE_CARD, TEXT_CARD, npz, png
 from tests.support.cluster import TINY_JOB
 

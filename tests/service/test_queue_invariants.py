@@ -9,7 +9,9 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from service import events, queue, roster, views
+from service import events, queue
+from service.cluster import roster
+from service.cluster.views import all_workers
 from service.errors import Rejection
 from tests.service.bench import LEASE_SECONDS, Bench
 from tests.support.fake_worker import epoch, exited, offer, started
@@ -161,7 +163,7 @@ class Queue(RuleBasedStateMachine):
         ]
         held = [
             (worker.name, device.id, device.job_id)
-            for worker in self.bench.store.read(views.all_workers, self.bench.store.leases)
+            for worker in self.bench.store.read(all_workers, self.bench.store.leases)
             if worker.status != "offline"
             for device in worker.devices
             if device.job_id

@@ -3,8 +3,10 @@
 import pytest
 from sqlalchemy import event
 
-from service import events, positions, queue, views
+from service import events, queue
+from service.cluster.views import all_workers
 from service.errors import Rejection
+from service.jobs import positions, views
 from service.tables import JobRow
 from tests.service.bench import Bench
 from tests.support.fake_worker import epoch, exited, offer
@@ -60,7 +62,7 @@ def instructions_by_action(folder, size):
             "status": lambda: bench.job(long_job),
             "metrics": lambda: bench.store.read(views.epochs, long_job, size - 10, 100),
             "events": lambda: bench.store.read(events.read, long_job, size - 10, 100),
-            "workers": lambda: bench.store.read(views.all_workers, bench.store.leases),
+            "workers": lambda: bench.store.read(all_workers, bench.store.leases),
             "sync": lambda: bench.sync(WORKER),
             "pass": bench.store.run_pass,
             "submit": bench.submit,

@@ -2,8 +2,11 @@
 
 import pytest
 
-from service import positions, queue, roster, views
+from service import queue
+from service.cluster import roster
+from service.cluster.views import all_workers
 from service.errors import Rejection
+from service.jobs import positions
 from tests.service.bench import LEASE_SECONDS, Bench
 from tests.support.cluster import TINY_JOB
 from tests.support.fake_worker import exited, offer
@@ -34,7 +37,7 @@ def outlive(bench, survivor, seconds=LEASE_SECONDS + 1):
 
 
 def listed(bench):
-    return {each.name: each for each in bench.store.read(views.all_workers, bench.store.leases)}
+    return {each.name: each for each in bench.store.read(all_workers, bench.store.leases)}
 
 
 @pytest.mark.parametrize("is_reversed", [False, True])

@@ -2,7 +2,8 @@
 
 import pytest
 
-from service import queue, reports
+from service import queue
+from service.cluster import reports
 from service.errors import Rejection
 from service.storage import Upload
 from tests.service.bench import LEASE_SECONDS, Bench

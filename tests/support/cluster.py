@@ -14,7 +14,7 @@ import psutil
 from sqlmodel import Session
 
 from service import keys as key_records
-from service.database import visit_database
+from service.database.opening import visit_database
 from tests.support.workers import WORKER_ENV, write_fashion_mnist
 from trainport.keys import Grant, digest, new_secret
 from trainport.settings import ServiceSettings

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
+from trainport.addresses import DEFAULT_URL
 from trainport.cli.connected import connected
 from trainport.cli.options import ApiKey, Json, Url
 from trainport.cli.output import err, out, print_json, print_table, say
 from trainport.cli.views import ago
 from trainport.client import Client
-from trainport.connection import DEFAULT_URL
 from trainport.resources import ModelInfo, Worker
 
 WorkerName = Annotated[str, typer.Argument(metavar="NAME", help="The worker's name.")]

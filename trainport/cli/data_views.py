@@ -13,6 +13,7 @@ from trainport.cli.transfer import in_flags
 from trainport.cli.watching import command_for
 from trainport.client import Client
 from trainport.data_resources import Dataset, DatasetColumn
+from trainport.defaults.columns import ITEM_COLUMN, USER_COLUMN
 
 COLUMNS_SHOWN = 60
 CLASSES_SHOWN = 20
@@ -20,8 +21,6 @@ VALUES_SHOWN = 6
 
 _TARGET = re.compile(r"target|label|class|y|outcome|rating|sentiment", re.IGNORECASE)
 _TIME = re.compile(r"year|month|day|date|time(stamp)?", re.IGNORECASE)
-_USER = re.compile(r"(user|customer)[ _]?(id)?", re.IGNORECASE)
-_ITEM = re.compile(r"(item|movie|product|book|song)[ _]?(id)?", re.IGNORECASE)
 
 
 def print_datasets(datasets: list[Dataset]) -> None:
@@ -66,7 +65,7 @@ def print_dataset(client: Client, dataset: Dataset) -> None:
 def first_spec(dataset: Dataset) -> dict[str, Any]:
     fields = {"id": dataset.id}
     if dataset.columns:
-        user, item = (_named(dataset.columns, name) for name in (_USER, _ITEM))
+        user, item = (_named(dataset.columns, name) for name in (USER_COLUMN, ITEM_COLUMN))
         target = _likely_target(
             [c for c in dataset.columns if c not in (user, item)] or dataset.columns
         )

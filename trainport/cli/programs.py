@@ -8,12 +8,13 @@ import typer
 from pydantic import ValidationError
 from pydantic_settings import BaseSettings
 
+from trainport.addresses import DEFAULT_URL
 from trainport.cli.options import Url, flag, variable_for
 from trainport.cli.output import Failure
 from trainport.cli.supervisor import command_line, run_together
 from trainport.concealment import conceal
 from trainport.keys import OWN_WORKER_VARIABLE, digest, new_secret
-from trainport.settings import DEFAULT_URL, ServiceSettings, WorkerSettings
+from trainport.settings import ServiceSettings, WorkerSettings
 
 # In place of pydantic's messages, which would quote a regular expression.
 _FORMATS = {

@@ -11,10 +11,10 @@ from rich.console import Console
 from rich.progress import BarColumn, SpinnerColumn, TaskProgressColumn, TextColumn
 from rich.progress import Progress as Bar
 
+from trainport.addresses import DEFAULT_URL
 from trainport.cli import views
 from trainport.cli.output import ExitCode, err, say
 from trainport.client import Client
-from trainport.connection import DEFAULT_URL
 from trainport.errors import ServiceUnreachable, TrainportError
 from trainport.events import Event, StatusEvent
 from trainport.groups import Group

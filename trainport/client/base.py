@@ -11,7 +11,8 @@ from urllib.parse import quote
 
 from pydantic_core import to_jsonable_python
 
-from trainport.connection import DEFAULT_URL, Connection, Model, persist
+from trainport.addresses import DEFAULT_URL
+from trainport.client.connection import Connection, Model, persist
 from trainport.errors import TrainportError
 from trainport.groups import Comparison, Sweep
 from trainport.resources import AT_REST, Job, Page

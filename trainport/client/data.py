@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from trainport.client.base import HELD_SECONDS, Calls, StrPath, path_of, with_body
+from trainport.client.connection import Interruption, Model, persist
 from trainport.client.forms import BLOCK_BYTES, Form, OnProgress, Reading, given
-from trainport.connection import Interruption, Model, persist
 from trainport.data_resources import Dataset, File
 from trainport.errors import ServiceUnreachable, TrainportError
 from trainport.files import sha256_of

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
-from trainport.connection import log
+from trainport.client.connection import log
 from trainport.errors import TrainportError
 
 MAX_DEPTH = 100

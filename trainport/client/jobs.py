@@ -8,12 +8,12 @@ from typing import Any, get_args
 from pydantic import BaseModel, RootModel, field_validator
 
 from trainport.client.base import HELD_SECONDS, Calls, Piece, job_path, with_body, with_key
-from trainport.connection import Interruption, Outage, persist
+from trainport.client.connection import Interruption, Outage, persist
+from trainport.client.streams import read_lines, read_messages
 from trainport.events import Event
 from trainport.resources import AT_REST, DryRun, Epoch, Job, JobStatus, Page
 from trainport.script_spec import ScriptJobSpec
 from trainport.spec import JobSpec, ParallelSpec
-from trainport.streams import read_lines, read_messages
 
 JOBS_PAGE_SIZE = 100
 CHECK_SECONDS = 900

@@ -8,8 +8,8 @@ from typing import Any, TypeVar, Unpack
 import httpx
 
 from trainport.client.base import Calls, StrPath, job_path, with_body
+from trainport.client.connection import persist
 from trainport.client.forms import Form, OnProgress, Reading, given
-from trainport.connection import persist
 from trainport.data_resources import Prediction
 from trainport.errors import TrainportError
 from trainport.files import atomic, sha256_of

@@ -9,8 +9,10 @@ from trainport.resources import JobWarning
 from trainport.spec import DatasetSpec
 
 _OPTIONS = (*COMMON_DATASET_OPTIONS, "target")
-_USER = re.compile(r"(?i)(user|customer|member|reviewer)[\W_]?(id)?|uid")
-_ITEM = re.compile(r"(?i)(item|movie|product|book|song|track|anime|game)[\W_]?(id)?|isbn|asin")
+USER_COLUMN = re.compile(r"(?i)(user|customer|member|reviewer)[\W_]?(id)?|uid")
+ITEM_COLUMN = re.compile(
+    r"(?i)(item|movie|product|book|song|track|anime|game)[\W_]?(id)?|isbn|asin"
+)
 
 
 def find_column(manifest: Manifest, field: str, name: str | None) -> Column:
@@ -108,7 +110,7 @@ def _infer(dataset: DatasetSpec, manifest: Manifest) -> tuple[DatasetSpec, list[
 def _hint_at_ratings(columns: list[Column]) -> list[JobWarning]:
     user, item = (
         next((column.name for column in columns if pattern.fullmatch(column.name)), None)
-        for pattern in (_USER, _ITEM)
+        for pattern in (USER_COLUMN, ITEM_COLUMN)
     )
     if not (user and item):
         return []

@@ -5,6 +5,7 @@ from typing import TypeVar
 from trainport.defaults.parts import (
     CODE_OPTIONS,
     COMMON_DATASET_OPTIONS,
+    USUAL_VALIDATION,
     Data,
     refuse_other_options,
 )
@@ -12,8 +13,6 @@ from trainport.refusal import Refusal
 from trainport.spec import CodePart, DatasetSpec
 
 Kind = TypeVar("Kind", bound=CodePart)
-
-_USUAL_VALIDATION = 0.1
 
 
 def split_class(name: str) -> tuple[str, str]:
@@ -45,7 +44,7 @@ def resolve_custom_dataset(dataset: DatasetSpec) -> Data:
     has_held_out = dataset.validation_args is not None
     validation = dataset.validation
     if validation is None:
-        validation = "held_out" if has_held_out else _USUAL_VALIDATION
+        validation = "held_out" if has_held_out else USUAL_VALIDATION
     if validation != "held_out" if has_held_out else isinstance(validation, str):
         raise Refusal(
             "dataset.validation",

@@ -15,6 +15,7 @@ from trainport.defaults.parts import Data, given, refuse_other_options
 from trainport.defaults.script import revise_script
 from trainport.defaults.uploads import resolve_upload
 from trainport.manifest import Manifest
+from trainport.metrics import validation_metrics
 from trainport.refusal import Refusal, suggest
 from trainport.resources import JobWarning, ModelInfo
 from trainport.script_spec import AnyResolved, ResolvedScriptJob
@@ -136,8 +137,7 @@ def _check_early_stopping(spec: JobSpec, data: Data) -> None:
         )
     if data.kind == "custom":
         return  # The check of the code finds out what is measured.
-    measured = ["val_rmse", "val_mae"] if data.classes is None else ["val_accuracy", "val_f1"]
-    measured += ["val_loss", "val_auc"] if len(data.classes or ()) == 2 else ["val_loss"]
+    measured = [*validation_metrics(len(data.classes) if data.classes else None), "val_loss"]
     if metric not in measured:
         raise Refusal(
             "early_stopping.metric", f"This job does not measure {metric}. {suggest('', measured)}"

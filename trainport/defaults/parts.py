@@ -9,6 +9,7 @@ from trainport.resources import JobWarning
 from trainport.spec import DatasetSpec, Part, TaskName
 
 COMMON_DATASET_OPTIONS = ("name", "id", "limit", "validation")
+USUAL_VALIDATION = 0.1
 CODE_OPTIONS = ("name", "code", "bundle", "class", "args")
 
 
@@ -51,7 +52,7 @@ def validation_rows(rows: int, fraction: float) -> int:
 
 
 def choose_validation(
-    dataset: DatasetSpec, rows: int, *, has_held_out: bool = False, usual: float = 0.1
+    dataset: DatasetSpec, rows: int, *, has_held_out: bool = False, usual: float = USUAL_VALIDATION
 ) -> float | str:
     validation = dataset.validation
     if validation is None:

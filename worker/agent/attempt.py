@@ -17,8 +17,18 @@ from worker.agent.peers import Peers
 from worker.agent.ranks import Ranks
 from worker.agent.site import Site
 from worker.agent.uploads import Uploads
-from worker.agent.verdict import ABANDONED, STOPPED, blame, failure
-from worker.messages import Control, Finished, LocalFiles, Network, RankOrder, ScriptOrder, encode
+from worker.agent.verdict import ABANDONED, blame
+from worker.messages import (
+    STOPPED,
+    Control,
+    Finished,
+    LocalFiles,
+    Network,
+    RankOrder,
+    ScriptOrder,
+    encode,
+    failure,
+)
 from worker.network import find_network
 from worker.scripts.folders import outputs
 

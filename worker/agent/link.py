@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import ipaddress
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import TypeVar
 
 import httpx
 
+from trainport.addresses import is_this_machine
 from trainport.files import sha256_of
 from trainport.protocol import StoredFile, SyncReply, SyncRequest
 
@@ -68,7 +68,7 @@ class Link:
             timeout=httpx.Timeout(15, connect=5),
             limits=httpx.Limits(max_connections=None),
             # Loopback goes through no proxy, but its certificate may be in SSL_CERT_FILE.
-            trust_env=not _is_loopback(self.url.host),
+            trust_env=not is_this_machine(self.url.host),
             verify=httpx.create_ssl_context(trust_env=self.url.scheme == "https"),
         )
 
@@ -174,10 +174,3 @@ async def _chunks(path: Path) -> AsyncIterator[bytes]:
     with path.open("rb") as file:
         while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
             yield chunk
-
-
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host == "localhost"

@@ -8,12 +8,12 @@ from trainport.protocol import Assignment, Logged, Started
 from trainport.script_spec import ResolvedScriptJob
 from worker.agent.launcher import Group, Process
 from worker.agent.outbox import Outbox
-from worker.agent.output import capped_text
 from worker.agent.peers import Peers
 from worker.agent.uploads import Uploads
-from worker.agent.verdict import ABANDONED, STOPPED, Verdict, failure
+from worker.agent.verdict import ABANDONED, Verdict
 from worker.messages import (
     RANK_MESSAGE,
+    STOPPED,
     Arrived,
     Beat,
     CheckpointWritten,
@@ -22,8 +22,10 @@ from worker.messages import (
     Joined,
     RankMessage,
     encode,
+    failure,
 )
 from worker.network import unreachable_message
+from worker.output import capped_text
 
 _TICK_SECONDS = 0.25
 _STOP_GRACE_SECONDS = 10

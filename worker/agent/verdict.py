@@ -2,27 +2,17 @@
 
 import logging
 import signal
-from contextlib import suppress
 from pathlib import Path
 
-from trainport.protocol import Exited, Outcome
-from trainport.resources import JobError
+from trainport.protocol import Exited
 from worker.agent.link import Refused
-from worker.faults import JobFailure, disk_full_message, is_disk_full
-from worker.messages import Finished
+from worker.faults import JobFailure, count_oom_kills, disk_full_message, is_disk_full
+from worker.messages import STOPPED, Finished, failure
 
 log = logging.getLogger(__name__)
 
-STOPPED = Finished(exit=Exited(outcome="stopped"))
 ABANDONED = Finished(exit=STOPPED.exit, peer_lost=True)
 """Another node has ended, and it knows why."""
-
-
-def failure(
-    outcome: Outcome, code: str, message: str, rank: int | None = None, traceback: str | None = None
-) -> Finished:
-    error = JobError(code=code, message=message, rank=rank, traceback=traceback)
-    return Finished(exit=Exited(outcome=outcome, error=error))
 
 
 def blame(error: Exception, scratch_dir: Path) -> Exited:
@@ -85,11 +75,3 @@ class Verdict:
         else:
             message = f"Rank {rank} exited with code {code} before it had finished. See its log."
             self.decide(failure("failed", "training_error", message, rank))
-
-
-def count_oom_kills() -> int:
-    with suppress(OSError):
-        for line in Path("/proc/vmstat").read_text().splitlines():
-            if line.startswith("oom_kill "):
-                return int(line.split()[1])
-    return 0

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trainport.card import Card
 from trainport.defaults.loss import LOSSES
+from trainport.metrics import validation_metrics
 from trainport.refusal import suggest
 from worker.custom.rows import tensors_of
 from worker.faults import JobFailure
@@ -170,10 +171,8 @@ def _misfit(name: str, outputs: Tensor, targets: Tensor, card: Card) -> JobFailu
 def _check_watched_metric(objective: Objective, card: Card, context: Context) -> None:
     stopping = context.spec.early_stopping
     measured = ["loss", "val_loss"]
-    if objective.has_metrics and card.classes is None:
-        measured += ["val_rmse", "val_mae"]
-    elif objective.has_metrics:
-        measured += ["val_accuracy", "val_f1", *["val_auc"] * (len(card.classes or ()) == 2)]
+    if objective.has_metrics:
+        measured += validation_metrics(len(card.classes) if card.classes else None)
     if stopping and stopping.metric not in measured:
         message = f"This job does not measure {stopping.metric}, its early_stopping.metric."
         raise JobFailure("invalid_model", f"{message} {suggest('', measured)}")

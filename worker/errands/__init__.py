@@ -12,14 +12,13 @@ import torch
 from safetensors.torch import load_file
 
 from trainport.card import Card
-from trainport.protocol import Exited
 from worker.channel import Channel
 from worker.custom.workspace import Workspace
 from worker.errands.check import check
 from worker.errands.export import export
 from worker.errands.predict import predict
 from worker.faults import JobFailure
-from worker.messages import ErrandOrder, Finished, JobOrder
+from worker.messages import SUCCEEDED, ErrandOrder, JobOrder
 from worker.models import build_model, for_tensors
 from worker.training.failures import explain
 from worker.training.hardware import Hardware
@@ -47,7 +46,7 @@ def main_of_check(agent: socket.socket) -> None:
 
 @contextmanager
 def _reported(channel: Channel, scratch_dir: Path, threads: int) -> Iterator[None]:
-    finished = Finished(exit=Exited(outcome="succeeded"))
+    finished = SUCCEEDED
     try:
         torch.set_num_threads(threads)
         yield

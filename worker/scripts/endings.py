@@ -4,19 +4,13 @@ import re
 import signal
 from collections.abc import Callable, Sequence
 
-from worker.agent.verdict import failure
-from worker.faults import is_out_of_memory
-from worker.messages import Finished
+from worker.faults import MAX_TRACEBACK_CHARACTERS, is_out_of_memory, tells_of_lost_peer
+from worker.messages import Finished, failure
 from worker.scripts.rank import Rank
 
-_MAX_TRACEBACK_CHARACTERS = 20_000
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
 _HEADING = "Traceback (most recent call last):"
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
-_PEER_LOST = re.compile(
-    r"Connection (closed|reset) by peer|Broken pipe|DistNetworkError|remote process exited"
-    r"|gloo/transport/tcp/pair"
-)
 
 
 class Unreachable(Exception):
@@ -46,7 +40,7 @@ def explain(ranks: Sequence[Rank], tidy: Callable[[str], str], *, oom_killed: bo
     elif rank.last_lines:
         message += f" Its last line: {rank.last_lines[-1]}"
     is_memory = bool(lines) and is_out_of_memory(Exception(_exception(lines)))
-    trace = tidy("\n".join(lines) + "\n")[-_MAX_TRACEBACK_CHARACTERS:] if lines else None
+    trace = tidy("\n".join(lines) + "\n")[-MAX_TRACEBACK_CHARACTERS:] if lines else None
     echo = has_lost_peer(rank)
     finished = failure(
         "crashed" if echo else "failed",
@@ -61,7 +55,7 @@ def explain(ranks: Sequence[Rank], tidy: Callable[[str], str], *, oom_killed: bo
 def has_lost_peer(rank: Rank) -> bool:
     lines = _traceback(rank)
     in_torch = any("torch/" in line for line in lines)
-    return in_torch and bool(_PEER_LOST.search(_exception(lines)))
+    return in_torch and tells_of_lost_peer(_exception(lines))
 
 
 def _traceback(rank: Rank) -> list[str]:

@@ -18,10 +18,9 @@ from pathlib import Path
 from trainport.protocol import Logged, Started
 from trainport.reporting import PIPE_VARIABLE
 from trainport.script_spec import HIDDEN
-from worker.agent.verdict import failure
 from worker.channel import Channel
 from worker.faults import JobFailure, disk_full_message, is_disk_full
-from worker.messages import Finished, ScriptOrder
+from worker.messages import Finished, ScriptOrder, failure
 from worker.scripts.endings import Unreachable
 from worker.scripts.environments import python_for
 from worker.scripts.epochs import Epochs, Position

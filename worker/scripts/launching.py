@@ -9,7 +9,7 @@ import torch.distributed.run as torchrun
 from torch._C._distributed_c10d import TCPStore
 
 from worker.channel import Channel
-from worker.messages import Arrived, Control, Joined, ScriptOrder
+from worker.messages import Joined, ScriptOrder
 from worker.network import family_of, unreachable_message
 from worker.processes.launch import exit_after
 from worker.scripts import shim
@@ -42,9 +42,7 @@ def _meet(order: ScriptOrder, channel: Channel) -> tuple[socket.socket | None, t
     port = listener.getsockname()[1] if listener else 0
     if order.network is None:
         return listener, (host, port)
-    channel.send(Arrived(port=port or None))
-    while not (address := Control.model_validate_json(channel.read_line()).meet_at):
-        pass
+    address = channel.await_meeting_point(port or None)
     if listener is None:
         try:
             socket.create_connection(address, _CONNECT_SECONDS).close()

@@ -9,11 +9,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
-from trainport.protocol import Exited, Logged
-from worker.agent.output import capped_text
-from worker.agent.verdict import STOPPED, count_oom_kills, failure
+from trainport.protocol import Logged
 from worker.channel import Channel
-from worker.messages import Beat, Control, Finished, ScriptOrder
+from worker.faults import count_oom_kills
+from worker.messages import STOPPED, SUCCEEDED, Beat, Control, Finished, ScriptOrder, failure
+from worker.output import capped_text
 from worker.processes.launch import DUMP_SIGNAL
 from worker.scripts.endings import explain, has_lost_peer
 from worker.scripts.epochs import Epochs
@@ -25,7 +25,6 @@ _TICK_SECONDS = 0.05
 _RETRY_SECONDS = 0.5
 _LATE_ORDER_SECONDS = 2
 _KILL_SECONDS = 5
-_SUCCEEDED = Finished(exit=Exited(outcome="succeeded"))
 
 
 class Watch:
@@ -179,7 +178,7 @@ class Watch:
     async def _verdict(self) -> Finished:
         ranks = self._ranks
         if all(rank.exit_code == 0 and not rank.was_signalled for rank in ranks):
-            return _SUCCEEDED
+            return SUCCEEDED
         # The order to stop may reach another machine first, and systemd signals every process.
         may_be_a_stop = all(
             rank.was_signalled or rank.exit_code in (0, -signal.SIGTERM) or has_lost_peer(rank)
@@ -187,7 +186,7 @@ class Watch:
         )
         if may_be_a_stop and await self._until(lambda: self._told_to_stop, _LATE_ORDER_SECONDS):
             # As with any job, the first machine speaks for the whole.
-            return STOPPED if self._order.node == 0 else _SUCCEEDED
+            return STOPPED if self._order.node == 0 else SUCCEEDED
         if self._failed():
             return explain(ranks, self._tidy, oom_killed=count_oom_kills() > self._oom_kills)
         message = "The process that runs the script ended before the script did. See the log."

@@ -1,6 +1,5 @@
 """Says what an exception in a rank means for its job."""
 
-import re
 import sys
 from pathlib import Path
 
@@ -9,14 +8,17 @@ import torch
 from trainport.protocol import Exited, Outcome
 from trainport.resources import JobError
 from worker.custom.blame import Blame
-from worker.faults import JobFailure, disk_full_message, is_disk_full, is_out_of_memory
+from worker.faults import (
+    MAX_TRACEBACK_CHARACTERS,
+    JobFailure,
+    disk_full_message,
+    is_disk_full,
+    is_out_of_memory,
+    tells_of_lost_peer,
+)
 from worker.messages import Finished
 
 _MAX_MESSAGE_CHARACTERS = 2000
-_MAX_TRACEBACK_CHARACTERS = 20_000
-_PEER_LOST = re.compile(
-    r"Connection (closed|reset) by|Broken pipe|remote process exited|Connection refused"
-)
 
 
 def explain(error: BaseException, rank: int, scratch_dir: Path, *, training: bool) -> Finished:
@@ -38,7 +40,7 @@ def explain(error: BaseException, rank: int, scratch_dir: Path, *, training: boo
             )
     elif is_disk_full(error) and "/dev/shm" not in summary:
         code, message = "disk_full", disk_full_message(scratch_dir.parent)
-    elif isinstance(error, RuntimeError) and _PEER_LOST.search(summary):
+    elif isinstance(error, RuntimeError) and tells_of_lost_peer(summary):
         outcome, peer_lost = "crashed", True
         code, message = "crashed", f"Rank {rank} lost its connection to another rank. {summary}"
     else:
@@ -49,7 +51,7 @@ def explain(error: BaseException, rank: int, scratch_dir: Path, *, training: boo
         code=code,
         message=_storable(message)[:_MAX_MESSAGE_CHARACTERS],
         rank=rank,
-        traceback=_storable(details)[-_MAX_TRACEBACK_CHARACTERS:],
+        traceback=_storable(details)[-MAX_TRACEBACK_CHARACTERS:],
     )
     return Finished(exit=Exited(outcome=outcome, error=job_error), peer_lost=peer_lost)
 

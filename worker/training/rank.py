@@ -14,7 +14,7 @@ from trainport.resources import JobError
 from worker.channel import Channel
 from worker.custom.check import check_code
 from worker.faults import Diverged
-from worker.messages import Beat, Finished, RankOrder
+from worker.messages import SUCCEEDED, Beat, Finished, RankOrder
 from worker.tasks import load_task
 from worker.tasks.context import Context
 from worker.tasks.objectives import build_objective
@@ -139,7 +139,7 @@ def _train(loop: Loop, channel: Channel) -> Finished:
     except Diverged:
         exited = _diverged(loop)
     if not loop.group.is_leader:
-        return Finished(exit=Exited(outcome="succeeded"))
+        return SUCCEEDED
     with channel.busy():
         return _wrap_up(loop, exited)
 

@@ -10,7 +10,7 @@ from torch._C._distributed_c10d import FileStore, TCPStore
 from trainport.protocol import Exited
 from trainport.resources import JobError
 from worker.channel import Channel
-from worker.messages import Arrived, Control, Finished, Joined, Network, RankOrder
+from worker.messages import Finished, Joined, Network, RankOrder
 from worker.network import family_of, unreachable_message
 from worker.training.group import RankGroup
 from worker.training.hardware import Hardware
@@ -43,9 +43,7 @@ def _join_across_workers(
 ) -> None:
     listen_on(network.interface)
     store = _open_store(network.host) if group.is_leader else None
-    channel.send(Arrived(port=store.port if store else None))
-    while not (address := Control.model_validate_json(channel.read_line()).meet_at):
-        pass
+    address = channel.await_meeting_point(store.port if store else None)
     host, port = address
     trouble = f"Rank {group.rank} at {network.host} cannot reach rank 0 at {host}, port {port}"
     try:

@@ -2,10 +2,9 @@
 
 from pydantic import BaseModel
 
+from trainport.metrics import as_cost
 from trainport.resources import Epoch
 from trainport.spec import EarlyStoppingSpec
-
-_HIGHER_IS_BETTER = ("val_accuracy", "val_f1", "val_auc")
 
 
 class EpochSums(BaseModel):
@@ -44,10 +43,8 @@ class RunState(BaseModel):
         if _improves(record.val_loss, self.best_val_loss):
             self.best_epoch, self.best_val_loss = record.epoch, record.val_loss
         if stopping:
-            measured = {"loss": record.loss, "val_loss": record.val_loss} | record.metrics
-            watched = measured.get(stopping.metric)
-            if watched is not None and stopping.metric in _HIGHER_IS_BETTER:
-                watched = -watched
+            value = record.value_of(stopping.metric)
+            watched = value and as_cost(stopping.metric, value)
             if _improves(watched, self.best_watched):
                 self.best_watched, self.epochs_without_gain = watched, 0
             else:

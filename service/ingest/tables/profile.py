@@ -11,7 +11,8 @@ import pyarrow.parquet as pq
 
 from service.ingest.intake import Intake, shown
 from service.ingest.tables.raw import RawTable
-from trainport.manifest import MAX_CLASSES, MAX_COUNTED_VALUES, Column, ColumnType
+from trainport.manifest import MAX_COUNTED_VALUES, Column, ColumnType
+from trainport.spec import MAX_CLASSES
 
 _MAX_COUNTED_BYTES = 64 * 2**20
 _MAX_LISTED_BYTES = 2**18

@@ -1,0 +1,1 @@
+"""Users' datasets and files, from their arrival on. `service.ingest` reads their content."""

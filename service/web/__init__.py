@@ -1,0 +1,1 @@
+"""What all routes rest on: strict parsing, problems, documentation, logs and metrics."""
