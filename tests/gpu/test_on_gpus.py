@@ -67,6 +67,13 @@ def test_deterministic_weights_survive_a_resume_and_a_move(gpus, devices):
     assert gpus.artifact(job_id, "last.safetensors") == calm
 
 
+def test_deterministic_attention_repeats(gpus):
+    dataset = {"name": "fashion_mnist", "limit": 32, "validation": 0}
+    spec = {"model": "vit_b_16", "dataset": dataset, "batch_size": 16, "epochs": 2, "seed": 1}
+    jobs = [gpus.run(spec | {"deterministic": True}) for _ in range(2)]
+    assert len({gpus.artifact(job["id"], "last.safetensors") for job in jobs}) == 1
+
+
 def test_running_out_of_gpu_memory_halves_the_pieces(gpus):
     dataset = {"name": "fashion_mnist", "image_size": 2048, "validation": 0}
     job = gpus.run({"dataset": dataset, "batch_size": 200, "epochs": 1})

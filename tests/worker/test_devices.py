@@ -91,6 +91,16 @@ def test_a_gpu_that_is_not_there_is_refused():
         discover(WorkerSettings(gpus="0,3"))
 
 
+def test_a_driver_that_is_broken_is_not_taken_for_none(monkeypatch):
+    def just_updated():
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_LIB_RM_VERSION_MISMATCH)
+
+    monkeypatch.setattr(pynvml, "nvmlInit", just_updated)
+    with pytest.raises(Refusal, match=r"version mismatch\. .*reboot"):
+        discover(WorkerSettings())
+    assert discover(WorkerSettings(cpu_devices=2)).accelerator == "cpu"
+
+
 @pytest.mark.parametrize(("cores", "slots"), [(1, 2), (3, 3), (64, 4)])
 def test_without_a_driver_there_are_two_to_four_cpu_slots(monkeypatch, cores, slots):
     def no_driver():

@@ -1,5 +1,6 @@
 """Finding a machine's GPUs through NVML, or else its CPU slots."""
 
+import logging
 import math
 import os
 import platform
@@ -15,6 +16,8 @@ from trainport.refusal import Refusal
 from trainport.settings import WorkerSettings
 from trainport.spec import Accelerator
 from worker.processes.launch import MAX_PROCESSES
+
+log = logging.getLogger(__name__)
 
 _FIRST_CAPABILITY_WITH_BF16 = (8, 0)
 
@@ -61,20 +64,37 @@ def discover(settings: WorkerSettings) -> Machine:
 
 
 def _visible_gpus(visible: str | None) -> list[Device]:
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
+    if visible == "" or not _start_nvml():
         return []
     try:
         count = pynvml.nvmlDeviceGetCount()
         gpus = [_describe(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in range(count)]
         return gpus if visible is None else _select(gpus, visible)
     except pynvml.NVMLError as error:
-        raise Refusal(
-            "GPUs", f"NVML failed: {error}. Check nvidia-smi, or use --cpu-devices."
-        ) from error
+        raise _nvml_failed(error) from error
     finally:
         pynvml.nvmlShutdown()
+
+
+def _start_nvml() -> bool:
+    """False without a driver. One that is broken must not turn a GPU machine into CPU slots."""
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError as error:
+        if error.value == pynvml.NVML_ERROR_DRIVER_NOT_LOADED:
+            log.warning("NVIDIA's driver is installed but not loaded, so no GPU is offered.")
+        elif error.value != pynvml.NVML_ERROR_LIBRARY_NOT_FOUND:
+            raise _nvml_failed(error) from error
+        return False
+    return True
+
+
+def _nvml_failed(error: Exception) -> Refusal:
+    return Refusal(
+        "GPUs",
+        f"NVML failed: {str(error).rstrip('.')}. Check nvidia-smi, reboot if the driver was just "
+        "updated, or use --cpu-devices.",
+    )
 
 
 def _select(gpus: list[Device], visible: str) -> list[Device]:

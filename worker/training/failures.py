@@ -17,6 +17,7 @@ from worker.faults import (
     tells_of_lost_peer,
 )
 from worker.messages import Finished
+from worker.training.hardware import is_device_fault, replica_advice
 
 _MAX_MESSAGE_CHARACTERS = 2000
 
@@ -43,8 +44,12 @@ def explain(error: BaseException, rank: int, scratch_dir: Path, *, training: boo
     elif isinstance(error, RuntimeError) and tells_of_lost_peer(summary):
         outcome, peer_lost = "crashed", True
         code, message = "crashed", f"Rank {rank} lost its connection to another rank. {summary}"
+    elif is_device_fault(error):
+        outcome = "crashed"
+        code, message = "crashed", f"The GPU of rank {rank} failed. See nvidia-smi. {summary}"
     else:
-        code, message = "user_code" if blame.culprit(error) else "training_error", summary
+        code = "user_code" if blame.culprit(error) else "training_error"
+        message = replica_advice(error) + summary
     details = blame.traceback(error.__cause__ or error if isinstance(error, JobFailure) else error)
     print(_storable(details), end="", file=sys.stderr)
     job_error = JobError(

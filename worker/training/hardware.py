@@ -3,6 +3,7 @@
 import ctypes
 import inspect
 import os
+import re
 import shutil
 import socket
 import time
@@ -23,6 +24,10 @@ _RESIDENT_SHARE_OF_FREE_MEMORY = 0.25
 _SHARED_MEMORY_FOR_NCCL_BYTES = 256 * 2**20
 # The agent notices a hang. torch's own timeout would also fire while a peer compiles.
 _NEVER = timedelta(days=30)
+_DEVICE_FAULT = re.compile(
+    r"uncorrectable (ECC|NVLink) error|unspecified launch failure|is/are busy or unavailable"
+    r"|ncclRemoteError"
+)
 
 Moment = float | torch.cuda.Event
 
@@ -99,6 +104,10 @@ class CudaHardware(Hardware):
     def configure(self, *, deterministic: bool) -> None:
         if deterministic:
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+            # Under `warn_only`, the fused attention kernels keep a backward pass that varies.
+            torch.backends.cuda.enable_flash_sdp(False)
+            torch.backends.cuda.enable_mem_efficient_sdp(False)
+            torch.backends.cuda.enable_cudnn_sdp(False)
         torch.cuda.set_device(self.device)
         torch.backends.cudnn.benchmark = not deterministic
         torch.backends.cudnn.allow_tf32 = False
@@ -155,6 +164,20 @@ class FunctionalDataParallel(nn.Module):
 
     def forward(self, *inputs: Tensor) -> Tensor:
         return data_parallel(self.module, inputs, self.device_ids)
+
+
+def is_device_fault(error: BaseException) -> bool:
+    """The GPU or its links failed, and not the job, so another attempt may succeed."""
+    return isinstance(error, RuntimeError) and bool(_DEVICE_FAULT.search(str(error)))
+
+
+def replica_advice(error: BaseException) -> str:
+    if isinstance(error, StopIteration) and " in replica " in str(error):
+        return (
+            "Under dp on GPUs a model's `parameters()` is empty. Take the device and the type from "
+            "the input, or use ddp. "
+        )
+    return ""
 
 
 def probe_cuda(channel: socket.socket) -> None:
