@@ -58,6 +58,7 @@ LOSS = {"loss": 0.41}
         ("Epoch 3, Loss: 0.41, best loss: 0.2, best_val_loss: 0.3", LOSS),
         ("Epoch 3, Loss: 0.41\nBest epoch 1, loss 0.2\nEpochs: 10", LOSS),
         ("Epoch 3, Loss: 0.41\nEpoch 3, Step 9, Loss: 0.9", LOSS),
+        ("Epoch 3, Loss: 0.41\nFinal loss: 0.3, test acc: 0.9", LOSS | {"test_accuracy": 0.9}),
         ("Epoch 3, Loss: nan", {}),
         ("Epoch 3, Loss: 1,234.5", {"loss": 1234.5}),
         ("Epoch 3 d_loss: 0.5 g_loss: 2", {"d_loss": 0.5, "g_loss": 2}),

@@ -111,11 +111,22 @@ def test_a_traceback_through_a_data_loader_begins_at_the_script(cluster):
     assert error["traceback"].splitlines()[1].startswith('  File "script.py"')
 
 
+CAUGHT = """
+    import traceback
+    try:
+        {}[0]
+    except KeyError:
+        traceback.print_exc()
+    sys.exit("no data")
+"""
+
+
 @pytest.mark.parametrize(
     ("code", "fields", "error_code", "words"),
     [
         ("def (", {}, "user_code", "SyntaxError"),
         ("print('no such flag'); sys.exit(2)", {}, "user_code", "2. Its last line: no such flag"),
+        (CAUGHT, {}, "user_code", "KeyError: 0 Its last line: no data"),
         ("raise MemoryError('CUDA out of memory')", {}, "out_of_memory", "CUDA out of memory"),
         ("os.kill(os.getpid(), signal.SIGKILL)", {}, "crashed", "signal 9"),
         ("time.sleep(600)", {"stall_seconds": 1}, "stalled", "printed nothing for 1 s"),

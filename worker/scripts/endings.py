@@ -9,6 +9,7 @@ from worker.messages import Finished, failure
 from worker.scripts.rank import Rank
 
 _RANK_PREFIX = re.compile(r"^\[rank\d+\]: ?")
+_TORCH_LOG = re.compile(r"(\[rank\d+\]:)?\[[WI]\d+ ")
 _HEADING = "Traceback (most recent call last):"
 _CHAINED = ("During handling of the above exception", "The above exception was the direct cause")
 
@@ -37,8 +38,10 @@ def explain(ranks: Sequence[Rank], tidy: Callable[[str], str], *, oom_killed: bo
     message = f"{who} exited with code {code}." if code > 0 else f"{who} raised an exception."
     if lines:
         message += f" {_exception(lines)}"
-    elif rank.last_lines:
-        message += f" Its last line: {rank.last_lines[-1]}"
+    # What follows a traceback may show that it was caught, and that the cause is another.
+    own_lines = [line for line in lines or rank.last_lines if not _TORCH_LOG.match(line)]
+    if own_lines and not message.endswith(own_lines[-1]):
+        message += f" Its last line: {own_lines[-1]}"
     is_memory = bool(lines) and is_out_of_memory(Exception(_exception(lines)))
     trace = tidy("\n".join(lines) + "\n")[-MAX_TRACEBACK_CHARACTERS:] if lines else None
     echo = has_lost_peer(rank)

@@ -33,6 +33,7 @@ _PREFIXES = {"train": "", "val": "val_", "eval": "val_", "dev": "val_", "test": 
 _FILLERS = {"avg", "average", "mean", "total", "epoch", "running", "step", "batch"}
 _SUPERLATIVES = {"best", "lowest", "min", "previous"}
 _RETROSPECT = re.compile(rf"\b(?:{'|'.join(_SUPERLATIVES)})[ _][a-z_ ]{{0,16}}$")
+_SUMMARY = re.compile(r"\b(?:final|overall)\b", re.IGNORECASE)
 _WITHIN_EPOCH = re.compile(
     r"\b(?:step|batch|iter|iteration)\b[\s:=#\[]{0,12}\d|%\||\]\s?\[\s*\d+/|\d+/\d+ (?:\[|\(\d|━)"
 )
@@ -47,6 +48,8 @@ class Reading:
     values: dict[str, float] = field(default_factory=dict)
     is_partial: bool = False
     """It tells of a step, and more of its epoch is to come."""
+    is_summary: bool = False
+    """It sums up the run. It adds to the last epoch, and changes nothing that is known of it."""
 
 
 def read_line(line: str) -> Reading:
@@ -136,7 +139,8 @@ class LineReader:
             epoch, epochs = math.ceil(number) if 0 <= number <= MAX_EPOCH else None, None
         values = {name: value for name, value in usual.values.items() if name not in self._names}
         is_partial = usual.is_partial and "epoch" not in self._names
-        return Reading(epoch, epochs, values | own, is_partial)
+        is_summary = epoch is None and not own and bool(_SUMMARY.search(line))
+        return Reading(epoch, epochs, values | own, is_partial, is_summary)
 
     def _search(self, name: str, line: str) -> str:
         signal.signal(signal.SIGVTALRM, _interrupt)
