@@ -12,9 +12,13 @@ from pathlib import Path
 
 from safetensors.numpy import load
 
-from tests.support.cluster import Cluster, wait_until
-from tests.support.uploads import houses, predict, upload
+from service.upkeep.backup import back_up
+from tests.contracts.names import public_names
+from tests.scripts import jobs as scripts
+from tests.support.cluster import TINY_JOB, Cluster, wait_until
+from tests.support.uploads import coloured_images, houses, predict, upload, zipped
 from trainport import __version__
+from trainport.settings import ServiceSettings
 
 RELEASES = Path(__file__).parent / "releases"
 ROWS = [{"area": 50, "town": "Aue"}, {"area": 180, "town": "Bonn"}]
@@ -54,7 +58,7 @@ def weight_sums(cluster, job_id):
 
 
 def fill(cluster):
-    """A dataset, a finished job, and its twin paused on the way."""
+    """A finished job, its twin paused on the way, and one of each other thing that is stored."""
     dataset_id = upload(cluster, houses(200), name="houses")
     spec = {
         "dataset": {"id": dataset_id, "target": "price", "features": ["area", "town"]},
@@ -70,16 +74,33 @@ def fill(cluster):
     wait_until(lambda: cluster.job(paused_id)["losses"], "the first epoch")
     cluster.call("POST", f"/v1/jobs/{paused_id}/pause")
     assert cluster.wait(paused_id)["status"] == "paused"
-    paths = [f"/v1/datasets/{dataset_id}"]
-    for job_id in (finished["id"], paused_id):
-        paths += [f"/v1/jobs/{job_id}{part}" for part in ("", "/metrics", "/artifacts")]
+    images_id = upload(cluster, zipped(coloured_images(4)))
+    script_id = cluster.submit(scripts.script(scripts.RESUMING, args=[4]))
+    scripts.until_logged(cluster, script_id, "saved 2")
+    assert scripts.order(cluster, "pause", script_id)["checkpoint"]
+    paths = [f"/v1/datasets/{dataset_id}", f"/v1/datasets/{images_id}", *_groups(cluster)]
+    for job_id in (finished["id"], paused_id, script_id):
+        paths += [f"/v1/jobs/{job_id}{part}" for part in ("", "/metrics", "/events", "/artifacts")]
     return {
         "key": cluster.admin_key,
         "finished": finished["id"],
         "paused": paused_id,
+        "script": script_id,
+        "images": images_id,
         "predictions": [row["prediction"] for row in predict(cluster, finished, ROWS)],
         "replies": {path: cluster.call("GET", path).json() for path in paths},
     }
+
+
+def _groups(cluster):
+    requests = {
+        "/v1/comparisons": {"variants": ["single", "ddp"]},
+        "/v1/sweeps": {"parameters": {"optimizer.lr": [0.01, 0.1]}, "halving": True},
+    }
+    for route, request in requests.items():
+        path = cluster.call("POST", route, json={"job": TINY_JOB} | request).headers["Location"]
+        assert cluster.call("GET", path, params={"wait": 60}).json()["status"] == "succeeded"
+        yield path
 
 
 def _anonymous(member):
@@ -93,13 +114,20 @@ def main():
     if folder.exists():
         sys.exit(f"{folder} is there already. Raise the version in trainport/version.py first.")
     with tempfile.TemporaryDirectory() as scratch:
-        with Cluster(scratch, keys=True) as cluster:
-            cluster.add_worker()
+        with Cluster(scratch, keys=True, allow_code=True) as cluster:
+            cluster.add_worker(allow_code=True)
             expected, document = fill(cluster), public_document(cluster)
+        backup = Path(scratch) / "backup"
+        back_up(ServiceSettings(data_dir=cluster.data_dir), backup)
         folder.mkdir(parents=True)
         with tarfile.open(folder / "data.tar.xz", "w:xz") as archive:
-            archive.add(cluster.data_dir, cluster.data_dir.name, filter=_anonymous)
-    for name, content in (("expected", expected), ("openapi", document)):
+            for stored in (cluster.data_dir, backup):
+                archive.add(stored, stored.name, filter=_anonymous)
+    for name, content in {
+        "expected": expected,
+        "openapi": document,
+        "names": public_names(),
+    }.items():
         (folder / f"{name}.json").write_text(json.dumps(content, separators=(",", ":")) + "\n")
     print(folder)
 

@@ -1,14 +1,20 @@
 """What a release has named or stored stays valid."""
 
 import json
+import shutil
 import tarfile
+from contextlib import contextmanager
 
 import pytest
 
+from service.upkeep.restore import restore
 from tests.contracts.breaks import breaks
+from tests.contracts.names import public_names
 from tests.contracts.record import RELEASES, ROWS, public_document, sha256, weight_sums
+from tests.scripts import jobs as scripts
 from tests.support.cluster import Cluster, on
 from tests.support.uploads import predict
+from trainport.settings import ServiceSettings
 
 every_release = pytest.mark.parametrize("release", sorted(RELEASES.iterdir()), ids=lambda p: p.name)
 
@@ -35,19 +41,39 @@ def test_a_program_written_against_a_release_still_works(release, cluster):
 
 
 @every_release
-def test_a_releases_data_folder_opens_and_its_paused_job_resumes(release, tmp_path):
+def test_a_releases_commands_flags_variables_and_client_are_still_there(release):
+    assert set(read(release, "names.json")) - set(public_names()) == set()
+
+
+@contextmanager
+def opened(release, folder, *, from_backup=False):
+    """A service on what the release stored, once it has given the release's own replies."""
     expected = read(release, "expected.json")
-    finished, paused = expected["finished"], expected["paused"]
     with tarfile.open(release / "data.tar.xz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    with Cluster(tmp_path, keys=True) as cluster:
+        archive.extractall(folder, filter="data")
+    if from_backup:
+        shutil.rmtree(folder / "service")
+        restore(ServiceSettings(data_dir=folder / "service"), folder / "backup")
+    with Cluster(folder, keys=True, allow_code=True) as cluster:
         cluster.http.headers["Authorization"] = f"Bearer {expected['key']}"
         for path, reply in expected["replies"].items():
             assert_holds(cluster.call("GET", path).json(), reply, path)
+        yield cluster, expected
+
+
+@every_release
+def test_a_releases_backup_is_restored_with_its_files(release, tmp_path):
+    with opened(release, tmp_path, from_backup=True) as (cluster, expected):
+        finished = expected["finished"]
         for artifact in expected["replies"][f"/v1/jobs/{finished}/artifacts"]["data"]:
             assert sha256(cluster.artifact(finished, artifact["name"])) == artifact["sha256"]
 
-        cluster.add_worker()
+
+@every_release
+def test_a_releases_data_folder_opens_and_its_paused_jobs_resume(release, tmp_path):
+    with opened(release, tmp_path) as (cluster, expected):
+        finished, paused = expected["finished"], expected["paused"]
+        cluster.add_worker(allow_code=True)
         answers = [row["prediction"] for row in predict(cluster, {"id": finished}, ROWS)]
         assert answers == pytest.approx(expected["predictions"], rel=1e-4)
 
@@ -58,6 +84,10 @@ def test_a_releases_data_folder_opens_and_its_paused_job_resumes(release, tmp_pa
         # Another CPU or another torch rounds differently.
         calm = weight_sums(cluster, finished)
         assert weight_sums(cluster, paused) == pytest.approx(calm, rel=1e-3)
+
+        assert scripts.order(cluster, "resume", expected["script"])["status"] == "succeeded"
+        assert "starting at 2" in cluster.logs(expected["script"])
+        cluster.run({"dataset": expected["images"], "epochs": 1})
 
 
 def field(schemas, model, name):
