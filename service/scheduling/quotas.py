@@ -34,8 +34,9 @@ def require_room(session: Session, owner: str, parallel: ParallelSpec) -> None:
     least = asked or len(parallel.device_ids or ()) or parallel.nodes
     limit = quotas(session.connection()).get(owner) if least > 1 else None
     if limit and least > limit:
+        field = "device_ids" if parallel.device_ids else "devices" if asked else "nodes"
         raise Refusal(
-            "parallel.devices",
+            f"parallel.{field}",
             f"The job needs {least} devices, and the quota of {quoted(owner)} is {limit} at a "
             "time. Ask for fewer, or ask for a key with a higher --max-devices.",
         )

@@ -5,6 +5,7 @@ import socket
 import httpx
 import pytest
 
+from tests.service.conftest import Service
 from tests.service.samples import TABLE
 from tests.support.cluster import TINY_JOB, wait_until
 
@@ -135,3 +136,11 @@ def test_a_worker_whose_key_is_revoked_goes_offline_without_waiting_for_its_leas
     assert team.worker()["status"] == "offline"
     other.exit(other.take())
     assert team.job(job_id)["status"] == "succeeded"
+
+
+def test_the_first_key_takes_a_worker_that_has_none_offline_at_once(tmp_path):
+    with Service(tmp_path, lease_seconds=600) as service:
+        service.fake()
+        service.http.headers["Authorization"] = f"Bearer {service.new_key('ada')}"
+        wait_until(lambda: service.worker()["status"] == "offline", "the worker to be shut out")
+        assert service.job(service.submit(TINY_JOB))["status"] == "queued"

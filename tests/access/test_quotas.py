@@ -5,9 +5,11 @@ from tests.support.cluster import TINY_JOB, on, wait_until
 
 def test_a_job_that_can_never_fit_its_quota_is_refused(team, refused):
     gail = team.member("gail", max_devices=2)
-    for parallel in (on("ddp", 3), {"parallel": {"strategy": "dp", "device_ids": [0, 1, 2]}}):
-        reply = gail.post("/v1/jobs", json=TINY_JOB | parallel, params={"dry_run": True})
-        assert "--max-devices" in refused(reply, 422, "invalid_request")["detail"]
+    for field, value in {"devices": 3, "device_ids": [0, 1, 2], "nodes": 3}.items():
+        reply = gail.post("/v1/jobs?dry_run=true", json=TINY_JOB | {"parallel": {field: value}})
+        (error,) = refused(reply, 422, "invalid_request")["errors"]
+        assert error["field"] == f"parallel.{field}"
+        assert "--max-devices" in error["message"]
     assert gail.post("/v1/jobs", json=TINY_JOB | on("ddp", "all")).status_code == 201
     job_id = gail.post("/v1/jobs", json=TINY_JOB | on("ddp", 2)).json()["id"]
     gail.post(f"/v1/jobs/{job_id}/pause")
