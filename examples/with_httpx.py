@@ -11,8 +11,10 @@ if len(sys.argv) != 2:
     sys.exit("Give a JSON spec, such as examples/linear_ddp.json")
 spec = json.loads(Path(sys.argv[1]).read_bytes())
 url = os.environ.get("TRAINPORT_URL", "http://127.0.0.1:8000")
+key = os.environ.get("TRAINPORT_API_KEY")
+headers = {"Authorization": f"Bearer {key}"} if key else {}
 
-with httpx.Client(base_url=url, timeout=60) as http:
+with httpx.Client(base_url=url, headers=headers, timeout=60) as http:
     reply = http.post("/v1/jobs", json=spec)
     if reply.is_error:
         sys.exit(reply.json()["detail"])

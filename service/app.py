@@ -58,6 +58,7 @@ def create_app(runtime: Runtime, keyring: Keyring) -> FastAPI:
         description=openapi.INTRODUCTION,
         openapi_tags=openapi.TAGS,
         redoc_url=None,
+        redirect_slashes=False,
         static_url=DOCS_ASSETS,
         swagger_ui_parameters={"validatorUrl": None, "tryItOutEnabled": True},
         generate_unique_id_function=lambda route: route.name,

@@ -182,7 +182,7 @@ class DatasetSpec(CodePart):
     item: ColumnName | None = OPTION
     """Ratings: the column that says what was rated."""
     samples: Annotated[int, Field(ge=1, le=10**8)] | None = OPTION
-    """`synthetic`: the number of rows (default 1,000)."""
+    """`synthetic`: the number of rows (default 1,000). Times `features`, at most 2^28."""
     features: Width | ColumnNames | None = OPTION
     """Tables: the columns to learn from; by default all but ids, free text and the target.
     `synthetic`: the number of inputs in a row (default 10)."""

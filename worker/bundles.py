@@ -29,16 +29,9 @@ class _Member:
 def unpack(archive: Path, folder: Path, max_bytes: int = MAX_UNPACKED_BYTES) -> None:
     """Only plain files are taken: a link could point anywhere."""
     folder.mkdir(parents=True, exist_ok=True)
-    size_bytes = 0
     try:
-        for count, member in enumerate(_members(archive), start=1):
-            size_bytes += member.size_bytes
-            if count > MAX_FILES or size_bytes > max_bytes:
-                raise JobFailure(
-                    "user_code",
-                    f"The bundle holds more than {MAX_FILES:,} files or "
-                    f"{max_bytes // 2**30} GiB. Leave data and outputs out of it.",
-                )
+        _check_size(archive, max_bytes)
+        for member in _members(archive):
             _write(member, folder)
     except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError) as error:
         if is_disk_full(error):
@@ -54,6 +47,18 @@ def project_root(folder: Path, has_entry: Callable[[Path], bool]) -> Path:
     if not has_entry(folder) and len(inside) == 1 and inside[0].is_dir():
         return inside[0]
     return folder
+
+
+def _check_size(archive: Path, max_bytes: int) -> None:
+    size_bytes = 0
+    for count, member in enumerate(_members(archive), start=1):
+        size_bytes += member.size_bytes
+        if count > MAX_FILES or size_bytes > max_bytes:
+            raise JobFailure(
+                "user_code",
+                f"The bundle holds more than {MAX_FILES:,} files or {max_bytes // 2**30} GiB. "
+                "Leave data and outputs out of it.",
+            )
 
 
 def _members(archive: Path) -> Iterator[_Member]:

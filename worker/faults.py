@@ -12,7 +12,7 @@ _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno
 # By text, as only CUDA's own allocator has an exception class for this.
 _NO_MEMORY = re.compile(
     r"can't allocate memory|Cannot allocate memory|out of memory|bad_alloc|_ALLOC_FAILED"
-    r"|could not create a primitive$"
+    r"|could not create a primitive$|^[\w.]*MemoryError\b"
 )
 _PEER_LOST = re.compile(
     r"Connection (closed|reset) by|Broken pipe|remote process exited"

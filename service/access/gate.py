@@ -52,6 +52,8 @@ class Gate:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
+        # In place of the router's redirect, which behind a proxy would lead from https to http.
+        scope["path"] = scope["path"].rstrip("/") or "/"
         reply = _Reply(send)
         try:
             await self._admit(scope, receive, reply.send)

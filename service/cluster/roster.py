@@ -36,7 +36,7 @@ def set_drained(change: Change, name: str, *, drained: bool) -> None:
 def forget(change: Change, name: str) -> None:
     worker = find(change.session, name)
     if worker.online:
-        detail = f"The worker {quoted(worker.name)} is online. Stop it, and then delete it."
+        detail = f"The worker {quoted(worker.name)} is online. Stop it first."
         raise Rejection(409, "worker_online", detail)
     if _is_needed(change.session, worker):
         detail = f"A job that {quoted(worker.name)} ran with others is still ending. Try again."

@@ -39,6 +39,8 @@ def open_database(settings: ServiceSettings) -> Iterator[Database]:
     """For the service: shuts out a second one, and brings the schema up to date."""
     with _opened(settings, alone=True) as database:
         with _explained(database.backend), database.backend.migrating(database.writer) as link:
+            if schema_of(link) is None:
+                refuse_files_of_another(settings)
             migrate(link)
         yield database
 
@@ -52,6 +54,7 @@ def visit_database(settings: ServiceSettings) -> Iterator[Database]:
     with _opened(settings, alone=False) as database, _explained(database.backend):
         with database.backend.migrating(database.writer) as connection:
             if schema_of(connection) is None:
+                refuse_files_of_another(settings)
                 migrate(connection)
             elif schema_of(connection) != newest_schema():
                 raise CannotStart(
@@ -66,6 +69,17 @@ def connect(settings: ServiceSettings, *, alone: bool) -> Iterator[Database]:
     """The database as it is, with any schema or none. Its errors become `CannotStart`."""
     with _opened(settings, alone=alone) as database, _explained(database.backend):
         yield database
+
+
+def refuse_files_of_another(settings: ServiceSettings) -> None:
+    """For a database with no tables. Made beside another's files, it would pass for that one:
+    open to all, with keys that do not work, and with backups that hold nothing."""
+    files = settings.data_dir / "files"
+    if any(files.glob("*")):
+        raise CannotStart(
+            f"{files} belongs to a database, and this one is empty. Give the --database-url that "
+            "the service had. To begin afresh, give another --data-dir."
+        )
 
 
 def backend_of(settings: ServiceSettings) -> Backend:

@@ -94,6 +94,8 @@ def _open(path: Path, intake: Intake, stack: ExitStack) -> Source:
         raise Refusal("file", "The file is empty. Export it again and check that it has content.")
     if not head.startswith((b"PK\x03\x04", b"PK\x05\x06")):
         return Source(path, head, None)
+    if archive.stated_members(path) > MAX_MEMBERS:
+        raise archive.too_many_members()
     with refusing_damage("The zip file"):
         opened = stack.enter_context(zipfile.ZipFile(path))
     entries = opened.infolist()

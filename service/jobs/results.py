@@ -15,6 +15,7 @@ from trainport.resources import AT_REST, Checkpoint, Epoch, EpochLoss, JobWarnin
 
 LOSSES_SHOWN = 100
 CHECKPOINTS_KEPT = 2
+_IDS_PER_QUERY = 10_000  # SQLite binds at most 32,766 values.
 WEIGHTS = "model.safetensors"
 CARD = "model.json"
 ONNX = "model.onnx"
@@ -163,8 +164,10 @@ def file_ids(session: Session, job_id: str | None = None) -> list[str]:
 def unshared(session: Session, candidates: list[str]) -> set[str]:
     """Those of these files that no job still holds, as an artifact or through `init_from`."""
     free = set(candidates)
-    for column in (col(ArtifactRow.file_id), col(InheritedRow.file_id)) if free else ():
-        free.difference_update(session.exec(select(column).where(column.in_(candidates))))
+    for start in range(0, len(candidates), _IDS_PER_QUERY):
+        some = candidates[start : start + _IDS_PER_QUERY]
+        for column in (col(ArtifactRow.file_id), col(InheritedRow.file_id)):
+            free.difference_update(session.exec(select(column).where(column.in_(some))))
     return free
 
 

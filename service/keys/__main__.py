@@ -9,7 +9,7 @@ from sqlmodel import Session
 
 from service import keys
 from service.database.backends.sqlite import Sqlite
-from service.database.opening import backend_of, visit_database
+from service.database.opening import backend_of, refuse_files_of_another, visit_database
 from service.errors import CannotStart
 from service.scheduling.quotas import quotas
 from trainport.keys import KeyOrder, KeyReport
@@ -29,6 +29,7 @@ def main() -> int:
 def _report(settings: ServiceSettings, order: KeyOrder) -> KeyReport:
     backend = backend_of(settings)
     if order.action != "create" and isinstance(backend, Sqlite) and _is_absent(backend):
+        refuse_files_of_another(settings)
         # An empty database in a mistyped folder would pass for the service's, with `backup` too.
         return KeyReport(keys=[], quotas={})
     with (

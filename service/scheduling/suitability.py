@@ -30,6 +30,8 @@ def suitable(demand: Demand, known: Sequence[KnownWorker]) -> list[Pool] | str:
             away = [f"{w.name} ({w.status})" for p in later for w in p if w.status != "online"]
             if demand.accelerator == "auto" and not isinstance(_pools(demand, "cpu", online), str):
                 pools = "Waiting for a GPU. To do without, set parallel.accelerator to `cpu`."
+            elif not any(w.name in (demand.workers or [w.name]) for w in online):
+                pools = "No worker that may run it takes jobs. Start one, or undrain one."
             return f"{pools} It would fit with {_listed(away)}."
     return f"{pools} No known worker, online or not, could run it."
 

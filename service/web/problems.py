@@ -17,11 +17,13 @@ from trainport.refusal import Refusal
 from trainport.resources import FieldError, Problem
 
 MEDIA_TYPE = "application/problem+json"
+# As RFC 9110 names them, and Python only from 3.13 on.
+_TITLES = {413: "Content Too Large", 422: "Unprocessable Content"}
 
 
 def problem_response(rejection: Rejection, headers: Mapping[str, str] | None = None) -> Response:
     problem = Problem(
-        title=HTTPStatus(rejection.status).phrase,
+        title=_TITLES.get(rejection.status) or HTTPStatus(rejection.status).phrase,
         status=rejection.status,
         code=rejection.code,
         detail=rejection.detail,

@@ -133,6 +133,8 @@ def _message(field: str, errors: list[Error], known: list[str]) -> str:
         return f"There is no such field. {_suggest_field(field, known)}"
     if first["type"] == "missing":
         example = ' For example: {"dataset": "synthetic"}' if field in ("body", "dataset") else ""
+        if field.endswith("model.name"):
+            example = ' A model with options must be named, as in {"name": "mlp"}.'
         return f"This is required.{example}"
     # Of a union, "a valid string" says nothing beside the branches that were nearly met.
     telling = [error for error in errors if error["type"] != "string_type"] or errors
@@ -153,6 +155,8 @@ def _expectation(error: Error) -> str:
         return f"{_SHOULD_BE}a JSON object"
     if error["type"] == "string_pattern_mismatch" and r"\x00" in error["ctx"]["pattern"]:
         return f"{_SHOULD_BE}free of control characters, such as a newline or NUL"
+    if error["type"] == "string_pattern_mismatch" and "https?" in error["ctx"]["pattern"]:
+        return f"{_SHOULD_BE}a URL that begins with https:// or http://, in ASCII with no spaces"
     prefix = _ID_PATTERN.fullmatch(error.get("ctx", {}).get("pattern", ""))
     if prefix and (kind := _ID_KINDS.get(prefix[1])):
         return f"{_SHOULD_BE}a {kind}'s id, {prefix[1]}_ and 20 characters, as in GET /v1/{kind}s"

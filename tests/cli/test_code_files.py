@@ -57,6 +57,7 @@ def test_a_code_file_is_read_beside_the_spec_as_python_reads_it(submit, tmp_path
         ("code_file: net.py", b"\n\n" + SOURCE.encode("latin-1"), "UTF-8"),
         ("code_file: net.py", SOURCE.encode("utf-16-le"), "UTF-8"),
         ("code_file: net.py", b"# coding: rot13\n", "UTF-8"),
+        pytest.param("code_file: net.py", b"#" * 200_001, "200,000 characters", id="long"),
     ],
 )
 def test_a_code_file_that_cannot_be_used_is_refused(submit, tmp_path, fields, content, advice):

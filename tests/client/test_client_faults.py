@@ -131,6 +131,12 @@ def test_a_damaged_download_leaves_the_old_file_and_nothing_else(cluster, finish
     assert old.read_bytes() == b"old"
 
 
+def test_a_file_of_certificates_that_is_not_there_is_named(monkeypatch, tmp_path):
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "absent.pem"))
+    with pytest.raises(TrainportError, match=r"SSL_CERT_FILE.*absent\.pem"):
+        Client("https://127.0.0.1:1")
+
+
 def test_an_address_where_nothing_listens_fails_without_retrying():
     with (
         Client(f"http://127.0.0.1:{unused_port()}", reconnect_seconds=10**6) as client,

@@ -78,6 +78,7 @@ def test_the_manual_predicts_the_same_even_for_what_training_never_saw(
     cluster, priced, tmp_path, monkeypatch
 ):
     odd = [{"town": "Ulm"}, {"town": None}, {"area": None}, {"area": 9000}, {"sold": None}]
+    odd.append({"sold": "2021-03-06T02:00:00+05:00"})
     rows = [*STRANGERS, *(STRANGERS[0] | change for change in odd)]
     by_hand = documented(cluster, priced, tmp_path, monkeypatch)["predict_row"]
     answers = [row["prediction"] for row in predict(cluster, priced, rows)]

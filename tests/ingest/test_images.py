@@ -196,6 +196,16 @@ def test_links_and_climbing_names_are_ignored(read, zipped, tmp_path):
         assert not list(stored.folder.parents[1].rglob("up.png"))
 
 
+def test_a_zip_that_states_too_many_files_is_refused_before_they_are_listed(
+    refusal, zipped, monkeypatch
+):
+    monkeypatch.setattr(zipfile, "ZIP_FILECOUNT_LIMIT", 1)  # So that it gets a zip64 end record.
+    content = zipped({"a": "", "b": ""})
+    two, many = struct.pack("<QQ", 2, 2), struct.pack("<QQ", 2_000_001, 2_000_001)
+    assert "several files" in refusal(content)
+    assert "more than 2,000,000 files" in refusal(content.replace(two, many))
+
+
 def test_a_tar_cut_between_two_members_is_refused(refusal):
     whole = tarred(files("a/1.png", "b/1.png", "c/1.png"), mode="w")
     assert "cut short" in refusal(whole[: 4 * tarfile.BLOCKSIZE])

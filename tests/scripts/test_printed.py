@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 import trainport
 from worker.scripts.epochs import SETTLE_SECONDS, Epochs, Position
 from worker.scripts.printed import LineReader, Reading
+from worker.scripts.rank import _Lines
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 
@@ -198,3 +199,12 @@ def test_outside_trainport_a_report_is_only_checked(capfd):
     assert capfd.readouterr() == ("", "")
     with pytest.raises(ValueError, match="loss must be one number"):
         trainport.report(epoch=1, loss=[1, 2])
+
+
+@pytest.mark.parametrize(("room", "ending"), [(7, "Loss: 1.5e-05"), (3, "Loss: ")])
+def test_a_long_line_is_not_cut_within_a_number(room, ending):
+    lines = []
+    splitter = _Lines(lines.append, longest=len("Epoch 1, Loss: ") + room)
+    for chunk in (b"Epoch 1, Loss: 1.5e-05", b"\n"):
+        splitter.feed(chunk)
+    assert lines == [f"Epoch 1, {ending}"]

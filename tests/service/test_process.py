@@ -9,6 +9,7 @@ from contextlib import closing
 import psutil
 import pytest
 
+from tests.cli.commands import run
 from tests.support.cluster import TINY_JOB, Program
 from tests.support.fake_worker import epoch
 from trainport.protocol import SyncReply
@@ -23,6 +24,14 @@ def refusal(folder, **settings):
         program.kill()
     (line,) = program.output().splitlines()
     return line
+
+
+def test_no_new_database_is_made_beside_the_files_of_another(tmp_path):
+    """As when the --database-url is forgotten."""
+    (tmp_path / "data" / "files" / "0a1b2c3d").mkdir(parents=True)
+    for command in (["keys", "list"], ["keys", "create", "ada"], ["backup", tmp_path / "copy"]):
+        assert "--database-url" in run(*command, "--data-dir", tmp_path / "data", expect=2).stderr
+    assert "--database-url" in refusal(tmp_path)
 
 
 def test_a_second_service_on_one_database_is_refused(service, tmp_path):

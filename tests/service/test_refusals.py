@@ -152,6 +152,10 @@ def test_every_route_of_a_job_that_does_not_exist_gives_404(service, refused):
             assert "GET /v1/jobs" in refused(reply, 404, "not_found")["detail"]
 
 
+def test_a_trailing_slash_is_answered_without_a_redirect(service):
+    assert service.http.post("/v1/jobs/", json=TINY_JOB).status_code == 201
+
+
 def test_a_wrong_path_or_method_is_a_problem_too(service, refused):
     assert "/docs" in refused(service.http.get("/jobs"), 404, "not_found")["detail"]
     reply = service.http.put("/v1/jobs")

@@ -108,6 +108,13 @@ def test_a_job_that_no_worker_could_fit_says_so_and_reserves_nothing(unfit, reas
     assert reason in decided.reasons["1"]
 
 
+def test_a_job_whose_worker_is_only_away_is_not_offered_another_name():
+    workers = [worker("gpu-1", ".."), worker("gpu-2", "..", status="draining")]
+    reason = plan([job("1", workers=("gpu-2",))], workers).reasons["1"]
+    assert reason.endswith("undrain one. It would fit with gpu-2 (draining).")
+    assert "gpu-1" not in reason
+
+
 def test_a_users_priority_orders_their_own_jobs_and_preempts_nothing():
     jobs = [job("1"), job("2", owner="bob"), job("3", priority=9)]
     assert list(starts(jobs, [worker("w", "a...")])) == ["2", "3", "1"]

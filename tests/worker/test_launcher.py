@@ -1,6 +1,7 @@
 import asyncio
 import socket
 
+import psutil
 import pytest
 
 from trainport.protocol import DeviceOffer
@@ -27,3 +28,8 @@ def test_a_gpu_that_a_fork_cannot_use_is_tried_in_a_fresh_process_and_then_refus
     assert launcher.spawn
     assert f"family={socket.AF_UNIX.value}".encode() in output
     assert exited == (0, 0)
+
+
+def test_the_fork_server_has_no_thread_that_a_fork_would_lose(cluster):
+    (server,) = psutil.Process(cluster.workers[0].process.pid).children()
+    assert server.num_threads() == 1

@@ -67,17 +67,21 @@ def models(client: Client, as_json: Json = False) -> None:
     if as_json:
         print_json(found)
     else:
-        headers = ["NAME", "INPUTS", "EPOCHS", "BATCH", "OPTIMIZER"]
-        print_table(headers, map(_model_row, found), wrap=["INPUTS"])
+        headers = ["NAME", "INPUTS", "EPOCHS", "BATCH", "OPTIMIZER", "OPTIONS"]
+        print_table(headers, map(_model_row, found), wrap=["INPUTS", "OPTIONS"])
 
 
 def _report(worker: Worker, as_json: bool) -> None:
     if as_json:
         print_json(worker)
         return
-    held = dict.fromkeys(device.job_id for device in worker.devices if device.job_id)
+    held = _jobs_on(worker)
     running = f", and runs {', '.join(held)}" if held else ""
     say(out, f"{worker.name} is {_status(worker)}{running}")
+
+
+def _jobs_on(worker: Worker) -> list[str]:
+    return list(dict.fromkeys(device.job_id for device in worker.devices if device.job_id))
 
 
 def _status(worker: Worker) -> str:
@@ -88,7 +92,7 @@ def _print_workers(found: list[Worker]) -> None:
     rows = [_worker_row(worker) for worker in found]
     headers = [header for header in rows[0] if any(row[header] for row in rows)]
     cells = ([row[header] or "-" for header in headers] for row in rows)
-    print_table(headers, cells, wrap=["NAME", "DEVICES"])
+    print_table(headers, cells, wrap=["NAME", "JOBS", "DEVICES"])
 
 
 def _worker_row(worker: Worker) -> dict[str, str]:
@@ -104,6 +108,7 @@ def _worker_row(worker: Worker) -> dict[str, str]:
         "LOAD": f"{sum(loads) / len(loads):.0f}%" if loads else "",
         "MEMORY": f"{used:.1f}/{total:.0f} GiB" if measured else "",
         "SEEN": ago(worker.last_seen_at),
+        "JOBS": " ".join(_jobs_on(worker)),
         "DEVICES": ", ".join(f"{n} {worker.accelerator} ({name})" for name, n in kinds.items()),
     }
 
@@ -112,4 +117,4 @@ def _model_row(model: ModelInfo) -> list[str]:
     defaults = model.defaults
     optimizer = "{name} {lr:g}".format_map(defaults["optimizer"])
     counts = [str(defaults["epochs"]), str(defaults["batch_size"])]
-    return [model.name, ", ".join(model.inputs), *counts, optimizer]
+    return [model.name, ", ".join(model.inputs), *counts, optimizer, ", ".join(model.options)]

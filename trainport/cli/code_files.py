@@ -7,6 +7,7 @@ from typing import Any
 from trainport.cli.output import Failure
 from trainport.cli.spec_file import MAX_SPEC_BYTES, SpecFile
 from trainport.client.base import CODE_PARTS
+from trainport.spec import MAX_CODE_CHARACTERS
 
 
 def with_code(spec: SpecFile) -> dict[str, Any]:
@@ -31,8 +32,9 @@ def _source(path: Path, where: str) -> str:
     except OSError as error:
         advice = "Give one Python file, relative to the spec; a folder goes by --bundle."
         raise Failure(f"{where}: Cannot read {path}: {error.strerror}. {advice}") from error
-    if len(content) > MAX_SPEC_BYTES:
-        raise Failure(f"{where}: {path} is over 1 MiB. Send its folder with --bundle.")
+    if len(content.decode(errors="ignore")) > MAX_CODE_CHARACTERS or len(content) > MAX_SPEC_BYTES:
+        limit = f"{MAX_CODE_CHARACTERS:,} characters"
+        raise Failure(f"{where}: {path} has over {limit}. Send its folder with --bundle.")
     try:
         if b"\0" in content:
             raise SyntaxError("it has zero bytes, as UTF-16 does")

@@ -39,7 +39,12 @@ def upload(
     name: Annotated[
         str | None,
         # Not TRAINPORT_NAME, which names a worker.
-        typer.Option("--name", metavar="NAME", help="A name for it; by default the file's own."),
+        typer.Option(
+            "--name",
+            envvar="TRAINPORT_UPLOAD_NAME",
+            metavar="NAME",
+            help="A name for it; by default the file's own.",
+        ),
     ] = None,
     in_place: Annotated[
         bool, flag("--in-place", help="Send nothing: PATH lies under the service's --data-root.")

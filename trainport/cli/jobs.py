@@ -139,6 +139,8 @@ def resume(
 def _report_queued(client: Client, job: Job, watch: bool, as_json: bool) -> None:
     if not watch:
         print_json(job) if as_json else say(out, job.id)
+        if job.status == "queued" and not as_json:
+            say(err, views.with_reason(job.status, job.status_reason), "yellow")
         return
     console = err if as_json else out
     say(console, job.id, "bold")

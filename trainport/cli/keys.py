@@ -25,9 +25,14 @@ def create(
         str, typer.Argument(metavar="OWNER", help="Whose key it is: a person, a team or a machine.")
     ],
     role: Annotated[Role, flag("--role", help="What the key may do.")] = "user",
-    # Not a variable: TRAINPORT_ALLOW_CODE, set for the service, would give every key a shell.
+    # Not TRAINPORT_ALLOW_CODE, which is set for the service and would give every key a shell.
     allow_code: Annotated[
-        bool, typer.Option("--allow-code", help="Let it submit jobs that run their own code.")
+        bool,
+        typer.Option(
+            "--allow-code",
+            envvar="TRAINPORT_KEY_ALLOW_CODE",
+            help="Let it submit jobs that run their own code.",
+        ),
     ] = False,
     max_devices: Annotated[
         int | None,
@@ -58,7 +63,8 @@ def create(
     print(secret)
     say(err, f"Made {report.keys[0].id} for {owner} ({role}) in {place}. It is shown only once.")
     if role != "worker" and owner in report.quotas:
-        say(err, f"The quota of {owner}, in devices at a time, is {report.quotas[owner]}.")
+        source = "" if max_devices else " It comes from another key, and ends with that one."
+        say(err, _quota_of(owner, report) + source)
 
 
 @keys_app.command("list")
@@ -98,9 +104,18 @@ def revoke(
         order = KeyOrder(action="revoke", key_id=key, owner=all_of)
     report, place = _send(order, data_dir, database_url)
     if not report.keys:
-        raise Failure(f"There is no such key in {place}. `trainport keys list` shows the keys.")
+        advice = "`trainport keys list` shows their ids, and --all-of takes an owner."
+        raise Failure(f"There is no such key in {place}. {advice}")
     for revoked in report.keys:
         say(err, f"{revoked.id} of {revoked.owner} ({revoked.role}) is revoked.")
+    if key and (revoked := report.keys[0]).max_devices:
+        say(err, _quota_of(revoked.owner, report))
+
+
+def _quota_of(owner: str, report: KeyReport) -> str:
+    if owner not in report.quotas:
+        return f"{owner} now has no quota. A new key with --max-devices sets one."
+    return f"The quota of {owner}, in devices at a time, is {report.quotas[owner]}."
 
 
 def _send(order: KeyOrder, data_dir: str | None, database_url: str | None) -> tuple[KeyReport, str]:

@@ -37,7 +37,13 @@ def predict(
     output: Annotated[
         str | None,
         # Not TRAINPORT_OUTPUT, which is the folder for `download`.
-        typer.Option("--output", "-o", metavar="FILE", help="Save as CSV; - for standard output."),
+        typer.Option(
+            "--output",
+            "-o",
+            envvar="TRAINPORT_PREDICT_OUTPUT",
+            metavar="FILE",
+            help="Save as CSV; - for standard output.",
+        ),
     ] = None,
     header: transfer.Header = None,
     columns: transfer.Columns = None,
@@ -67,9 +73,7 @@ def predict(
                 to = Path(scratch) / "result.csv" if _is_stream(output) else Path(output)
                 client.predict_to_csv(job_id, source, to, keep=kept, on_progress=show, **reading)
         if output is None:
-            print_json([r.model_dump(exclude_unset=True) for r in rows]) if as_json else _print(
-                rows
-            )
+            _print(rows, as_json)
         elif _is_stream(output):
             _pour(to, output)
         else:
@@ -92,7 +96,10 @@ def _pour(saved: Path, output: str) -> None:
         sys.stdout.writelines(map(harmless, lines) if is_terminal else lines)
 
 
-def _print(rows: list[Prediction]) -> None:
+def _print(rows: list[Prediction], as_json: bool) -> None:
+    if as_json:
+        print_json([row.model_dump(exclude_unset=True) for row in rows])
+        return
     cells = [_cells(row) for row in rows[:ROWS_SHOWN]]
     headers = list(dict.fromkeys(name for row in cells for name in row))
     table = ([row.get(name, "") for name in headers] for row in cells)

@@ -166,7 +166,6 @@ def _tie_to(parent: int) -> Callable[[], None] | None:
 
 
 def _write(stream: IO[str], text: str) -> None:
-    with suppress(
-        OSError
-    ):  # A terminal that is gone must not keep the jobs from their checkpoints.
+    # A terminal that is gone must not keep the jobs from their checkpoints.
+    with suppress(OSError):
         print(text, file=stream, flush=True)

@@ -57,7 +57,8 @@ def prune(
         return
     size = ByteSize(pruned.size_bytes).human_readable(decimal=True, separator=" ")
     jobs = f"{pruned.jobs:,} job{'s' * (pruned.jobs != 1)}"
-    say(out, f"{'Would delete' if dry_run else 'Deleted'} {jobs}, with {size} of files.")
+    verb, span = "Would delete" if dry_run else "Deleted", f"{age[1]} {_UNITS[age[2]]}"
+    say(out, f"{verb} {jobs}, with {size} of files, that ended at least {span} ago.")
 
 
 def _become_upkeep(verb: str, folder: Path, data_dir: str | None, url: str | None) -> NoReturn:

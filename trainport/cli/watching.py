@@ -175,9 +175,9 @@ def _print_outcome(client: Client, job: Job, console: Console) -> None:
         views.print_traceback(job)
         say(err, f"{job.id} {job.status}: {views.describe_error(job.error)}", style)
         return
-    took = ""
-    if job.started_at and job.finished_at:
-        took = f" after {views.duration((job.finished_at - job.started_at).total_seconds())}"
+    runs = [run.finished_at - run.started_at for run in job.attempts if run.finished_at]
+    is_whole = runs and len(runs) == job.attempt  # A job shows only its latest attempts.
+    took = f" after {views.duration(sum(run.total_seconds() for run in runs))}" if is_whole else ""
     say(console, views.with_reason(f"{job.id} {job.status}{took}", job.status_reason), style)
     if job.best:
         say(console, f"Best: {views.describe_best(job.best)}")

@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import httpx
 from pydantic import BaseModel, SecretStr, ValidationError
 
-from trainport.addresses import is_this_machine
 from trainport.errors import ServiceUnreachable, TrainportError
 from trainport.keys import KEY_CHARACTERS
 from trainport.resources import Problem
+from trainport.transport import certificate_advice, transport_options
 from trainport.version import __version__
 
 CONNECT_SECONDS = 5
@@ -104,8 +104,7 @@ class Connection:
             base_url=base,
             auth=_Bearer(api_key) if api_key else None,
             headers={"User-Agent": f"trainport/{__version__}"},
-            # With a transport of our own, httpx leaves the environment's proxies aside.
-            transport=_direct_transport(base) if is_this_machine(base.host) else None,
+            **transport_options(base),
         )
 
     def close(self) -> None:
@@ -151,11 +150,11 @@ class Connection:
         why = str(cause).rstrip(".") or type(cause).__name__
         self._ever_connected |= not isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout)
         if not self._ever_connected:  # Likely a wrong address, which no waiting mends.
-            return ServiceUnreachable(
-                "unreachable",
-                f"No service answers at {self.url} ({why}). Start one with `trainport up`, "
-                "or give its address with --url or TRAINPORT_URL.",
+            advice = certificate_advice(why) or (
+                "Start one with `trainport up`, or give its address with --url or TRAINPORT_URL."
             )
+            detail = f"No service answers at {self.url} ({why}). {advice}"
+            return ServiceUnreachable("unreachable", detail)
         detail = (
             f"The service at {self.url} stopped answering ({why}). Check that it runs. "
             "It keeps its jobs, and may have acted on this request."
@@ -195,8 +194,3 @@ def _parse_url(url: str) -> httpx.URL:
     raise TrainportError(
         "invalid_url", f"{url!r} is not a service's address. Write it as http://HOST:PORT."
     )
-
-
-def _direct_transport(url: httpx.URL) -> httpx.HTTPTransport:
-    # Loading the certificates takes longer than most calls, and plain HTTP has no use for them.
-    return httpx.HTTPTransport(verify=url.scheme == "https")

@@ -199,8 +199,9 @@ def _fork_server_environment(inherited: dict[str, str], cache_dir: Path) -> dict
         | inherited
         | {
             "PYTHONUNBUFFERED": "1",
-            # NumPy would start threads at import, and a fork copies none of them.
+            # NumPy and Arrow would start threads at import, and a fork copies none of them.
             "OPENBLAS_NUM_THREADS": "1",
+            "JE_ARROW_MALLOC_CONF": "background_thread:false",
             # Lets an import ask `torch.cuda.is_available()` without waking CUDA.
             "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
         }

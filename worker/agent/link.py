@@ -10,9 +10,9 @@ from typing import TypeVar
 
 import httpx
 
-from trainport.addresses import is_this_machine
 from trainport.files import sha256_of
 from trainport.protocol import StoredFile, SyncReply, SyncRequest
+from trainport.transport import certificate_advice, transport_options
 
 log = logging.getLogger(__name__)
 
@@ -67,9 +67,7 @@ class Link:
             headers={"Authorization": f"Bearer {api_key}"} if api_key else None,
             timeout=httpx.Timeout(15, connect=5),
             limits=httpx.Limits(max_connections=None),
-            # Loopback goes through no proxy, but its certificate may be in SSL_CERT_FILE.
-            trust_env=not is_this_machine(self.url.host),
-            verify=httpx.create_ssl_context(trust_env=self.url.scheme == "https"),
+            **transport_options(self.url),
         )
 
     async def close(self) -> None:
@@ -150,7 +148,8 @@ async def _checked(call: Awaitable[httpx.Response]) -> httpx.Response:
             return reply
         await reply.aread()
     except httpx.HTTPError as error:
-        raise Unavailable(str(error) or type(error).__name__) from error
+        why = str(error) or type(error).__name__
+        raise Unavailable(f"{why} {certificate_advice(why)}".strip()) from error
     status = reply.status_code
     if status == httpx.codes.REQUEST_ENTITY_TOO_LARGE:
         raise Refused("the request is too large; raise the limit of the proxy in between")

@@ -18,6 +18,7 @@ from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from trainport.concealment import conceal
+from trainport.errors import TrainportError
 from trainport.files import atomic
 from trainport.protocol import WorkerOffer
 from trainport.refusal import Refusal
@@ -56,7 +57,7 @@ def main() -> int:
         log.error("--url: %s.", error)
     except OSError as error:
         log.error("%s. Choose a --data-dir and a --datasets-dir that can be written to.", error)
-    except (Refusal, ForkServerFailed, KeyRefused) as error:
+    except (Refusal, ForkServerFailed, KeyRefused, TrainportError) as error:
         log.error("%s", error)
     else:
         return 0

@@ -28,8 +28,8 @@ def require(module: str) -> Any:
     except ImportError as error:
         raise JobFailure(
             "invalid_model",
-            "This worker lacks the huggingface extra. Install it there with `pip install "
-            '".[huggingface]"` in a checkout of Trainport, restart it and resume the job.',
+            "This worker lacks the huggingface extra. Run `pip install 'trainport[huggingface]'` "
+            "in its environment, restart it and resume the job.",
         ) from error
 
 

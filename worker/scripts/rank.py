@@ -44,9 +44,11 @@ class _Lines:
 
     def feed(self, chunk: bytes) -> None:
         *lines, unfinished = _LINE_END.split(self._unfinished + chunk)
-        self._unfinished = unfinished[: self._longest]
+        self._unfinished = unfinished[: self._longest + 1]
         for line in filter(None, lines):
-            self._take(line[: self._longest].decode(errors="replace"))
+            if len(line) > self._longest:  # Half of 1.5e-05 would pass for another number.
+                line = line[: self._longest].rstrip(b"0123456789.,eE+-")
+            self._take(line.decode(errors="replace"))
 
 
 class Rank:

@@ -45,8 +45,8 @@ class Advisor:
         elif record.exchange_share and record.exchange_share > 0.5:
             self._say(
                 "exchange_bound",
-                f"The ranks spend {record.exchange_share:.0%} of their time exchanging gradients, "
-                "which is more than they compute. Raise batch_size, or use fewer devices or nodes; "
+                "The ranks spend more time exchanging gradients than computing them: see the "
+                "epochs' exchange_share. Raise batch_size, or use fewer devices or nodes; "
                 "`trainport compare` shows which is fastest.",
             )
 

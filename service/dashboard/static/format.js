@@ -27,10 +27,13 @@ export function setting(value, digits = 3) {
 
 export function bytes(size) {
   if (size == null) return NOTHING;
-  const power = Math.min(4, Math.floor(Math.log2(size || 1) / 10));
-  const amount = size / 1024 ** power;
-  return `${amount.toFixed(power && amount < 100 ? 1 : 0)} ${["B", "KiB", "MiB", "GiB", "TiB"][power]}`;
+  const power = Math.min(4, Math.floor(Math.log10(size || 1) / 3));
+  const amount = size / 1000 ** power;
+  return `${amount.toFixed(power && amount < 100 ? 1 : 0)} ${["B", "kB", "MB", "GB", "TB"][power]}`;
 }
+
+/** A GPU's memory, in the unit that nvidia-smi has. */
+export const gibibytes = (size) => `${(size / 2 ** 30).toFixed(1)} GiB`;
 
 export function duration(seconds) {
   if (seconds == null) return NOTHING;

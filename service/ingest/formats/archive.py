@@ -22,6 +22,8 @@ from trainport.manifest import LISTING_FILE, Manifest
 from trainport.refusal import Refusal
 
 _UTF8_NAME_FLAG = 0x800
+_ZIP_TAIL_BYTES = 98  # The three end records of a zip64 without a comment.
+_ZIP64_END = re.compile(rb"PK\x06\x06.{28}(?P<members>.{8}).{16}PK\x06\x07", re.DOTALL)
 _PAPERWORK = re.compile(r"(?i)(^|/)(readme|licen[cs]e|citation)[^/]*$|\.(md|pdf|names|html?)$")
 # Western Windows writes names in its DOS code page: a few accents among plain letters.
 _WESTERN_DOS = re.compile(rb"(?:[\0-\x7f]|[\x80-\x9a\xa0-\xa5\xe1]{1,2}(?![\x80-\xff]))*+")
@@ -56,6 +58,14 @@ def read(source: Source, intake: Intake) -> Manifest | Path:
                 raise EOFError("it has no end mark")
         intake.check_unpacked(sum(entry.size for entry in entries))
         return _read_members(_members(entries, intake), intake)
+
+
+def stated_members(zip_path: Path) -> int:
+    """By its zip64 end record, else 0. zipfile takes a minute to tell, as it lists them all."""
+    with zip_path.open("rb") as file:
+        file.seek(max(0, zip_path.stat().st_size - _ZIP_TAIL_BYTES))
+        end = _ZIP64_END.search(file.read())
+    return int.from_bytes(end["members"], "little") if end else 0
 
 
 def too_many_members() -> Refusal:

@@ -65,6 +65,7 @@ function summary(sweep) {
   const halving = rungs.length > 0 && `halving after epoch${rungs.length > 1 ? "s" : ""} ${rungs.join(", ")}`;
   return figures(
     [`Best ${metric}`, measure(best?.value), best ? memberLink(best, `Trial ${best.number}`) : "once a trial has succeeded"],
+    ...Object.entries(best?.parameters ?? {}).map(([name, value]) => [name, setting(value), "of the best trial"]),
     ["Trials ended", `${count(trials_ended)} / ${count(trial_count)}`, meter(trials_ended / trial_count, "Progress", `is-${sweep.status}`)],
     ["Epochs trained", count(epochs_trained), `${percent(epochs_trained / epochs_in_full)} of the full ${count(epochs_in_full)}`],
     ["Search", sweep.search, halving || `${count(sweep.max_parallel)} at a time`],

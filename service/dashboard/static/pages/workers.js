@@ -2,7 +2,7 @@
 
 import { call, list } from "../api.js";
 import { fill, h, patch } from "../dom.js";
-import { bytes, count, nameOf, plural, shortId } from "../format.js";
+import { count, gibibytes, nameOf, plural, shortId } from "../format.js";
 import { poll } from "../live.js";
 import { action, badge, card, dotted, empty, figures, heading, jobLink, meter, when } from "../widgets.js";
 
@@ -63,9 +63,9 @@ function tile({ id, name, job_id, memory_bytes, memory_used_bytes: used, utiliza
     "div.device",
     { class: job_id && "busy" },
     h("div", h("b", id), job_id ? jobLink(job_id, jobNames.get(job_id) ?? shortId(job_id)) : idle),
-    h("small", dotted(name, used == null && memory_bytes && bytes(memory_bytes))),
+    h("small", dotted(name, used == null && memory_bytes && gibibytes(memory_bytes))),
     load != null && h("small", `${load}% busy`, meter(load / 100, "Utilization")),
-    used != null && memory_bytes && h("small", `${bytes(used)} of ${bytes(memory_bytes)}`, meter(used / memory_bytes, "Memory")),
+    used != null && memory_bytes && h("small", `${gibibytes(used)} of ${gibibytes(memory_bytes)}`, meter(used / memory_bytes, "Memory")),
   );
 }
 
