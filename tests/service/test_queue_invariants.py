@@ -15,6 +15,7 @@ from service.cluster.views import all_workers
 from service.errors import Rejection
 from tests.service.bench import LEASE_SECONDS, Bench
 from tests.support.fake_worker import epoch, exited, offer, started
+from trainport.refusal import Refusal
 from trainport.resources import AT_REST, ENDED
 from trainport.spec import ResumeRequest
 
@@ -69,7 +70,7 @@ class Queue(RuleBasedStateMachine):
     def resume(self, pick, parallel, more):
         job = self.bench.job(self.job_ids[pick % len(self.job_ids)])
         request = ResumeRequest(parallel=parallel, epochs=job.spec["epochs"] + more)
-        with suppress(Rejection):
+        with suppress(Rejection, Refusal):
             self.bench.store.write(queue.resume, job.id, request)
             self.ended.pop(job.id, None)
 

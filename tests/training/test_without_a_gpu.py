@@ -103,6 +103,7 @@ def order(request, tmp_path_factory):
     )
 
 
+@pytest.mark.skipif(torch.__version__ < "2.14", reason="2.9 needs a driver even for a fake GPU")
 @pytest.mark.parametrize("resident", [True, False])
 def test_forward_and_loss_run_on_a_fake_gpu(order, resident, monkeypatch):
     hardware = CudaHardware(0, warn=print)

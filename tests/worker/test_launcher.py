@@ -13,7 +13,7 @@ from worker.agent.startup import _choose_how_to_start
 
 def test_a_gpu_that_a_fork_cannot_use_is_tried_in_a_fresh_process_and_then_refused(tmp_path):
     absent_gpu = Device(DeviceOffer(name="absent"), has_bf16=False, uuid="GPU-00000000")
-    launcher = Launcher(tmp_path)
+    launcher = Launcher(tmp_path, tmp_path)
 
     async def start():
         try:

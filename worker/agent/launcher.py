@@ -76,11 +76,13 @@ class Group:
 class Launcher:
     """Keeps a warm fork server, and replaces it if it dies."""
 
-    def __init__(self, cache_dir: Path) -> None:
+    def __init__(self, cache_dir: Path, temporary_dir: Path) -> None:
+        """`temporary_dir` is for what imports leave behind when the server is killed."""
         self.torch_version = ""
         self.spawn = False
         inherited, self._credentials = split_environment(os.environ)
         self._environment = _fork_server_environment(inherited, cache_dir)
+        self._environment["TMPDIR"] = str(temporary_dir)
         self._server: asyncio.subprocess.Process | None = None
         self._socket: socket.socket | None = None
         self._lock = asyncio.Lock()

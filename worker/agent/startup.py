@@ -77,8 +77,9 @@ def _own_folder(settings: WorkerSettings) -> Iterator[Path]:
             "--name", f"A worker named {settings.name!r} already runs here. Give another name."
         ) from None
     try:
-        shutil.rmtree(folder / "scratch", ignore_errors=True)
-        (folder / "scratch").mkdir(mode=0o700, exist_ok=True)
+        for name in ("scratch", "tmp"):
+            shutil.rmtree(folder / name, ignore_errors=True)
+            (folder / name).mkdir(mode=0o700, exist_ok=True)
         (folder / _HEARTBEAT).unlink(missing_ok=True)
         yield folder
     finally:
@@ -104,7 +105,7 @@ async def _run(settings: WorkerSettings, machine: Machine, folder: Path) -> None
     datasets_dir = settings.datasets_dir or settings.data_dir / "torchvision"
     async with AsyncExitStack() as cleanup:
         key = settings.api_key.get_secret_value() if settings.api_key else None
-        link, launcher = Link(settings.url, key), Launcher(cache_dir)
+        link, launcher = Link(settings.url, key), Launcher(cache_dir, folder / "tmp")
         cleanup.push_async_callback(link.close)
         cleanup.push_async_callback(launcher.close)
         await launcher.warm()

@@ -24,14 +24,14 @@ def export(model: nn.Module, card: Card, path: Path) -> None:
         traced, other = _examples(card, rows=2, length=5), _examples(card, rows=3, length=7)
     axes = {0: "rows"} | ({1: "length"} if card.inputs.kind in ("ngrams", "tokens") else {})
     module = _Positional(model).eval()
-    ours = module(*other.values())
+    ours = module(list(other.values()))
     torch.onnx.export(
         module,
-        tuple(traced.values()),
+        (list(traced.values()),),
         path,
         input_names=list(traced),
         output_names=[f"outputs_{n}" for n in range(len(ours))] if ours[1:] else ["outputs"],
-        dynamic_shapes=(tuple(axes for _ in traced),),
+        dynamic_shapes=([axes for _ in traced],),
         dynamo=True,
         external_data=False,
         verbose=False,
@@ -54,7 +54,8 @@ class _Positional(nn.Module):
         super().__init__()
         self.model = model
 
-    def forward(self, *inputs: Tensor) -> list[Tensor]:
+    # A list, since torch 2.9 cannot export `*inputs` with sizes that vary.
+    def forward(self, inputs: list[Tensor]) -> list[Tensor]:
         return [leaf for leaf in tree_leaves(self.model(*inputs)) if isinstance(leaf, Tensor)]
 
 

@@ -70,7 +70,9 @@ def _cleaned(cells: pa.Array) -> pa.Array:
     if content.size and content.max() > 127:
         odd = pc.match_substring_regex(cells, _NOT_NORMAL).fill_null(False)
         if odd.true_count:
-            normal = pc.utf8_normalize(pc.replace_substring(cells.filter(odd), "\xa0", " "), "NFC")
+            # Not `utf8_normalize`, which before Arrow 26 takes accents apart when asked for NFC.
+            texts = pc.replace_substring(cells.filter(odd), "\xa0", " ").to_pylist()
+            normal = text_array([unicodedata.normalize("NFC", text) for text in texts])
             cells = pc.replace_with_mask(cells, odd, normal)
         cells = pc.utf8_trim_whitespace(cells)
     elif content.size and content.min() <= ord(" "):
