@@ -129,8 +129,11 @@ def test_a_url_that_cannot_be_used_is_refused_and_never_shown(url, advice):
 
 
 def test_another_database_on_the_same_folder_sweeps_no_files_of_the_first(tmp_path):
+    other = f"sqlite:///{tmp_path}/other.db"
+    with Bench(tmp_path / "elsewhere", database_url=other):
+        pass
     with Bench(tmp_path):
         (folder,) = (tmp_path / "files").iterdir()
         (folder / "weights").touch()
-    with Bench(tmp_path, database_url=f"sqlite:///{tmp_path}/other.db"):
+    with Bench(tmp_path, database_url=other):
         assert (folder / "weights").exists()

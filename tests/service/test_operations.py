@@ -96,7 +96,9 @@ def test_prune_deletes_ended_jobs_with_their_files_and_a_dry_run_only_counts(ser
     service.trained(worker, {})
     running = service.submit(TINY_JOB)
     worker.put_checkpoint(worker.take(), step=1)
-    assert prune("1h").stdout == "Deleted 0 jobs, with 0 B of files.\n"
+    assert (
+        prune("1h").stdout == "Deleted 0 jobs, with 0 B of files, that ended at least 1 hour ago.\n"
+    )
     counted = {"jobs": 1, "size_bytes": len(b"weights{}")}
     assert json.loads(prune("0s", "--dry-run", "--json").stdout) == counted | {"dry_run": True}
     assert len(service.files()) == 3

@@ -1,4 +1,5 @@
 import json
+from contextlib import suppress
 
 import pytest
 import torch
@@ -112,10 +113,13 @@ def test_more_epochs_renew_the_patience_of_a_job_that_stopped_early(cluster):
 
 
 def stored_file(cluster, size):
-    files = (path for path in cluster.data_dir.rglob("*") if path.is_file())
-    return max(
-        (path for path in files if path.stat().st_size == size), key=lambda p: p.stat().st_mtime_ns
-    )
+    """The newest of this size. The service may be removing others meanwhile."""
+    found = {}
+    for path in cluster.data_dir.glob("files/*/*"):
+        with suppress(FileNotFoundError):
+            if (facts := path.stat()).st_size == size:
+                found[facts.st_mtime_ns] = path
+    return found[max(found)]
 
 
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(cluster):

@@ -58,6 +58,7 @@ def prune(
     size = ByteSize(pruned.size_bytes).human_readable(decimal=True, separator=" ")
     jobs = f"{pruned.jobs:,} job{'s' * (pruned.jobs != 1)}"
     verb, span = "Would delete" if dry_run else "Deleted", f"{age[1]} {_UNITS[age[2]]}"
+    span = span.removesuffix("s") if age[1] == "1" else span
     say(out, f"{verb} {jobs}, with {size} of files, that ended at least {span} ago.")
 
 
