@@ -127,7 +127,7 @@ CAUGHT = """
         ("def (", {}, "user_code", "SyntaxError"),
         ("print('no such flag'); sys.exit(2)", {}, "user_code", "2. Its last line: no such flag"),
         ("raise MemoryError", {}, "out_of_memory", "MemoryError"),
-        (CAUGHT, {}, "user_code", "KeyError: 0 Its last line: no data"),
+        (CAUGHT, {}, "user_code", "KeyError: 0. Its last line: no data"),
         ("raise MemoryError('CUDA out of memory')", {}, "out_of_memory", "CUDA out of memory"),
         ("os.kill(os.getpid(), signal.SIGKILL)", {}, "crashed", "signal 9"),
         ("time.sleep(600)", {"stall_seconds": 1}, "stalled", "printed nothing for 1 s"),

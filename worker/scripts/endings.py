@@ -41,7 +41,7 @@ def explain(ranks: Sequence[Rank], tidy: Callable[[str], str], *, oom_killed: bo
     # What follows a traceback may show that it was caught, and that the cause is another.
     own_lines = [line for line in lines or rank.last_lines if not _TORCH_LOG.match(line)]
     if own_lines and not message.endswith(own_lines[-1]):
-        message += f" Its last line: {own_lines[-1]}"
+        message = f"{message.rstrip('.:')}. Its last line: {own_lines[-1].strip()}"
     is_memory = bool(lines) and is_out_of_memory(Exception(_exception(lines)))
     trace = tidy("\n".join(lines) + "\n")[-MAX_TRACEBACK_CHARACTERS:] if lines else None
     echo = has_lost_peer(rank)

@@ -70,7 +70,7 @@ class Epochs:
         draft = self._draft_for(self._headings[rank] + self.position.counts_from_zero)
         values = draft.partial if reading.is_partial else draft.whole
         for name, value in reading.values.items():
-            if reading.is_summary and name in values:
+            if reading.is_summary and (name in draft.whole or name in draft.partial):
                 continue
             if name in values or len(values) < MAX_VALUES:
                 values[name] = value

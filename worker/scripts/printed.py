@@ -28,12 +28,12 @@ _VALUE = re.compile(
     re.VERBOSE,
 )
 _PART = re.compile(r"(?<![a-z])(train|val|eval|dev|test)(?:ing|id|idation|uation)?(?![a-z])")
-_HEADING = re.compile(rf" *{_PART.pattern}[a-z ]{{0,16}}:\s*", re.IGNORECASE)
+_HEADING = re.compile(rf" *(?:final|{_PART.pattern})[a-z ]{{0,16}}:\s*", re.IGNORECASE)
 _PREFIXES = {"train": "", "val": "val_", "eval": "val_", "dev": "val_", "test": "test_"}
 _FILLERS = {"avg", "average", "mean", "total", "epoch", "running", "step", "batch"}
 _SUPERLATIVES = {"best", "lowest", "min", "previous"}
 _RETROSPECT = re.compile(rf"\b(?:{'|'.join(_SUPERLATIVES)})[ _][a-z_ ]{{0,16}}$")
-_SUMMARY = re.compile(r"\b(?:final|overall)\b", re.IGNORECASE)
+_SUMMARY = re.compile(r"\bfinal\b", re.IGNORECASE)
 _WITHIN_EPOCH = re.compile(
     r"\b(?:step|batch|iter|iteration)\b[\s:=#\[]{0,12}\d|%\||\]\s?\[\s*\d+/|\d+/\d+ (?:\[|\(\d|━)"
 )
@@ -126,7 +126,8 @@ class LineReader:
     def read(self, line: str, rank: int = 0) -> Reading:
         line = _ESCAPE.sub("", line[:MAX_LINE_CHARACTERS])
         # A line such as `Test Error:` tells what the next one is about.
-        usual = read_line(self._headings.pop(rank, "") + line)
+        headed = self._headings.pop(rank, "") + line
+        usual = read_line(headed)
         if _HEADING.fullmatch(line):
             self._headings[rank] = f"{line} "
         own: dict[str, float] = {}
@@ -139,7 +140,7 @@ class LineReader:
             epoch, epochs = math.ceil(number) if 0 <= number <= MAX_EPOCH else None, None
         values = {name: value for name, value in usual.values.items() if name not in self._names}
         is_partial = usual.is_partial and "epoch" not in self._names
-        is_summary = epoch is None and not own and bool(_SUMMARY.search(line))
+        is_summary = epoch is None and not own and bool(_SUMMARY.search(headed))
         return Reading(epoch, epochs, values | own, is_partial, is_summary)
 
     def _search(self, name: str, line: str) -> str:
