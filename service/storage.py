@@ -34,6 +34,11 @@ def folder_of(data_dir: Path, installation: str) -> Path:
     return data_dir / "files" / installation
 
 
+def installation_folders(data_dir: Path) -> list[Path]:
+    """Not `lost+found` and the like."""
+    return sorted((data_dir / "files").glob("[0-9a-f]" * 8))
+
+
 def is_file_id(name: str) -> bool:
     return re.fullmatch("[0-9a-f]{32}", name) is not None
 

@@ -53,7 +53,8 @@ class Gate:
         if scope["type"] == "lifespan":
             return await self._app(scope, receive, send)
         # In place of the router's redirect, which behind a proxy would lead from https to http.
-        scope["path"] = scope["path"].rstrip("/") or "/"
+        if scope["raw_path"].endswith(b"/"):  # Not %2F, which may end a name.
+            scope["path"] = scope["path"].removesuffix("/") or "/"
         reply = _Reply(send)
         try:
             await self._admit(scope, receive, reply.send)

@@ -16,6 +16,7 @@ from sqlalchemy.exc import ArgumentError, DBAPIError
 from service.database.backends import Backend
 from service.database.backends.sqlite import Sqlite
 from service.errors import CannotStart
+from service.storage import installation_folders
 from trainport.settings import ServiceSettings
 
 READERS = 4
@@ -75,10 +76,11 @@ def refuse_files_of_another(settings: ServiceSettings) -> None:
     """For a database with no tables. Made beside another's files, it would pass for that one:
     open to all, with keys that do not work, and with backups that hold nothing."""
     files = settings.data_dir / "files"
-    if any(files.glob("*")):
+    if installation_folders(settings.data_dir):
         raise CannotStart(
             f"{files} belongs to a database, and this one is empty. Give the --database-url that "
-            "the service had. To begin afresh, give another --data-dir."
+            "the service had, or none if it had none. To begin afresh, give another --data-dir; "
+            "`trainport backup` and `restore` bring the old content there."
         )
 
 

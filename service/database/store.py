@@ -21,7 +21,7 @@ from service.groups import life
 from service.jobs import results
 from service.scheduling.dispatch import Outlook, dispatch
 from service.signals import EVERYTHING, Topic
-from service.storage import Storage, folder_of
+from service.storage import Storage, folder_of, installation_folders
 from service.tables import InstallationRow, JobRow
 from service.webhooks import deliveries
 
@@ -167,7 +167,7 @@ def _open_storage(session: Session, data_dir: Path) -> Storage:
         storage = Storage(data_dir, installation)
         if missing := storage.sweep(recorded):
             logger.warning("%d stored files are missing from %s", len(missing), folder)
-        if others := [path for path in folder.parent.iterdir() if path != folder]:
+        if others := [path for path in installation_folders(data_dir) if path != folder]:
             logger.warning("%s belongs to another database: is --database-url right?", others[0])
     except OSError as error:
         raise CannotStart(f"{error}. Mend that, or give another --data-dir.") from None

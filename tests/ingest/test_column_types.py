@@ -1,9 +1,12 @@
+import unicodedata
 from datetime import datetime
 
+import numpy as np
 import pytest
 from pydantic import ValidationError
 
 from service.ingest.formats import delimited
+from service.ingest.tables.raw import cleaned_block, text_array
 from trainport.manifest import ReadOptions
 
 
@@ -101,6 +104,14 @@ def test_booleans_and_accents_have_one_spelling(read):
     assert read(table(["TRUE", "False", "true"])).cells["v"] == ["true", "false", "true"]
     assert read(table(["caf\xe9", "cafe\u0301 "])).manifest.column("v").values == ["caf\xe9"]
     assert "'OSLO' and 'Oslo'" in read(table(["Oslo", "OSLO"])).warnings["similar_categories"]
+
+
+def test_every_character_gets_its_one_spelling():
+    characters = [chr(n) for n in range(0xA1, 0x30000) if not 0xD800 <= n <= 0xDFFF]
+    spellings = characters + [unicodedata.normalize("NFD", each) for each in characters]
+    cells = [f"a{each}z" for each in spellings]
+    block = cleaned_block(np.arange(len(cells)), {"v": text_array(cells)})
+    assert block.cells["v"].to_pylist() == [unicodedata.normalize("NFC", cell) for cell in cells]
 
 
 @pytest.mark.parametrize(

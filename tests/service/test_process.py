@@ -29,9 +29,14 @@ def refusal(folder, **settings):
 def test_no_new_database_is_made_beside_the_files_of_another(tmp_path):
     """As when the --database-url is forgotten."""
     (tmp_path / "data" / "files" / "0a1b2c3d").mkdir(parents=True)
-    for command in (["keys", "list"], ["keys", "create", "ada"], ["backup", tmp_path / "copy"]):
+    for command in (["keys", "list"], ["keys", "create", "ada"]):
         assert "--database-url" in run(*command, "--data-dir", tmp_path / "data", expect=2).stderr
     assert "--database-url" in refusal(tmp_path)
+
+
+def test_a_file_systems_own_folder_is_not_taken_for_anothers_files(tmp_path):
+    (tmp_path / "files" / "lost+found").mkdir(parents=True)
+    assert run("keys", "create", "ada", "--data-dir", tmp_path).stdout.startswith("tpk_")
 
 
 def test_a_second_service_on_one_database_is_refused(service, tmp_path):

@@ -223,6 +223,7 @@ def test_workers_are_drained_and_deleted_by_name_or_id(service, refused):
     refused(service.http.post("/v1/workers/%00/drain"), 404, "not_found")
     refused(service.http.delete(path), 409, "worker_online")
     worker.sync(leaving=True)
+    refused(service.http.delete("/v1/workers/rack%2F1%2F"), 404, "not_found")
     service.call("DELETE", path)
     refused(service.http.delete(path), 404, "not_found")
 

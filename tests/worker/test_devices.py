@@ -99,6 +99,8 @@ def test_a_driver_that_is_broken_is_not_taken_for_none(monkeypatch):
     with pytest.raises(Refusal, match=r"version mismatch\. .*reboot"):
         discover(WorkerSettings())
     assert discover(WorkerSettings(cpu_devices=2)).accelerator == "cpu"
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "-1")
+    assert discover(WorkerSettings()).accelerator == "cpu"
 
 
 @pytest.mark.parametrize(("cores", "slots"), [(1, 2), (3, 3), (64, 4)])

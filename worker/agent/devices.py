@@ -64,7 +64,7 @@ def discover(settings: WorkerSettings) -> Machine:
 
 
 def _visible_gpus(visible: str | None) -> list[Device]:
-    if visible == "" or not _start_nvml():
+    if visible in ("", "-1") or not _start_nvml():
         return []
     try:
         count = pynvml.nvmlDeviceGetCount()

@@ -26,7 +26,6 @@ _SHARED_MEMORY_FOR_NCCL_BYTES = 256 * 2**20
 _NEVER = timedelta(days=30)
 _DEVICE_FAULT = re.compile(
     r"uncorrectable (ECC|NVLink) error|unspecified launch failure|is/are busy or unavailable"
-    r"|ncclRemoteError"
 )
 
 Moment = float | torch.cuda.Event

@@ -16,8 +16,11 @@ from trainport.refusal import Refusal
 
 Place = Literal["line", "row"]
 Lines = NDArray[np.int64]
-# A no-break space, an accent on its own, or a part of a Korean syllable.
-_NOT_NORMAL = r"[\xa0\pM\x{1100}-\x{11ff}]"
+# All but the common letters and signs that have one spelling. A no-break space is not among those.
+_MAY_BE_RESPELLED = (
+    r"[^\x00-\x9f\xa1-\x{2ff}\x{400}-\x{482}\x{2010}-\x{2027}\x{3000}-\x{3029}\x{3041}-\x{3096}"
+    r"\x{30a0}-\x{30ff}\x{4e00}-\x{9fff}\x{ac00}-\x{d7a3}\x{ff00}-\x{ffef}]"
+)
 
 
 class Block(NamedTuple):
@@ -68,7 +71,7 @@ def _cleaned(cells: pa.Array) -> pa.Array:
     if content.size and content.min() == 0:
         cells = pc.replace_substring(cells, "\0", "")
     if content.size and content.max() > 127:
-        odd = pc.match_substring_regex(cells, _NOT_NORMAL).fill_null(False)
+        odd = pc.match_substring_regex(cells, _MAY_BE_RESPELLED).fill_null(False)
         if odd.true_count:
             # Not `utf8_normalize`, which before Arrow 26 takes accents apart when asked for NFC.
             texts = pc.replace_substring(cells.filter(odd), "\xa0", " ").to_pylist()
