@@ -89,3 +89,17 @@ class Signals:
 
 def _has_failed(task: asyncio.Task[Any]) -> bool:
     return task.done() and (task.cancelled() or task.exception() is not None)
+
+
+async def run_unless(
+    work: Coroutine[Any, Any, Result], interruption: Coroutine[Any, Any, object]
+) -> asyncio.Task[Result]:
+    """The ended task of `work`. It is cancelled if `interruption` returns first."""
+    task, rival = asyncio.create_task(work), asyncio.create_task(interruption)
+    try:
+        await asyncio.wait([task, rival], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        rival.cancel()
+        task.cancel()
+        await asyncio.wait([task])
+    return task

@@ -16,7 +16,7 @@ from service.errands.tickets import Needs, Ticket
 from service.errors import Rejection
 from service.jobs import inputs
 from service.runtime import Runtime
-from service.signals import WORKERS, Topic
+from service.signals import WORKERS, Topic, run_unless
 from service.tables import JobRow
 from trainport.protocol import Errand, JobInputs
 from trainport.resources import DryRun, FieldError, JobError, JobWarning
@@ -74,14 +74,7 @@ async def _check_while_queued(service: Runtime, job_id: str) -> None:
         spec = await service.read(_unchecked_spec, job_id)
         if spec is None:
             return
-        check = asyncio.create_task(_check(service, spec, job_id, WAITING_JOB_SECONDS))
-        moved = asyncio.create_task(watch.wait())
-        try:
-            await asyncio.wait([check, moved], return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            moved.cancel()
-            check.cancel()
-            await asyncio.wait([check])
+        check = await run_unless(_check(service, spec, job_id, WAITING_JOB_SECONDS), watch.wait())
     if not check.cancelled() and not service.signals.closed:
         await service.write(_record, job_id, check.result())
 

@@ -1,6 +1,5 @@
 """What several routes share."""
 
-import asyncio
 from collections.abc import Coroutine, Iterator
 from typing import Annotated, Any, BinaryIO
 
@@ -13,6 +12,7 @@ from service.database.store import Result
 from service.ingest.limits import MAX_BYTES
 from service.jobs import views
 from service.runtime import Runtime
+from service.signals import run_unless
 from service.storage import BLOCK_BYTES
 from service.web.problems import MEDIA_TYPE
 from trainport.protocol import MAX_ERRAND_SECONDS
@@ -97,13 +97,7 @@ async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -
         while (await request.receive())["type"] != "http.disconnect":
             pass
 
-    task, gone = asyncio.create_task(work), asyncio.create_task(hang_up())
-    try:
-        await asyncio.wait([task, gone], return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        gone.cancel()
-        task.cancel()
-        await asyncio.wait([task])
+    task = await run_unless(work, hang_up())
     if task.cancelled():
         raise ClientDisconnect
     return task.result()

@@ -9,18 +9,28 @@ from trainport.cli import build_app
 
 
 def public_names():
-    commands = _command_names(typer.main.get_command(build_app()), "trainport")
-    return sorted({*commands, *_python_names()})
+    return sorted({*_command_names(), *_python_names()})
 
 
-def _command_names(command, path):
-    yield path
-    for parameter in command.params:
-        if parameter.param_type_name == "option":
-            for name in (*parameter.opts, *parameter.secondary_opts, parameter.envvar):
+def commands():
+    """Each with the words that call it, `trainport` itself first."""
+    found = [("trainport", typer.main.get_command(build_app()))]
+    for path, command in found:
+        inner = getattr(command, "commands", {})
+        found += [(f"{path} {name}", each) for name, each in inner.items()]
+    return found
+
+
+def flags_of(command):
+    return [each for each in command.params if each.param_type_name == "option"]
+
+
+def _command_names():
+    for path, command in commands():
+        yield path
+        for flag in flags_of(command):
+            for name in (*flag.opts, *flag.secondary_opts, flag.envvar):
                 yield f"{path} {name or ''}".strip()
-    for name, inner in getattr(command, "commands", {}).items():
-        yield from _command_names(inner, f"{path} {name}")
 
 
 def _python_names():

@@ -6,16 +6,14 @@ import tarfile
 from contextlib import contextmanager
 
 import pytest
-from typer.main import get_command as build_command
 
 from service.upkeep.restore import restore
 from tests.contracts.breaks import breaks
-from tests.contracts.names import public_names
+from tests.contracts.names import commands, flags_of, public_names
 from tests.contracts.record import RELEASES, ROWS, public_document, sha256, weight_sums
 from tests.scripts import jobs as scripts
 from tests.support.cluster import Cluster, on
 from tests.support.uploads import predict
-from trainport.cli import build_app
 from trainport.settings import ServiceSettings
 
 every_release = pytest.mark.parametrize("release", sorted(RELEASES.iterdir()), ids=lambda p: p.name)
@@ -121,9 +119,6 @@ def test_a_break_is_noticed_and_an_addition_is_not(change, finding):
 
 
 def test_every_flag_is_also_a_variable():
-    commands = [build_command(build_app())]
-    for command in commands:
-        commands += getattr(command, "commands", {}).values()
-    flags = [each for command in commands[1:] for each in command.params if each.opts[0][0] == "-"]
+    flags = [each for _, command in commands()[1:] for each in flags_of(command)]
     assert len(flags) > 100
     assert [each.opts for each in flags if not str(each.envvar).startswith("TRAINPORT_")] == []
