@@ -122,7 +122,7 @@ def test_a_crash_fails_what_was_being_read_and_keeps_the_rest(own_service, refus
 FILE = part(b"file", TABLE, b"t.csv")
 BAD_FORMS = {
     "cut off": (FILE, 400, "closing boundary"),
-    "not a form": (b"a,b\n1,2\n", 400, "boundary"),
+    "not a form": (b"a,b\n1,2\n", 400, "closing boundary"),
     "broken header": (b"--cut\r\nno colon\r\n\r\n" + END, 400, "not a whole"),
     "nameless part": (b"--cut\r\nA: b\r\n\r\nx\r\n" + END, 400, "no name"),
     "no file": (part(b"name", b"x") + END, 422, "-F file=@"),

@@ -216,5 +216,6 @@ PARTS = {"dataset": DatasetSpec, "loss": LossSpec, "parallel": ParallelSpec}
 def test_no_spec_gives_a_500(service, fields, parts):
     body = json.dumps(TINY_JOB | fields | parts)
     reply = service.http.post("/v1/jobs?dry_run=true", content=body)
-    assert reply.status_code in (200, 403, 422)  # 403 is for `code`, which this service bars.
+    is_barred = reply.status_code == 403 and reply.json()["code"] == "code_not_allowed"
+    assert reply.status_code in (200, 422) or is_barred
     assert reply.status_code == 200 or reply.json()["errors"]
