@@ -9,8 +9,15 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
-from service.scheduler import plan
-from service.scheduling.model import Demand, KnownWorker, Plan, RunningJob, Start, WaitingJob
+from trainport_service.scheduler import plan
+from trainport_service.scheduling.model import (
+    Demand,
+    KnownWorker,
+    Plan,
+    RunningJob,
+    Start,
+    WaitingJob,
+)
 
 DEVICES_PER_WORKER = 8
 OWNERS = [f"owner-{number}" for number in range(8)]

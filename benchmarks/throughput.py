@@ -24,7 +24,7 @@ from benchmarks.peers.process import Peer
 from benchmarks.peers.setting import Order, Trial
 from benchmarks.works import WORKS, Data, Work
 from tests.support.cluster import Cluster, on
-from trainport.card import Card
+from trainport.metadata import ModelMetadata
 from trainport.spec import ResolvedSpec
 
 TRIALS = 3
@@ -96,12 +96,12 @@ def _compare(
     if work.precision != "fp32" and spec.precision == "fp32":
         print("  skipped: this CPU has no bf16, so `auto` is fp32")
         return
-    card = Card.model_validate_json(cluster.artifact(first["id"], "model.json"))
+    metadata = ModelMetadata.model_validate_json(cluster.artifact(first["id"], "model.json"))
     images = bench.folder / "images.npz"
     for peer in peers.values():
-        peer.train(Order(card=card, spec=spec, images=data.write_sample(images, few_rows)))
+        peer.train(Order(metadata=metadata, spec=spec, images=data.write_sample(images, few_rows)))
     spec = spec.model_copy(update={"epochs": epochs})
-    order = Order(card=card, spec=spec, images=data.write_sample(images, rows))
+    order = Order(metadata=metadata, spec=spec, images=data.write_sample(images, rows))
     print(f"  {epochs} epochs of {rows:,} images, batch {work.batch_size}, {spec.precision}")
     sides = {side: partial(peer.train, order) for side, peer in peers.items()}
     trials = bench.interleave({OURS: partial(_ours, cluster, job)} | sides)

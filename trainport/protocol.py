@@ -4,8 +4,8 @@
     POST /v1/workers/assignments/{id}/reports              ReportBatch -> 204
     PUT  /v1/workers/assignments/{id}/checkpoint           the file, ?epoch&step&sha256 -> 204
     PUT  /v1/workers/assignments/{id}/artifacts/{name}     the file, ?sha256 -> 204
-    PUT  /v1/workers/errands/{id}/result                   the file, ?sha256 -> 204
-    POST /v1/workers/errands/{id}/failure                  JobError -> 204
+    PUT  /v1/workers/calls/{id}/result                   the file, ?sha256 -> 204
+    POST /v1/workers/calls/{id}/failure                  JobError -> 204
     GET  the `url` of a StoredFile                         the file
 
 Every call is safe to repeat. A write to an assignment or errand that has ended gets 409, save a
@@ -25,13 +25,13 @@ from trainport.resources import Check, Epoch, JobError, JobWarning, Progress, Re
 from trainport.script_spec import AnyResolved
 from trainport.spec import MAX_DEVICES, Accelerator, Name, Strategy
 
-PROTOCOL_VERSION = 1
+PROTOCOL_VERSION = 2
 MAX_REPORTS_PER_BATCH = 500
 MAX_REPORT_BATCH_BYTES = 4 * 2**20
 MAX_LOG_BYTES_PER_RANK = 10 * 2**20
 MAX_NODES = 64
-MAX_ERRANDS_PER_WORKER = 2
-MAX_ERRAND_SECONDS = 600
+MAX_CALLS_PER_WORKER = 2
+MAX_CALL_SECONDS = 600
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Ids = Annotated[list[Name], Field(max_length=4 * MAX_DEVICES)]
@@ -131,7 +131,7 @@ class SyncRequest(Resource):
     """The assignments that the worker has begun and whose exit the service has yet to take."""
     stopping: Ids = []
     """The assignments and errands that are stopping or being killed, and need no second order."""
-    errands: Ids = []
+    calls: Ids = []
     """The errands that it has begun and whose end the service has yet to take."""
     sees: Annotated[dict[str, bool], Field(max_length=1000)] = {}
     """For each path of the last reply's `look_for`, whether it is under the worker's data root."""
@@ -188,7 +188,7 @@ class JobInputs(Resource):
     weights: StoredFile | None = None
     """The `model.safetensors` of `init_from` as it was at submit, or else the file of
     `model.weights`."""
-    parent_card: StoredFile | None = None
+    parent_metadata: StoredFile | None = None
     """The `model.json` of `init_from` as it was at submit."""
     bundles: dict[str, StoredFile] = {}
     """The archives that the spec names as a `bundle`, by their ids."""
@@ -240,7 +240,7 @@ class Assignment(JobInputs):
         return range(first, first + (len(self.devices) if self.strategy == "ddp" else 1))
 
 
-class Errand(Resource):
+class WorkerCall(Resource):
     """A short task that needs torch but no device.
 
     The result of `export` is an ONNX file. That of `predict` is JSON Lines, a line for each row in
@@ -252,7 +252,7 @@ class Errand(Resource):
     """Names the errand in its writes."""
     kind: Literal["predict", "export", "check"]
     """What to do."""
-    card: StoredFile | None = None
+    metadata: StoredFile | None = None
     """The job's `model.json`."""
     weights: StoredFile | None = None
     """The job's `model.safetensors`."""
@@ -280,7 +280,7 @@ class SyncReply(Resource):
     `stopping`, whose next write is refused instead. Errands that nobody awaits are among them."""
     nodes: dict[str, list[NodeState]] = {}
     """Those of the request's `nodes` in which another node has changed."""
-    errands: list[Errand] = []
+    calls: list[WorkerCall] = []
     """The worker's errands that are not among the request's."""
     look_for: list[str] = []
     """The folders, under the data root, that queued jobs read in place. A call whose `sees` does

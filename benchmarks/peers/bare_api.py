@@ -13,10 +13,10 @@ import uvicorn
 from fastapi import FastAPI, HTTPException
 from sqlmodel import Session
 
-from service.database.opening import Database, open_database
-from service.tables import JobRow
 from trainport.resources import Progress
 from trainport.settings import ServiceSettings
+from trainport_service.database.opening import Database, open_database
+from trainport_service.tables import JobRow
 
 
 def create_app(database: Database) -> FastAPI:

@@ -3,9 +3,9 @@
 import torch.nn.functional as F
 
 from benchmarks.peers.setting import Setting, Trial
-from worker.training.hardware import CudaHardware, Hardware
-from worker.training.updater import Updater
-from worker.training.wrappers import as_called
+from trainport_worker.runtime.hardware import CudaHardware, Hardware
+from trainport_worker.training.updater import Updater
+from trainport_worker.training.wrappers import as_called
 
 
 def train(setting: Setting) -> Trial:
@@ -13,7 +13,7 @@ def train(setting: Setting) -> Trial:
     hardware = CudaHardware(device.index, print) if device.type == "cuda" else Hardware()
     hardware.configure(deterministic=False)
     hardware.place(setting.model, replicated=False, as_it_is=False)
-    model = as_called(setting.model, setting.card, spec, hardware)
+    model = as_called(setting.model, setting.metadata, spec, hardware)
     if setting.ranks > 1:
         model = hardware.distribute(model, find_unused=False)
     updater = Updater(setting.model, spec, device.type)

@@ -12,15 +12,15 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_co
 from torchvision import transforms
 
 from benchmarks.machine import core_count
-from trainport.card import Card, ImageInputs
+from trainport.metadata import ImageInputs, ModelMetadata
 from trainport.spec import ResolvedSpec
-from worker.models import build_model
+from trainport_worker.models import build_model
 
 MAX_LOADER_PROCESSES = 8
 
 
 class Order(BaseModel):
-    card: Card
+    metadata: ModelMetadata
     spec: ResolvedSpec
     images: Path
     """An `.npz` of `pixels` and `labels`."""
@@ -59,10 +59,17 @@ class Images(Dataset[tuple[Tensor, int]]):
 
 class Setting:
     def __init__(self, order: Order, device: torch.device, ranks: int) -> None:
-        self.card, self.spec, self.device, self.ranks = order.card, order.spec, device, ranks
-        self.model = build_model(order.card)
-        assert isinstance(order.card.inputs, ImageInputs)
-        images = Images(order.images, order.card.inputs, augment=bool(self.spec.dataset.augment))
+        self.metadata, self.spec, self.device, self.ranks = (
+            order.metadata,
+            order.spec,
+            device,
+            ranks,
+        )
+        self.model = build_model(order.metadata)
+        assert isinstance(order.metadata.inputs, ImageInputs)
+        images = Images(
+            order.images, order.metadata.inputs, augment=bool(self.spec.dataset.augment)
+        )
         self.sampler = DistributedSampler(images) if ranks > 1 else None
         # Beside a GPU, loader processes have cores to themselves. On a CPU they take the model's.
         on_gpu = device.type == "cuda"

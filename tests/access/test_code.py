@@ -1,7 +1,7 @@
 """Users' code runs only where the service and the submitter's key both allow it."""
 
 from tests.access.conftest import Team
-from tests.service.samples import ARRAY_CARD
+from tests.service.samples import ARRAY_METADATA
 from tests.support.cluster import TINY_JOB
 
 CODE_JOB = TINY_JOB | {"model": {"name": "custom", "code": "class Net: ...", "class": "Net"}}
@@ -15,7 +15,7 @@ def test_code_needs_both_the_service_and_the_key(tmp_path, refused):
         worker = team.fake(online=False)
         worker.offer["allows_code"] = True
         worker.sync()
-        job_id = team.trained(worker, ARRAY_CARD, CODE_JOB)
+        job_id = team.trained(worker, ARRAY_METADATA, CODE_JOB)
         heir = {"dataset": TINY_JOB["dataset"], "init_from": job_id}
         plain_admin = team.member("root", "admin")
         for spec in (CODE_JOB, heir):

@@ -9,14 +9,14 @@ import re
 
 from fastapi.routing import iter_route_contexts
 
-from service.access.keyring import Keyring
-from service.app import create_app
-from service.database.opening import open_database
-from service.runtime import Runtime
-from tests.service.samples import ARRAY_CARD, TABLE
+from tests.service.samples import ARRAY_METADATA, TABLE
 from tests.support.cluster import TINY_JOB
 from trainport.keys import new_secret
 from trainport.settings import ServiceSettings
+from trainport_service.access.keyring import Keyring
+from trainport_service.app import create_app
+from trainport_service.database.opening import open_database
+from trainport_service.runtime import Runtime
 
 STRANGERS = {"none", "bad", "revoked"}
 USERS = {"user", "other user", "admin"}
@@ -26,7 +26,7 @@ PUBLIC = r"GET /(|healthz|docs(/oauth2-redirect)?|openapi\.json|(static-offline-
 ADMITTED = {
     PUBLIC: STRANGERS | USERS | WORKERS,
     r"POST /v1/workers/sync": WORKERS,
-    r"\w+ /v1/workers/(assignments|errands)/.*": {"worker"},
+    r"\w+ /v1/workers/(assignments|calls)/.*": {"worker"},
     r"POST /v1/(jobs|datasets|files|webhook-secret/rotate|jobs/\{job_id\}/predict)": USERS,
     r"POST /v1/jobs/\{job_id\}/(cancel|pause|resume)": {"user", "admin"},
     r"POST /v1/(comparisons|sweeps)": USERS,
@@ -58,15 +58,15 @@ def test_each_route_admits_exactly_those_whom_it_should(team, tmp_path, meanwhil
     ended = user.post("/v1/jobs", json=TINY_JOB).json()["id"]
     assignment = worker.take()
     worker.put_artifact(assignment, "model.safetensors")
-    worker.put_artifact(assignment, "model.json", json.dumps(ARRAY_CARD).encode())
+    worker.put_artifact(assignment, "model.json", json.dumps(ARRAY_METADATA).encode())
     worker.exit(assignment)
     export = meanwhile(user.get, f"/v1/jobs/{ended}/artifacts/model.onnx")
-    errand = worker.take_errand()
+    call = worker.take_call()
     team.submit(TINY_JOB)
     upload = {"file": ("table.csv", TABLE)}
     ids = {
         "job_id": ended,
-        "errand_id": errand.id,
+        "call_id": call.id,
         "assignment_id": worker.take().id,
         "dataset_id": user.post("/v1/datasets", files=upload).json()["id"],
         "file_id": user.post("/v1/files", files=upload).json()["id"],
@@ -102,5 +102,5 @@ def test_each_route_admits_exactly_those_whom_it_should(team, tmp_path, meanwhil
     assert seen == expected
     walked = {re.sub(r":\w+\}", "}", route) for route, _ in seen}
     assert walked > {f"{verb.upper()} {path}" for path in documented for verb in documented[path]}
-    worker.fail(errand, "scripted")
+    worker.fail(call, "scripted")
     export.result()

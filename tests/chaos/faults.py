@@ -43,7 +43,7 @@ def kill_rank(lab, random):
 
 
 @fault(weight=7)
-def kill_keeper(lab, random):
+def kill_supervisor(lab, random):
     rank = _pick(random, lab.ranks())
     return rank and _kill(rank.parent())
 

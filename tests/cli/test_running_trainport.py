@@ -17,10 +17,10 @@ from trainport.settings import ServiceSettings, WorkerSettings
 
 @pytest.fixture
 def up(tmp_path):
-    """Starts `trainport up` in a folder whose own `service` and `worker` must not be run."""
-    (tmp_path / "worker.py").write_text("raise SystemExit('shadowed')")
-    (tmp_path / "service").mkdir()
-    (tmp_path / "service" / "__init__.py").write_text("raise SystemExit('shadowed')")
+    """Starts `trainport up` in a folder whose own modules of our names must not be run."""
+    (tmp_path / "trainport_worker.py").write_text("raise SystemExit('shadowed')")
+    (tmp_path / "trainport_service").mkdir()
+    (tmp_path / "trainport_service" / "__init__.py").write_text("raise SystemExit('shadowed')")
     flags = ["--port", 0, "--data-dir", "data", "--cpu-devices", 2]
     environment = {"PYTHONPATH": ".:", "TRAINPORT_NAME": "by-variable", "TRAINPORT_PORT": "unused"}
     environment["TRAINPORT_API_KEY"] = "tpk_of_the_user_whose_shell_this_is"
@@ -31,7 +31,8 @@ def up(tmp_path):
 def both_children(up):
     def by_name():
         # A child's command line is empty for a moment, as it starts its program.
-        children = {"".join(c.cmdline()[-1:]): c for c in psutil.Process(up.pid).children()}
+        found = psutil.Process(up.pid).children()
+        children = {"".join(c.cmdline()[-1:]).removeprefix("trainport_"): c for c in found}
         return "worker" in children and children
 
     return wait_until(by_name, "the worker's process")

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from safetensors.numpy import load
 
-from service.upkeep.backup import back_up
 from tests.contracts.names import public_names
 from tests.scripts import jobs as scripts
 from tests.support.cluster import TINY_JOB, Cluster, wait_until
 from tests.support.uploads import coloured_images, houses, predict, upload, zipped
 from trainport import __version__
 from trainport.settings import ServiceSettings
+from trainport_service.upkeep.backup import back_up
 
 RELEASES = Path(__file__).parent / "releases"
 ROWS = [{"area": 50, "town": "Aue"}, {"area": 180, "town": "Bonn"}]

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 
 import pytest
 
-from service.upkeep.restore import restore
 from tests.contracts.breaks import breaks
 from tests.contracts.names import commands, flags_of, public_names
 from tests.contracts.record import RELEASES, ROWS, public_document, sha256, weight_sums
@@ -15,6 +14,7 @@ from tests.scripts import jobs as scripts
 from tests.support.cluster import Cluster, on
 from tests.support.uploads import predict
 from trainport.settings import ServiceSettings
+from trainport_service.upkeep.restore import restore
 
 every_release = pytest.mark.parametrize("release", sorted(RELEASES.iterdir()), ids=lambda p: p.name)
 

@@ -22,7 +22,7 @@ from tests.support.plain_loop import (
     weights_of,
 )
 from tests.support.uploads import houses, predict, upload, zipped
-from worker.training.seeds import epoch_order
+from trainport_worker.runtime.seeds import epoch_order
 
 CLASSES = {"name": "synthetic", "samples": 23, "features": 6, "classes": 3}
 SGD = {

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from service import dashboard
+from trainport_service import dashboard
 
 STATIC = Path(dashboard.__file__).parent / "static"
 

@@ -4,34 +4,16 @@ import json
 
 import pytest
 import torch
-import transformers
 
 from tests.support.cluster import on
+from tests.support.hub import repository, write_bert, write_vit
 from tests.support.plain_loop import weights_of
 from tests.support.uploads import coloured_images, documented, predict, reviews, upload, zipped
 
-WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "the", "film"]
-SMALL = {
-    "hidden_size": 16,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-    "intermediate_size": 16,
-}
-
-
-def repository(cluster, name):
-    folder = cluster.workers[0].env["HF_HUB_CACHE"] / f"models--tests--{name}"
-    (folder / "refs").mkdir(parents=True)
-    (folder / "refs" / "main").write_text("0" * 40)
-    return folder / "snapshots" / ("0" * 40)
-
 
 def test_text_is_fine_tuned_and_the_repositorys_code_never_runs(cluster, tmp_path, monkeypatch):
-    torch.manual_seed(0)
     folder = repository(cluster, "bert")
-    config = transformers.BertConfig(vocab_size=len(WORDS), max_position_embeddings=32, **SMALL)
-    transformers.BertModel(config).save_pretrained(folder)
-    transformers.BertTokenizer({word: n for n, word in enumerate(WORDS)}).save_pretrained(folder)
+    write_bert(folder)
     (folder / "own.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w').close()")
     own_code = {
         "AutoModelForSequenceClassification": "own.Model",
@@ -54,12 +36,7 @@ def test_text_is_fine_tuned_and_the_repositorys_code_never_runs(cluster, tmp_pat
 
 
 def test_images_take_their_size_from_the_repository_and_the_body_can_be_frozen(cluster):
-    torch.manual_seed(0)
-    folder = repository(cluster, "vit")
-    config = transformers.ViTConfig(image_size=16, patch_size=8, num_labels=7, **SMALL)
-    trained = transformers.ViTForImageClassification(config)
-    trained.save_pretrained(folder)
-    (folder / "preprocessor_config.json").write_text('{"size": {"height": 16, "width": 16}}')
+    trained = write_vit(repository(cluster, "vit"))
     model = {"name": "huggingface", "repo": "tests/vit", "freeze": True}
     spec = {"dataset": upload(cluster, zipped(coloured_images(10))), "model": model, "seed": 1}
     job = cluster.run(spec | {"optimizer": {"lr": 0.05}, "epochs": 10} | on("dp", 2))

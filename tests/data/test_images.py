@@ -20,7 +20,7 @@ from tests.support.uploads import (
 )
 from tests.support.workers import TEST_IMAGES
 from trainport.catalogue import PRETRAINED_IMAGE_SIZES, TORCHVISION_MODELS, USUAL_IMAGE_SIZE
-from worker.models.torchvision_classifier import imagenet_weights
+from trainport_worker.models.torchvision_classifier import imagenet_weights
 
 FILES = coloured_images(12, "photos/train/") | coloured_images(4, "photos/val/", ["red", "green"])
 QUICK = {"epochs": 8, "batch_size": 12, "seed": 1}

@@ -11,7 +11,7 @@ from tests.support.cluster import on
 from tests.support.plain_loop import assert_same_result, weights_of
 from tests.support.uploads import documented, houses, predict, ratings, reviews, to_csv, upload
 from trainport.spec import ResolvedSpec
-from worker.tasks.split import split_rows
+from trainport_worker.data.split import split_rows
 
 HOUSES = houses(2500)
 STRANGERS = houses(20, seed=1)
@@ -67,9 +67,12 @@ def test_a_regression_is_scored_and_predicted_in_its_own_units(cluster, priced):
 
 def test_scaling_and_gaps_are_fitted_on_the_training_rows_alone(cluster, priced):
     rows, _ = split_rows(torch.zeros(len(HOUSES)), ResolvedSpec(**priced["spec"]))
-    card = json.loads(cluster.artifact(priced["id"], "model.json"))
-    fitted = {feature["name"]: feature.get("center") for feature in card["inputs"]["features"]}
-    for name, mean in (("rooms.total", fitted["rooms.total"]), ("price", card["target"]["mean"])):
+    metadata = json.loads(cluster.artifact(priced["id"], "model.json"))
+    fitted = {feature["name"]: feature.get("center") for feature in metadata["inputs"]["features"]}
+    for name, mean in (
+        ("rooms.total", fitted["rooms.total"]),
+        ("price", metadata["target"]["mean"]),
+    ):
         known = [HOUSES[row][name] for row in rows if HOUSES[row][name] is not None]
         assert mean == pytest.approx(statistics.mean(known), rel=1e-9)
 

@@ -2,12 +2,12 @@
 
 import pytest
 
-from service.upkeep.backup import back_up
-from service.upkeep.restore import restore
 from tests.groups.scripted import JOB, post, statuses, sweep_of, train, train_all
 from tests.service.conftest import Service
 from tests.support.fake_worker import epoch, started
 from trainport.settings import ServiceSettings
+from trainport_service.upkeep.backup import back_up
+from trainport_service.upkeep.restore import restore
 
 RATES = [number / 100 for number in range(16, 0, -1)]
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import pyarrow.parquet as pq
 import pytest
 
-from service.ingest import IngestRequest
-from service.ingest.pipeline import ingest
 from trainport.manifest import Manifest
 from trainport.refusal import Refusal
+from trainport_service.ingest import IngestRequest
+from trainport_service.ingest.pipeline import ingest
 
 
 @dataclass

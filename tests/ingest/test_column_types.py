@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 from pydantic import ValidationError
 
-from service.ingest.formats import delimited
-from service.ingest.tables.raw import cleaned_block, text_array
 from trainport.manifest import ReadOptions
+from trainport_service.ingest.formats import delimited
+from trainport_service.ingest.tables.raw import cleaned_block, text_array
 
 
 def table(cells, delimiter=","):

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
-from service.ingest.formats import delimited
-from service.ingest.tables import quoting
+from trainport_service.ingest.formats import delimited
+from trainport_service.ingest.tables import quoting
 
 HEADER = "city,price,count\n"
 BODY = "Oslo,1.5,3\nLima,20.25,4\nOslo,-3.5,5\nLima,4.0,6\n"

@@ -11,7 +11,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from service.ingest.formats import json_rows
+from trainport_service.ingest.formats import json_rows
 
 CSV = "zip,price,n,day,ok\n01234,1.234,3,2024-01-02,true\n90210,,4,2024-02-03,false\n"
 NAMES = ["zip", "price", "n", "day", "ok"]

@@ -21,10 +21,10 @@ from hypothesis import strategies as st
 from openpyxl import Workbook
 from PIL import Image
 
-from service.ingest.tables.dates import parse_date
-from service.ingest.tables.numbers import parse_number
 from tests.support.uploads import encoded, zipped
 from trainport.refusal import Refusal
+from trainport_service.ingest.tables.dates import parse_date
+from trainport_service.ingest.tables.numbers import parse_number
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "0"))
 fuzz = settings(derandomize=not EXAMPLES, max_examples=EXAMPLES or 60, deadline=None, database=None)

@@ -6,14 +6,14 @@ import sys
 import psutil
 import pytest
 
-from service.ingest import IngestRequest, run_ingest
-from service.ingest.__main__ import _read
 from tests.support.cluster import wait_until
 from trainport.refusal import Refusal
+from trainport_service.ingest import IngestRequest, run_ingest
+from trainport_service.ingest.__main__ import _read
 
 SERVICE = """
 import asyncio, sys
-from service.ingest import IngestRequest, run_ingest
+from trainport_service.ingest import IngestRequest, run_ingest
 asyncio.run(run_ingest(IngestRequest.model_validate_json(sys.argv[1])))
 print(sorted({"numpy", "PIL", "pyarrow"} & set(sys.modules)))
 """
@@ -28,7 +28,9 @@ def request_for(folder, content, **fields):
 
 def busy_reader(parent):
     """The reading process, once it has lowered its priority."""
-    readers = [child for child in parent.children() if "service.ingest" in child.cmdline()]
+    readers = [
+        child for child in parent.children() if "trainport_service.ingest" in child.cmdline()
+    ]
     return next((reader for reader in readers if reader.nice() > parent.nice()), None)
 
 

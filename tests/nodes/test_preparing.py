@@ -10,10 +10,10 @@ from tests.support.cluster import TINY_JOB
 from trainport.defaults import resolve
 from trainport.protocol import Assignment, NodeState
 from trainport.spec import JobSpec
-from worker.agent.attempt import Attempt
-from worker.agent.peers import Peers
-from worker.faults import JobFailure
-from worker.network import find_network
+from trainport_worker.agent.attempt import Attempt
+from trainport_worker.agent.peers import Peers
+from trainport_worker.runtime.errors import JobFailure
+from trainport_worker.runtime.network import find_network
 
 
 def assignment(node, nodes):

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trainport
-from worker.scripts.epochs import SETTLE_SECONDS, Epochs, Position
-from worker.scripts.printed import LineReader, Reading
-from worker.scripts.rank import _Lines
+from trainport_worker.programs.scripts.epochs import SETTLE_SECONDS, Epochs, Position
+from trainport_worker.programs.scripts.printed import LineReader, Reading
+from trainport_worker.programs.scripts.rank import _Lines
 
 seeded = settings(derandomize=True, deadline=None, max_examples=150, database=None)
 

@@ -3,18 +3,18 @@
 from contextlib import ExitStack
 from datetime import UTC, datetime, timedelta
 
-from service import queue
-from service.cluster import reports, workers
-from service.database.opening import open_database
-from service.database.store import Store
-from service.jobs import views
-from service.storage import Upload
-from service.tables import AssignmentRow
 from tests.support.cluster import TINY_JOB
 from trainport.defaults import resolve
 from trainport.protocol import ReportBatch, SyncReply, SyncRequest
 from trainport.settings import ServiceSettings
 from trainport.spec import JobSpec
+from trainport_service import queue
+from trainport_service.cluster import reports, workers
+from trainport_service.database.opening import open_database
+from trainport_service.database.store import Store
+from trainport_service.jobs import views
+from trainport_service.storage import Upload
+from trainport_service.tables import AssignmentRow
 
 LEASE_SECONDS = 30
 

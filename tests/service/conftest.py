@@ -54,12 +54,12 @@ class Service(Cluster):
         assert reply.status_code == 201, reply.text
         return reply.json()["id"]
 
-    def trained(self, worker, card, spec=TINY_JOB):
+    def trained(self, worker, metadata, spec=TINY_JOB):
         """The id of a job that has ended with this `model.json`."""
         job_id = self.submit(spec)
         assignment = worker.take()
         worker.put_artifact(assignment, "model.safetensors")
-        worker.put_artifact(assignment, "model.json", json.dumps(card).encode())
+        worker.put_artifact(assignment, "model.json", json.dumps(metadata).encode())
         worker.exit(assignment)
         return job_id
 

@@ -31,7 +31,7 @@ def write_photos(folder):
     return folder
 
 
-def card(inputs, classes=("a", "b"), model="mlp", **fields):
+def metadata(inputs, classes=("a", "b"), model="mlp", **fields):
     task = "classification" if classes else "regression"
     return {
         "model": model,
@@ -42,15 +42,15 @@ def card(inputs, classes=("a", "b"), model="mlp", **fields):
     } | fields
 
 
-TABLE_CARD = card(
+TABLE_METADATA = metadata(
     {"kind": "table", "features": [{"type": "category", "name": "zone", "values": ["EU", "NA"]}]},
     columns={"size": "number", "zone": "category"},
 )
-TEXT_CARD = card(
+TEXT_METADATA = metadata(
     {"kind": "ngrams", "column": "review", "token_pattern": "", "vocabulary": [], "idf": []},
     columns={"review": "text"},
 )
-ARRAY_CARD = card({"kind": "arrays", "shape": [2]}, classes=None)
-IMAGE_CARD = card(
+ARRAY_METADATA = metadata({"kind": "arrays", "shape": [2]}, classes=None)
+IMAGE_METADATA = metadata(
     {"kind": "images", "channels": 3, "size": 8, "crop_size": 8, "mean": [], "std": []}
 )

@@ -10,20 +10,20 @@ from itertools import count
 import pytest
 from safetensors.numpy import load
 
-from service import queue
-from service.cluster import reports
-from service.database import opening as database
-from service.errors import CannotStart
-from service.storage import Upload
-from service.upkeep import backup, backup_hold
-from service.upkeep.backup import back_up
-from service.upkeep.restore import restore
 from tests.cli.commands import run
 from tests.service.bench import Bench
 from tests.service.conftest import Service
 from tests.support.cluster import TINY_JOB, wait_until
 from tests.support.fake_worker import epoch, exited, log, offer, started
 from trainport.settings import ServiceSettings
+from trainport_service import queue
+from trainport_service.cluster import reports
+from trainport_service.database import opening as database
+from trainport_service.errors import CannotStart
+from trainport_service.storage import Upload
+from trainport_service.upkeep import backup, backup_hold
+from trainport_service.upkeep.backup import back_up
+from trainport_service.upkeep.restore import restore
 
 WORKER = offer(boot=1)
 JOB = {

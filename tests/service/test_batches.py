@@ -6,13 +6,13 @@ from functools import partial
 
 import pytest
 
-from service import queue
-from service.database.batches import Batcher
-from service.errors import Rejection
 from tests.service.bench import Bench
 from tests.support.cluster import TINY_JOB
 from trainport.defaults import resolve
 from trainport.spec import JobSpec
+from trainport_service import queue
+from trainport_service.database.batches import Batcher
+from trainport_service.errors import Rejection
 
 
 @pytest.fixture

@@ -7,12 +7,12 @@ from sqlalchemy import inspect, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm.exc import StaleDataError
 
-from service import queue
-from service.database.opening import connect, open_database, visit_database
-from service.errors import CannotStart
-from service.tables import JobRow, Row
 from tests.service.bench import Bench
 from trainport.settings import ServiceSettings
+from trainport_service import queue
+from trainport_service.database.opening import connect, open_database, visit_database
+from trainport_service.errors import CannotStart
+from trainport_service.tables import JobRow, Row
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -94,7 +94,7 @@ def test_a_visitor_shuts_no_service_out_and_upgrades_nothing(place, monkeypatch)
     settings = ServiceSettings(**place())
     with visit_database(settings) as early, open_database(settings), visit_database(settings):
         assert "jobs" in inspect(early.reader).get_table_names()
-    monkeypatch.setattr("service.database.opening.newest_schema", lambda: "9999")
+    monkeypatch.setattr("trainport_service.database.opening.newest_schema", lambda: "9999")
     assert "older release" in refusal(visit_database, **place())
 
 

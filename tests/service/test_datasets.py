@@ -9,10 +9,10 @@ import psutil
 import pyarrow.parquet as pq
 import pytest
 
-from service.data.line import MAX_IN_LINE, READ_AT_ONCE
-from service.ingest.limits import MAX_BYTES
 from tests.service.samples import TABLE
 from tests.support.cluster import wait_until
+from trainport_service.data.limiter import MAX_UNDER_WAY, READ_AT_ONCE
+from trainport_service.ingest.limits import MAX_BYTES
 
 FORM = {"Content-Type": "multipart/form-data; boundary=cut"}
 END = b"--cut--\r\n"
@@ -165,9 +165,9 @@ def test_too_large_an_upload_is_refused_before_it_is_sent(service):
 
 def test_uploads_past_the_limit_are_refused_and_dropped_ones_leave_nothing(service, refused):
     with ExitStack() as stack:
-        for _ in range(MAX_IN_LINE):
+        for _ in range(MAX_UNDER_WAY):
             stack.enter_context(unfinished_upload(service))
-        wait_until(lambda: len(service.files()) == MAX_IN_LINE, "every upload to begin")
+        wait_until(lambda: len(service.files()) == MAX_UNDER_WAY, "every upload to begin")
         refused(service.upload(TABLE), 429, "busy")
     wait_until(lambda: not service.files(), "the scratch folders to go")
     refused(service.upload(TABLE, header="perhaps"), 422, "invalid_request")

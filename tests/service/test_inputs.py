@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save
 
-from tests.service.samples import ARRAY_CARD, TABLE, write_photos
+from tests.service.samples import ARRAY_METADATA, TABLE, write_photos
 from tests.support.cluster import TINY_JOB
 
 
@@ -88,7 +88,7 @@ def test_weights_must_be_a_whole_safetensors_file_and_stay_while_in_use(service,
     job_id = submit(file_id).json()["id"]
     worker = service.fake(online=False)
     assignment = worker.take()
-    assert (worker.fetch(assignment.weights), assignment.parent_card) == (weights, None)
+    assert (worker.fetch(assignment.weights), assignment.parent_metadata) == (weights, None)
     refused(service.http.delete(f"/v1/files/{file_id}"), 409, "in_use")
     worker.exit(assignment, "failed")
     service.call("DELETE", f"/v1/files/{file_id}")
@@ -97,7 +97,7 @@ def test_weights_must_be_a_whole_safetensors_file_and_stay_while_in_use(service,
 
 def test_a_job_starts_from_its_parent_as_it_was_at_submit(service, fault):
     worker = service.fake(devices=1)
-    parent = service.trained(worker, ARRAY_CARD)
+    parent = service.trained(worker, ARRAY_METADATA)
     service.order("resume", parent, epochs=9)
     child = service.submit(TINY_JOB | {"init_from": parent})
     for given, words in ((child, "no trained model"), (f"job_{'0' * 20}", "no job")):
@@ -112,7 +112,9 @@ def test_a_job_starts_from_its_parent_as_it_was_at_submit(service, fault):
     assignment = worker.take()
     assert assignment.spec.seed == resumed.spec.seed
     assert worker.fetch(assignment.weights) == b"weights"
-    assert json.loads(worker.fetch(assignment.parent_card))["inputs"] == ARRAY_CARD["inputs"]
+    assert (
+        json.loads(worker.fetch(assignment.parent_metadata))["inputs"] == ARRAY_METADATA["inputs"]
+    )
     assert len(service.files()) == 2
 
 

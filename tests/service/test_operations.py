@@ -7,14 +7,14 @@ from datetime import timedelta
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from service import queue
-from service.jobs import pruning
-from service.web.request_log import MAX_FAILURES_PER_MINUTE
 from tests.cli.commands import call
 from tests.service.bench import Bench
 from tests.support.cluster import TINY_JOB
 from trainport.keys import new_secret
 from trainport.spec import ResumeRequest
+from trainport_service import queue
+from trainport_service.jobs import pruning
+from trainport_service.web.request_log import MAX_FAILURES_PER_MINUTE
 
 
 def scrape(service):

@@ -4,8 +4,8 @@ import random
 from collections import Counter
 from dataclasses import replace
 
-from service.scheduler import plan
-from service.scheduling.model import Demand, KnownWorker, RunningJob, WaitingJob
+from trainport_service.scheduler import plan
+from trainport_service.scheduling.model import Demand, KnownWorker, RunningJob, WaitingJob
 
 OWNERS = ["ann", "bob", "root"]
 

@@ -7,18 +7,18 @@ import psycopg
 import pytest
 from sqlmodel import func, select
 
-from service.database import opening as database
-from service.database.backends import DatabaseAway
-from service.database.opening import open_database
-from service.database.store import Store
-from service.errors import CannotStart
-from service.tables import JobRow
 from tests.service.bench import LEASE_SECONDS, Bench
 from tests.service.conftest import Service
 from tests.support.cluster import TINY_JOB, wait_until
 from tests.support.fake_worker import epoch, log, offer, started
 from tests.support.postgres import PASSWORD
 from trainport.settings import ServiceSettings
+from trainport_service.database import opening as database
+from trainport_service.database.backends import DatabaseAway
+from trainport_service.database.opening import open_database
+from trainport_service.database.store import Store
+from trainport_service.errors import CannotStart
+from trainport_service.tables import JobRow
 
 pytestmark = pytest.mark.usefixtures("on_postgres")
 

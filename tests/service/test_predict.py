@@ -9,9 +9,16 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from service.web.csv_text import csv_text
-from tests.service.samples import ARRAY_CARD, IMAGE_CARD, TABLE_CARD, TEXT_CARD, npz, png
+from tests.service.samples import (
+    ARRAY_METADATA,
+    IMAGE_METADATA,
+    TABLE_METADATA,
+    TEXT_METADATA,
+    npz,
+    png,
+)
 from tests.support.cluster import TINY_JOB
+from trainport_service.web.csv_text import csv_text
 
 ANSWER = {"prediction": "a", "probabilities": {"b": 0.25, "a": 0.75}}
 
@@ -25,52 +32,52 @@ def worker(service):
 def ask(service, worker, meanwhile):
     """Asks a model with this card. Returns the reply's future."""
 
-    def post(card, **request):
-        path = f"/v1/jobs/{service.trained(worker, card)}/predict"
+    def post(metadata, **request):
+        path = f"/v1/jobs/{service.trained(worker, metadata)}/predict"
         return meanwhile(service.http.post, path, **request)
 
     return post
 
 
-def stored(worker, errand, name):
-    return io.BytesIO(worker.fetch(errand.rows.files[name]))
+def stored(worker, call, name):
+    return io.BytesIO(worker.fetch(call.rows.files[name]))
 
 
 def test_json_rows_keep_their_order_their_gaps_and_their_kept_values(ask, worker):
     rows = [{"id": 7, "size": "1.5", "zone": "NA"}, {}, {"size": None, "zone": "", "id": "007"}]
-    reply = ask(TABLE_CARD, json={"inputs": rows, "keep": ["id"]})
-    errand = worker.take_errand()
-    assert (errand.kind, errand.keep, worker.fetch(errand.weights)) == (
+    reply = ask(TABLE_METADATA, json={"inputs": rows, "keep": ["id"]})
+    call = worker.take_call()
+    assert (call.kind, call.keep, worker.fetch(call.weights)) == (
         "predict",
         ["id"],
         b"weights",
     )
-    table = pq.read_table(stored(worker, errand, "data.parquet")).to_pydict()
+    table = pq.read_table(stored(worker, call, "data.parquet")).to_pydict()
     assert (table["size"], table["zone"]) == ([1.5, None, None], ["NA", None, None])
-    worker.answer(errand, [ANSWER | {"kept": {"id": value}} for value in table["id"]])
+    worker.answer(call, [ANSWER | {"kept": {"id": value}} for value in table["id"]])
     data = [ANSWER | {"id": value} for value in (7, None, "007")]
     assert reply.result().json() == {"data": data, "has_more": False}
 
 
 def test_a_text_model_takes_bare_strings_even_empty_ones(ask, worker):
-    reply = ask(TEXT_CARD, json={"inputs": ["", "好看, 1\n2", {"review": "12"}, ""]})
-    errand = worker.take_errand()
-    texts = pq.read_table(stored(worker, errand, "data.parquet"))["review"].to_pylist()
+    reply = ask(TEXT_METADATA, json={"inputs": ["", "好看, 1\n2", {"review": "12"}, ""]})
+    call = worker.take_call()
+    texts = pq.read_table(stored(worker, call, "data.parquet"))["review"].to_pylist()
     assert [text or "" for text in texts] == ["", "好看, 1\n2", "12", ""]
-    worker.answer(errand, [ANSWER] * 4)
+    worker.answer(call, [ANSWER] * 4)
     assert len(reply.result().json()["data"]) == 4
 
 
 def test_a_file_gives_csv_that_a_spreadsheet_will_not_run(ask, worker):
     reply = ask(
-        TABLE_CARD,
+        TABLE_METADATA,
         params={"format": "csv"},
         data={"keep": "note,size", "decimal": ","},
         files={"file": b"note;size;zone\n=1+1;-1,500;EU\n"},
     )
-    errand = worker.take_errand()
-    (row,) = pq.read_table(stored(worker, errand, "data.parquet"), columns=errand.keep).to_pylist()
-    worker.answer(errand, [ANSWER | {"kept": row}])
+    call = worker.take_call()
+    (row,) = pq.read_table(stored(worker, call, "data.parquet"), columns=call.keep).to_pylist()
+    worker.answer(call, [ANSWER | {"kept": row}])
     assert list(csv.reader(io.StringIO(reply.result().text))) == [
         ["note", "size", "prediction", "probability_a", "probability_b"],
         ["'=1+1", "-1.5", "a", "0.75", "0.25"],
@@ -85,20 +92,20 @@ def test_only_text_that_would_run_is_defused():
 
 def test_arrays_arrive_whole_and_a_long_reply_is_strict_json(ask, worker):
     rows = [[row, 0.5] for row in range(10_000)]
-    reply = ask(ARRAY_CARD, json={"inputs": rows})
-    errand = worker.take_errand()
-    assert np.load(stored(worker, errand, "x.npy")).tolist() == rows
-    worker.answer(errand, [{"prediction": value} for value in [*range(9_999), float("nan")]])
+    reply = ask(ARRAY_METADATA, json={"inputs": rows})
+    call = worker.take_call()
+    assert np.load(stored(worker, call, "x.npy")).tolist() == rows
+    worker.answer(call, [{"prediction": value} for value in [*range(9_999), float("nan")]])
     assert [row["prediction"] for row in reply.result().json()["data"]] == [*range(9_999), None]
 
 
 def test_images_come_as_base64_or_data_urls_in_order(ask, worker):
     images = [png(shade) for shade in range(12)]
     texts = [base64.b64encode(image).decode() for image in images]
-    reply = ask(IMAGE_CARD, json={"inputs": [f"data:image/png;base64,{texts[0]}", *texts[1:]]})
-    errand = worker.take_errand()
-    assert stored(worker, errand, "images.bin").read() == b"".join(images)
-    worker.answer(errand, [ANSWER | {"file": "made up"}] * 12)
+    reply = ask(IMAGE_METADATA, json={"inputs": [f"data:image/png;base64,{texts[0]}", *texts[1:]]})
+    call = worker.take_call()
+    assert stored(worker, call, "images.bin").read() == b"".join(images)
+    worker.answer(call, [ANSWER | {"file": "made up"}] * 12)
     assert reply.result().json()["data"] == [ANSWER] * 12
 
 
@@ -108,42 +115,50 @@ def rows(*inputs, **options):
 
 ROW = {"size": 1, "zone": "EU"}
 MISFITS = {
-    "misspelt column": (TABLE_CARD, rows({"sise": 1, "zone": "EU"}), "inputs: .*'size'.*'sise'"),
-    "unknown keep": (TABLE_CARD, rows(ROW, keep="zome"), "keep: .*'zone'"),
-    "colliding keep": (TABLE_CARD, rows(ROW, keep=["prediction"]), "keep: .*own"),
-    "colliding in csv": (TABLE_CARD, rows(ROW, keep="probability_a", format="csv"), "keep: .*own"),
-    "not an object": (TABLE_CARD, rows(ROW, [1, "EU"]), 'inputs.1: .*"size"'),
-    "list in a cell": (TABLE_CARD, rows(ROW | {"size": [1]}), "inputs.0: .*one value"),
-    "no columns": (TABLE_CARD, rows({}), "inputs: No row"),
-    "no rows": (TABLE_CARD, rows(), "inputs: .*at least 1"),
-    "unknown field": (TABLE_CARD, {"json": {"input": [ROW]}}, "input: .*'inputs'"),
-    "nan": (ARRAY_CARD, {"content": '{"inputs": [[NaN, 1]]}'}, "inputs.0.0: .*finite"),
-    "wrong shape": (ARRAY_CARD, rows([1, 2], [1]), r"inputs.1: .*\[1\].*\[2\]"),
-    "ragged": (ARRAY_CARD, rows([1, [2]]), "inputs.0: .*lengths"),
-    "not numbers": (ARRAY_CARD, rows([1, None]), "inputs.0: .*numbers"),
-    "wrong npz": (ARRAY_CARD, {"files": {"file": npz(x=np.ones((1, 3)))}}, r"file: .*\[3\]"),
-    "not an image": (IMAGE_CARD, rows("cät.jpg"), "inputs.0: .*base64"),
-    "wrong kind": (TABLE_CARD, {"files": {"file": png()}}, "file: .*images.*a table"),
+    "misspelt column": (
+        TABLE_METADATA,
+        rows({"sise": 1, "zone": "EU"}),
+        "inputs: .*'size'.*'sise'",
+    ),
+    "unknown keep": (TABLE_METADATA, rows(ROW, keep="zome"), "keep: .*'zone'"),
+    "colliding keep": (TABLE_METADATA, rows(ROW, keep=["prediction"]), "keep: .*own"),
+    "colliding in csv": (
+        TABLE_METADATA,
+        rows(ROW, keep="probability_a", format="csv"),
+        "keep: .*own",
+    ),
+    "not an object": (TABLE_METADATA, rows(ROW, [1, "EU"]), 'inputs.1: .*"size"'),
+    "list in a cell": (TABLE_METADATA, rows(ROW | {"size": [1]}), "inputs.0: .*one value"),
+    "no columns": (TABLE_METADATA, rows({}), "inputs: No row"),
+    "no rows": (TABLE_METADATA, rows(), "inputs: .*at least 1"),
+    "unknown field": (TABLE_METADATA, {"json": {"input": [ROW]}}, "input: .*'inputs'"),
+    "nan": (ARRAY_METADATA, {"content": '{"inputs": [[NaN, 1]]}'}, "inputs.0.0: .*finite"),
+    "wrong shape": (ARRAY_METADATA, rows([1, 2], [1]), r"inputs.1: .*\[1\].*\[2\]"),
+    "ragged": (ARRAY_METADATA, rows([1, [2]]), "inputs.0: .*lengths"),
+    "not numbers": (ARRAY_METADATA, rows([1, None]), "inputs.0: .*numbers"),
+    "wrong npz": (ARRAY_METADATA, {"files": {"file": npz(x=np.ones((1, 3)))}}, r"file: .*\[3\]"),
+    "not an image": (IMAGE_METADATA, rows("cät.jpg"), "inputs.0: .*base64"),
+    "wrong kind": (TABLE_METADATA, {"files": {"file": png()}}, "file: .*images.*a table"),
 }
 
 
 @pytest.mark.parametrize("case", MISFITS)
 def test_rows_that_do_not_fit_the_model_are_refused_by_name(ask, refused, case):
-    card, request, pattern = MISFITS[case]
-    detail = refused(ask(card, **request).result(60), 422, "invalid_request")["detail"]
+    metadata, request, pattern = MISFITS[case]
+    detail = refused(ask(metadata, **request).result(60), 422, "invalid_request")["detail"]
     assert re.search(pattern, detail)
 
 
 def test_a_job_without_weights_and_too_large_a_body_are_refused(service, ask, refused):
-    refused(ask(TABLE_CARD, content=b" " * (2**24 + 1)).result(), 413, "too_large")
+    refused(ask(TABLE_METADATA, content=b" " * (2**24 + 1)).result(), 413, "too_large")
     refused(ask({"unreadable": True}, **rows(ROW)).result(), 409, "no_model")
     refused(service.http.post(f"/v1/jobs/{service.submit(TINY_JOB)}/predict"), 409, "no_model")
     refused(service.http.post("/v1/jobs/absent/predict"), 404, "not_found")
 
 
 def test_a_worker_that_blames_the_rows_gives_a_422(ask, worker, refused):
-    reply = ask(ARRAY_CARD, **rows([1, 2]))
-    worker.fail(worker.take_errand(), "invalid_input", "Row 1 is too large.")
+    reply = ask(ARRAY_METADATA, **rows([1, 2]))
+    worker.fail(worker.take_call(), "invalid_input", "Row 1 is too large.")
     assert (
         refused(reply.result(), 422, "invalid_request")["detail"] == "inputs: Row 1 is too large."
     )

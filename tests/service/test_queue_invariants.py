@@ -9,15 +9,15 @@ from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, precondition, rule
 
-from service import events, queue
-from service.cluster import roster
-from service.cluster.views import all_workers
-from service.errors import Rejection
 from tests.service.bench import LEASE_SECONDS, Bench
 from tests.support.fake_worker import epoch, exited, offer, started
 from trainport.refusal import Refusal
 from trainport.resources import AT_REST, ENDED
 from trainport.spec import ResumeRequest
+from trainport_service import events, queue
+from trainport_service.cluster import roster
+from trainport_service.cluster.views import all_workers
+from trainport_service.errors import Rejection
 
 SIZES = {"small": 1, "large": 3}
 NAMES = st.sampled_from(list(SIZES))

@@ -3,13 +3,13 @@
 import pytest
 from sqlalchemy import event
 
-from service import events, queue
-from service.cluster.views import all_workers
-from service.errors import Rejection
-from service.jobs import positions, views
-from service.tables import JobRow
 from tests.service.bench import Bench
 from tests.support.fake_worker import epoch, exited, offer
+from trainport_service import events, queue
+from trainport_service.cluster.views import all_workers
+from trainport_service.errors import Rejection
+from trainport_service.jobs import positions, views
+from trainport_service.tables import JobRow
 
 WORKER = offer(boot=1)
 

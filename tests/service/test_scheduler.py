@@ -5,8 +5,8 @@ from dataclasses import replace
 import pytest
 
 from benchmarks.simulation import OWNERS, Submission, fair_share, simulate
-from service.scheduler import BEHIND, plan
-from service.scheduling.model import Demand, KnownWorker, RunningJob, WaitingJob
+from trainport_service.scheduler import BEHIND, plan
+from trainport_service.scheduling.model import Demand, KnownWorker, RunningJob, WaitingJob
 
 RUNNING = {
     ".": None,

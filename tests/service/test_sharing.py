@@ -2,15 +2,15 @@
 
 import pytest
 
-from service import queue
-from service.cluster import roster
-from service.cluster.views import all_workers
-from service.errors import Rejection
-from service.jobs import positions
 from tests.service.bench import LEASE_SECONDS, Bench
 from tests.support.cluster import TINY_JOB
 from tests.support.fake_worker import exited, offer
 from trainport.protocol import NodeState
+from trainport_service import queue
+from trainport_service.cluster import roster
+from trainport_service.cluster.views import all_workers
+from trainport_service.errors import Rejection
+from trainport_service.jobs import positions
 
 A, B = offer("a", 1, boot=1), offer("b", 2, boot=1)
 ECHO = exited("crashed", peer_lost=True)

@@ -2,14 +2,14 @@
 
 import pytest
 
-from service import queue
-from service.cluster import reports
-from service.errors import Rejection
-from service.storage import Upload
 from tests.service.bench import LEASE_SECONDS, Bench
 from tests.support.fake_worker import exited, offer, started
 from trainport.resources import JobError
 from trainport.spec import ResumeRequest
+from trainport_service import queue
+from trainport_service.cluster import reports
+from trainport_service.errors import Rejection
+from trainport_service.storage import Upload
 
 WORKER = offer(boot=1)
 

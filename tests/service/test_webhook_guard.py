@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import httpcore
 import pytest
 
-from service.errors import CannotStart
-from service.webhooks.call import Caller, GuardedNetwork
-from service.webhooks.guard import Guard
 from tests.support.receiver import Receiver
 from trainport.refusal import Refusal
+from trainport_service.errors import CannotStart
+from trainport_service.webhooks.call import Caller, GuardedNetwork
+from trainport_service.webhooks.guard import Guard
 
 PUBLIC = ["93.184.216.34", "2606:2800:220:1::1", "::ffff:93.184.216.34", "64:ff9b::5db8:d822"]
 NOT_PUBLIC = [

@@ -3,15 +3,15 @@
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
-from service import queue
-from service.webhooks import deliveries
-from service.webhooks.call import Miss
-from service.webhooks.courier import MAX_CALLS, MAX_CALLS_PER_TARGET
 from tests.service.bench import Bench
 from tests.service.conftest import Service
 from tests.support.cluster import TINY_JOB, wait_until
 from tests.support.fake_worker import epoch, started
 from tests.support.receiver import Receiver
+from trainport_service import queue
+from trainport_service.webhooks import deliveries
+from trainport_service.webhooks.call import Miss
+from trainport_service.webhooks.sender import MAX_CALLS, MAX_CALLS_PER_TARGET
 
 
 @pytest.fixture(scope="module")

@@ -13,11 +13,11 @@ import httpx
 import psutil
 from sqlmodel import Session
 
-from service import keys as key_records
-from service.database.opening import visit_database
 from tests.support.workers import WORKER_ENV, write_fashion_mnist
 from trainport.keys import Grant, digest, new_secret
 from trainport.settings import ServiceSettings
+from trainport_service import keys as key_records
+from trainport_service.database.opening import visit_database
 
 TINY_JOB = {
     "model": "linear",
@@ -54,7 +54,7 @@ def is_alive(process):
 
 
 class Program:
-    """`python -m service` or `python -m worker`, with its output in a file."""
+    """`python -m trainport_service` or `python -m trainport_worker`, with its output in a file."""
 
     def __init__(self, module, log, settings, env=None, prefix=()):
         self.module, self.log, self.settings, self.prefix = module, Path(log), settings, prefix
@@ -62,7 +62,7 @@ class Program:
         self.start()
 
     def command(self):
-        return [*self.prefix, sys.executable, "-P", "-m", self.module]
+        return [*self.prefix, sys.executable, "-P", "-m", f"trainport_{self.module}"]
 
     def start(self):
         variables = {f"TRAINPORT_{key.upper()}": str(value) for key, value in self.settings.items()}
@@ -236,8 +236,8 @@ def ranks_of(worker):
     """Its rank processes, in order. They lie under the fork server and a keeper."""
     with suppress(psutil.NoSuchProcess):
         servers = psutil.Process(worker.process.pid).children()
-        keepers = [keeper for server in servers for keeper in server.children()]
-        return [rank for keeper in keepers for rank in keeper.children()]
+        supervisors = [supervisor for server in servers for supervisor in server.children()]
+        return [rank for supervisor in supervisors for rank in supervisor.children()]
     return []
 
 

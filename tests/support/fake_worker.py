@@ -63,12 +63,12 @@ class FakeWorker:
         self.offer = offer(*args, **options)
         self.http = httpx.Client(base_url=url, timeout=90, trust_env=False, verify=False)
         self.running = []
-        self.errands = []
+        self.calls = []
         self.reports_sent = Counter()
 
     def call_sync(self, **fields):
         """The raw reply. The worker learns nothing from it, as if it were lost."""
-        body = {"worker": self.offer, "running": self.running, "errands": self.errands} | fields
+        body = {"worker": self.offer, "running": self.running, "calls": self.calls} | fields
         return self.http.post("/v1/workers/sync", json=body)
 
     def sync(self, **fields):
@@ -77,8 +77,8 @@ class FakeWorker:
         reply = SyncReply.model_validate_json(response.content)
         self.running = [other for other in self.running if other not in reply.kill]
         self.running += [assignment.id for assignment in reply.run]
-        self.errands = [other for other in self.errands if other not in reply.kill]
-        self.errands += [errand.id for errand in reply.errands]
+        self.calls = [other for other in self.calls if other not in reply.kill]
+        self.calls += [call.id for call in reply.calls]
         return reply
 
     def take(self):
@@ -89,12 +89,12 @@ class FakeWorker:
                 return assignment
         raise TimeoutError("no assignment came")
 
-    def take_errand(self):
+    def take_call(self):
         """Wait for exactly one new errand."""
         for _ in range(10):
-            if errands := self.sync(wait_seconds=5).errands:
-                (errand,) = errands
-                return errand
+            if calls := self.sync(wait_seconds=5).calls:
+                (call,) = calls
+                return call
         raise TimeoutError("no errand came")
 
     def fetch(self, stored):
@@ -103,19 +103,19 @@ class FakeWorker:
         assert len(content) == stored.size_bytes
         return content
 
-    def answer(self, errand, result):
+    def answer(self, call, result):
         """`result` is a file's content, or the rows of a prediction."""
         if isinstance(result, list):
             result = "".join(json.dumps(row) + "\n" for row in result).encode()
-        self.errands.remove(errand.id)
+        self.calls.remove(call.id)
         params = {"sha256": hashlib.sha256(result).hexdigest()}
-        path = f"/v1/workers/errands/{errand.id}/result"
+        path = f"/v1/workers/calls/{call.id}/result"
         return self.http.put(path, params=params, content=result)
 
-    def fail(self, errand, code, message="Scripted."):
-        self.errands.remove(errand.id)
+    def fail(self, call, code, message="Scripted."):
+        self.calls.remove(call.id)
         error = {"code": code, "message": message}
-        return self.http.post(f"/v1/workers/errands/{errand.id}/failure", json=error)
+        return self.http.post(f"/v1/workers/calls/{call.id}/failure", json=error)
 
     def call_reports(self, assignment, reports, first=None):
         first = self.reports_sent[assignment.id] if first is None else first

@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 from trainport.spec import DatasetSpec
-from worker.tasks.synthetic import generate
-from worker.training.seeds import epoch_order
+from trainport_worker.data.synthetic import generate
+from trainport_worker.runtime.seeds import epoch_order
 
 TOLERANCE = {"rtol": 0, "atol": 1e-5}
 

@@ -6,7 +6,7 @@ from tests.support.cluster import TINY_JOB, on
 from trainport.defaults import resolve
 from trainport.resources import Epoch
 from trainport.spec import JobSpec
-from worker.training.advice import Advisor
+from trainport_worker.training.advice import Advisor
 
 
 @pytest.mark.parametrize("deterministic", [False, True])

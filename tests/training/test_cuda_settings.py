@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch._utils import ExceptionWrapper
 
-from trainport.card import Card, ImageInputs, TokenInputs
-from worker.models import build_model
-from worker.training.failures import explain
-from worker.training.hardware import CudaHardware
-from worker.training.wrappers import WithPrecision
+from trainport.metadata import ImageInputs, ModelMetadata, TokenInputs
+from trainport_worker.models import build_model
+from trainport_worker.programs.failures import explain
+from trainport_worker.runtime.hardware import CudaHardware
+from trainport_worker.training.wrappers import WithPrecision
 
 IMAGES = ImageInputs(channels=3, size=32, crop_size=32, mean=[0] * 3, std=[1] * 3)
 TOKENS = TokenInputs(column="text", tokenizer={}, pad_id=0)
@@ -36,8 +36,8 @@ def test_a_replica_of_data_parallel_gives_the_plain_gradient(replicate, name):
     if name == "huggingface":
         inputs, batch = TOKENS, [torch.tensor([[3, 4, 0]]), torch.tensor([[1, 1, 0]])]
     facts = {"task": "classification", "outputs": 2, "classes": [0, 1], "config": BERT}
-    card = Card(model={"name": name}, inputs=inputs, **facts)
-    model = WithPrecision(build_model(card), "cpu", torch.bfloat16).eval()
+    metadata = ModelMetadata(model={"name": name}, inputs=inputs, **facts)
+    model = WithPrecision(build_model(metadata), "cpu", torch.bfloat16).eval()
     plain = copy.deepcopy(model)
     plain(*batch).sum().backward()
     replicate(model)(*batch).sum().backward()

@@ -8,12 +8,12 @@ import torch.nn.functional as F
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from trainport.card import ImageInputs
 from trainport.defaults import resolve
+from trainport.metadata import ImageInputs
 from trainport.spec import JobSpec
-from worker.tasks.metrics import classification_metrics, regression_metrics
-from worker.tasks.pixels import Normalizer, augment
-from worker.tasks.split import split_rows
+from trainport_worker.data.pixels import Normalizer, augment
+from trainport_worker.data.split import split_rows
+from trainport_worker.tasks.metrics import classification_metrics, regression_metrics
 
 quickly = settings(derandomize=True, deadline=None, max_examples=50, database=None)
 

@@ -22,8 +22,8 @@ from tests.support.plain_loop import (
 )
 from tests.support.workers import TRAIN_IMAGES
 from trainport.spec import DatasetSpec, ResolvedSpec
-from worker.tasks.split import split_rows
-from worker.tasks.synthetic import generate
+from trainport_worker.data.split import split_rows
+from trainport_worker.data.synthetic import generate
 
 EVERYWHERE = [("single", 1), *((kind, count) for kind in ("dp", "ddp") for count in (1, 2, 3))]
 SPREAD = [("single", 1), ("dp", 2), ("ddp", 2), ("ddp", 3)]

@@ -8,24 +8,24 @@ import torch
 import torchvision
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from service.ingest import IngestRequest, run_ingest
 from tests.support.uploads import coloured_images, houses, ratings, reviews, to_csv, zipped
 from tests.support.workers import write_fashion_mnist
-from trainport.card import Card, ImageInputs
 from trainport.catalogue import MODELS
 from trainport.defaults import place, resolve
+from trainport.metadata import ImageInputs, ModelMetadata
 from trainport.spec import JobSpec
-from worker.cache import Cache
-from worker.messages import LocalDataset, LocalFiles, RankOrder
-from worker.models import build_model
-from worker.tasks import load_task
-from worker.tasks.context import Context
-from worker.tasks.objectives import build_objective
-from worker.training.group import RankGroup
-from worker.training.hardware import CudaHardware, Hardware
-from worker.training.parallel import ParallelModel
-from worker.training.tally import Tally
-from worker.training.updater import Updater
+from trainport_service.ingest import IngestRequest, run_ingest
+from trainport_worker.data import load_task
+from trainport_worker.data.context import Context
+from trainport_worker.models import build_model
+from trainport_worker.runtime.cache import Cache
+from trainport_worker.runtime.group import RankGroup
+from trainport_worker.runtime.hardware import CudaHardware, Hardware
+from trainport_worker.runtime.messages import LocalDataset, LocalFiles, RankRequest
+from trainport_worker.tasks.objectives import build_objective
+from trainport_worker.training.parallel import ParallelModel
+from trainport_worker.training.tally import Tally
+from trainport_worker.training.updater import Updater
 
 UPLOAD = "ds_" + "0" * 20
 CLASSES = {"name": "synthetic", "classes": 2}
@@ -85,7 +85,7 @@ def order(request, tmp_path_factory):
         drawn_seed=1,
         manifests={UPLOAD: data.manifest} if data else {},
     )
-    return RankOrder(
+    return RankRequest(
         local_rank=0,
         job_id="job",
         spec=place(spec, devices=1, accelerator="cuda", has_bf16=True),
@@ -124,11 +124,11 @@ def test_forward_and_loss_run_on_a_fake_gpu(order, resident, monkeypatch):
     objective = build_objective(order.spec.loss, task, hardware)
     rows = task.train.rows[:4]
     # Texts are padded on the CPU, to a length that is read from real values.
-    with nullcontext() if task.card.inputs.kind == "ngrams" else fake:
+    with nullcontext() if task.metadata.inputs.kind == "ngrams" else fake:
         inputs, targets = task.train.source.load(rows, training=True)
     with fake, torch.no_grad():
         with hardware.device:
-            model = build_model(task.card)
+            model = build_model(task.metadata)
         outputs = model(*inputs)
         assert objective.loss_sum(outputs, targets).device == hardware.device
         Tally(objective, task.train).add(0, outputs, targets)
@@ -144,8 +144,8 @@ def test_a_whole_step_runs_on_meta(order, monkeypatch):
     hardware = MetaHardware()
     task = load_task(Context(order, hardware, print))
     objective = build_objective(order.spec.loss, task, hardware)
-    plain = build_model(task.card)
-    model = ParallelModel(plain, task.card, order.spec, "single", 1, hardware, RankGroup())
+    plain = build_model(task.metadata)
+    model = ParallelModel(plain, task.metadata, order.spec, "single", 1, hardware, RankGroup())
     updater = Updater(model.plain, order.spec, "cpu")
     loss, weight = model.backward(
         task.train.source, task.train.rows[:8], 0, objective, updater.scaler.scale
@@ -173,9 +173,9 @@ def one_of_each_family():
 def test_an_image_model_takes_the_smallest_size_that_the_catalogue_promises(info):
     size = info.min_image_size
     inputs = ImageInputs(channels=3, size=size, crop_size=size, mean=[0] * 3, std=[1] * 3)
-    card = Card(
+    metadata = ModelMetadata(
         model={"name": info.name}, task="classification", inputs=inputs, outputs=7, classes=None
     )
     # These two compute their layout with tensors, which meta cannot do.
     with torch.device("cpu" if info.name.startswith(("regnet", "maxvit")) else "meta"):
-        assert build_model(card)(torch.empty(2, 3, size, size)).shape == (2, 7)
+        assert build_model(metadata)(torch.empty(2, 3, size, size)).shape == (2, 7)

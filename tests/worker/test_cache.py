@@ -1,6 +1,6 @@
 import os
 
-from worker.cache import Cache
+from trainport_worker.runtime.cache import Cache
 
 
 def fill(cache, key, size):

@@ -6,8 +6,8 @@ import pytest
 from tests.support.cluster import wait_until
 from trainport.refusal import Refusal
 from trainport.settings import WorkerSettings
-from worker.agent.devices import discover
-from worker.agent.meter import Meter
+from trainport_worker.agent.devices import discover
+from trainport_worker.agent.meter import Meter
 
 GPUS = [
     SimpleNamespace(uuid="GPU-aa11", name="Tesla V100", capability=(7, 0), memory=16 * 2**30),
@@ -109,7 +109,7 @@ def test_without_a_driver_there_are_two_to_four_cpu_slots(monkeypatch, cores, sl
         raise pynvml.NVMLError(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND)
 
     monkeypatch.setattr(pynvml, "nvmlInit", no_driver)
-    monkeypatch.setattr("worker.agent.devices._allowed_cores", lambda: cores)
+    monkeypatch.setattr("trainport_worker.agent.devices._allowed_cores", lambda: cores)
     machine = discover(WorkerSettings())
     assert (machine.accelerator, len(machine.devices)) == ("cpu", slots)
     assert machine.environment([0]) == {"CUDA_VISIBLE_DEVICES": ""}

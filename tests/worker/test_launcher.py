@@ -6,9 +6,9 @@ import pytest
 
 from trainport.protocol import DeviceOffer
 from trainport.refusal import Refusal
-from worker.agent.devices import Device, Machine
-from worker.agent.launcher import Launcher
-from worker.agent.startup import _choose_how_to_start
+from trainport_worker.agent.devices import Device, Machine
+from trainport_worker.agent.launcher import Launcher
+from trainport_worker.agent.startup import _choose_how_to_start
 
 
 def test_a_gpu_that_a_fork_cannot_use_is_tried_in_a_fresh_process_and_then_refused(tmp_path):

@@ -81,7 +81,7 @@ def test_a_rank_starts_warm_and_sees_no_setting_of_the_workers(cluster, worker):
     job = cluster.run(TINY_JOB | on("ddp", 2) | {"tags": ["spy:imports", "spy:environment"]})
     logs = cluster.logs(job["id"])
     imported = json.loads(re.findall(r"imported (.*)", logs)[-1])
-    assert not [name for name in imported if name.startswith(("torch._dynamo", "worker"))]
+    assert not [name for name in imported if name.startswith(("torch._dynamo", "trainport"))]
     names, visible_gpus = re.search(r"environment (.*\]) (.*)", logs).groups()
     assert not [name for name in json.loads(names) if name.startswith("TRAINPORT_")]
     assert visible_gpus == "''"
@@ -134,7 +134,7 @@ def test_a_flooded_log_is_capped_and_keeps_its_end(cluster, worker):
     assert logs.endswith("x\n100%\nthe very end\n")
 
 
-@pytest.mark.parametrize("victim", ["rank", "keeper"])
+@pytest.mark.parametrize("victim", ["rank", "supervisor"])
 def test_a_killed_process_costs_one_attempt(cluster, worker, victim):
     spec = ENDLESS_JOB | on("ddp", 2) | {"checkpoint_every_seconds": 0.1, "max_attempts": 2}
     job_id = cluster.submit(spec)
@@ -152,7 +152,7 @@ def test_a_killed_process_costs_one_attempt(cluster, worker, victim):
     assert (job["status"], job["error"]["code"]) == ("failed", "crashed")
     assert [attempt["end_reason"] for attempt in job["attempts"]] == ["crashed", "crashed"]
     assert cluster.logs(job_id).count("from step 0\n") == 2
-    assert victim == "keeper" or job["error"]["rank"] == 1
+    assert victim == "supervisor" or job["error"]["rank"] == 1
 
 
 def test_a_dead_fork_server_is_replaced_and_running_jobs_go_on(cluster, worker):

@@ -22,8 +22,8 @@ PR_SET_PDEATHSIG = 1
 
 
 def command_line(program: str) -> list[str]:
-    # -P keeps a `service/` or `worker.py` in the current folder from being run instead.
-    return [sys.executable, "-P", "-m", program]
+    # -P keeps modules in the current folder from shadowing ours.
+    return [sys.executable, "-P", "-m", f"trainport_{program}"]
 
 
 def run_together(

@@ -27,7 +27,7 @@ from trainport.spec import (
     ScheduleSpec,
 )
 
-DETERMINISTIC_PIECES = 8
+DETERMINISTIC_MICRO_BATCHES = 8
 
 _TORCH_OPTIMIZERS: dict[str, dict[str, Any]] = {
     "sgd": {"lr": 0.001, "momentum": 0.0, "weight_decay": 0.0},
@@ -119,7 +119,7 @@ def _schedule(schedule: ScheduleSpec, epochs: int) -> dict[str, Any]:
 
 def _micro_batch_size(spec: JobSpec, batch_size: int) -> int | None:
     if spec.micro_batch_size is None and spec.deterministic:
-        return min(batch_size, max(2, math.ceil(batch_size / DETERMINISTIC_PIECES)))
+        return min(batch_size, max(2, math.ceil(batch_size / DETERMINISTIC_MICRO_BATCHES)))
     if spec.micro_batch_size and spec.micro_batch_size > batch_size:
         raise Refusal("micro_batch_size", f"A piece is part of a batch. Give at most {batch_size}.")
     return spec.micro_batch_size

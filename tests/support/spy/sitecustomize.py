@@ -67,16 +67,16 @@ PRELOADED = set()
 
 
 def watch_ranks():
-    rank = sys.modules.get("worker.training.rank")
+    rank = sys.modules.get("trainport_worker.programs.rank")
     if rank is None or PRELOADED:
         return
     PRELOADED.update(sys.modules)
     prepare = rank._prepare
 
-    def prepare_and_watch(order, channel):
-        loop = prepare(order, channel)
-        tags = [tag.split(":")[1:] for tag in order.spec.tags if tag.startswith("spy:")]
-        acts = [globals()[act] for act, *ranks in tags if ranks in ([], [str(order.rank)])]
+    def prepare_and_watch(request, channel):
+        loop = prepare(request, channel)
+        tags = [tag.split(":")[1:] for tag in request.spec.tags if tag.startswith("spy:")]
+        acts = [globals()[act] for act, *ranks in tags if ranks in ([], [str(request.rank)])]
         passes = 0
 
         def before_forward(module, inputs):

@@ -1,6 +1,0 @@
-"""Who may do what. These are the dependencies that routes ask for."""
-
-from service.access.callers import Admin, Caller, OwnJobId, WorkerKeyId
-from service.access.code import CodePermit
-
-__all__ = ["Admin", "Caller", "CodePermit", "OwnJobId", "WorkerKeyId"]

@@ -1,0 +1,74 @@
+"""Takes a worker's writes, each once, and only while its assignment stands."""
+
+from sqlmodel import Session
+
+from trainport.protocol import EpochEnded, Exited, Logged, Progressed, ReportBatch, Started, Warned
+from trainport.refusal import Refusal
+from trainport.resources import Epoch
+from trainport_service import events, queue
+from trainport_service.database.change import Change
+from trainport_service.errors import Rejection, quoted
+from trainport_service.jobs import logs, results
+from trainport_service.storage import Upload
+from trainport_service.tables import AssignmentRow
+
+
+def standing(session: Session, assignment_id: str) -> AssignmentRow:
+    """The assignment, unless it has ended."""
+    assignment = session.get(AssignmentRow, assignment_id)
+    if assignment is None or assignment.finished_at:
+        detail = f"The assignment {quoted(assignment_id)} has ended. Stop its processes."
+        raise Rejection(409, "assignment_ended", detail)
+    return assignment
+
+
+def take(change: Change, assignment_id: str, batch: ReportBatch) -> None:
+    end = batch.first + len(batch.reports)
+    known = change.session.get(AssignmentRow, assignment_id)
+    if known and end <= known.reports_taken:
+        return
+    assignment = standing(change.session, assignment_id)
+    if batch.first > assignment.reports_taken:
+        raise Refusal("first", f"Reports are missing. Send from {assignment.reports_taken} on.")
+    if any(isinstance(report, Exited) for report in batch.reports[:-1]):
+        raise Refusal("reports", "Nothing may follow an `exit`. Send it last.")
+    fresh = batch.reports[assignment.reports_taken - batch.first :]
+    job = queue.find(change, assignment.job_id)
+    assignment.reports_taken = end
+
+    epochs: list[Epoch] = []
+    for report in fresh:
+        match report:
+            case Started():
+                if report.voids:
+                    epochs = [epoch for epoch in epochs if epoch.epoch <= report.epochs_done]
+                    results.rewind(change, job, report.epochs_done, report.progress.step)
+                job.check = report.check or job.check
+                job.progress = report.progress
+            case EpochEnded():
+                epochs.append(report.epoch)
+                events.emit(change, job, "epoch", report.epoch)
+                job.progress = report.progress
+            case Progressed():
+                events.emit(change, job, "progress", report.progress)
+                job.progress = report.progress
+            case Warned():
+                events.warn(change, job, report.warning)
+    if epochs:
+        results.add_epochs(change, job, epochs)
+    logs.append(change, job, assignment, [report for report in fresh if isinstance(report, Logged)])
+    if isinstance(last := fresh[-1], Exited):
+        assignment.exited = True
+        queue.finish(change, assignment, last)
+
+
+def take_checkpoint(
+    change: Change, assignment_id: str, upload: Upload, epoch: int, step: int
+) -> None:
+    job = queue.find(change, standing(change.session, assignment_id).job_id)
+    results.add_checkpoint(change, job, upload, epoch, step)
+
+
+def take_artifact(change: Change, assignment_id: str, upload: Upload, name: str) -> None:
+    job = queue.find(change, standing(change.session, assignment_id).job_id)
+    results.add_artifact(change, job, upload, name)

@@ -1,0 +1,67 @@
+"""Turns the workers' rows into the resources that users see."""
+
+from sqlmodel import Session, col, select
+
+from trainport.protocol import DeviceUsage
+from trainport.resources import Device, Worker
+from trainport.spec import MAX_DEVICES
+from trainport_service.cluster import roster, workers
+from trainport_service.cluster.leases import Leases
+from trainport_service.tables import (
+    AssignmentRow,
+    JobRow,
+    WorkerRow,
+)
+
+
+def all_workers(session: Session, leases: Leases) -> list[Worker]:
+    holders = _holders(session)
+    return [
+        _worker(row, holders, leases)
+        for row in session.exec(select(WorkerRow).order_by(col(WorkerRow.name)))
+    ]
+
+
+def worker(session: Session, leases: Leases, name: str) -> Worker:
+    return _worker(roster.find(session, name), _holders(session), leases)
+
+
+def _holders(session: Session) -> dict[tuple[str, int], str]:
+    """A job that runs alone holds all the devices of its workers."""
+    held = (
+        select(AssignmentRow, JobRow.alone)
+        .join(JobRow, col(JobRow.id) == AssignmentRow.job_id)
+        .where(col(AssignmentRow.finished_at).is_(None))
+    )
+    return {
+        (assignment.worker_id, index): assignment.job_id
+        for assignment, is_alone in session.exec(held)
+        for index in (range(MAX_DEVICES) if is_alone else assignment.devices)
+    }
+
+
+def _worker(row: WorkerRow, holders: dict[tuple[str, int], str], leases: Leases) -> Worker:
+    offer, status = row.offer, workers.status_of(row)
+    usage = dict(enumerate(leases.usage.get(row.id, []) if row.online else []))
+    devices = [
+        Device(
+            id=f"{offer.accelerator}:{index}",
+            name=device.name,
+            memory_bytes=device.memory_bytes,
+            job_id=holders.get((row.id, index)),
+            **usage.get(index, DeviceUsage()).model_dump(),
+        )
+        for index, device in enumerate(offer.devices)
+    ]
+    return Worker(
+        id=row.id,
+        name=row.name,
+        status=status,
+        drained=row.drained,
+        accelerator=offer.accelerator,
+        devices=devices,
+        free_devices=sum(device.job_id is None for device in devices) if status == "online" else 0,
+        version=offer.version,
+        torch_version=offer.torch_version,
+        last_seen_at=leases.last_seen(row.id) or row.last_seen_at,
+    )

@@ -1,0 +1,184 @@
+"""The records of users' datasets and files."""
+
+from dataclasses import asdict
+from typing import Any
+
+from sqlalchemy import select as select_columns
+from sqlmodel import Session, col, select
+
+from trainport.data_resources import (
+    VALUES_SHOWN,
+    Dataset,
+    DatasetColumn,
+    DatasetError,
+    DatasetFacts,
+    File,
+)
+from trainport.manifest import Column, Manifest
+from trainport.resources import ENDED
+from trainport_service.database.change import Change
+from trainport_service.database.ids import next_id
+from trainport_service.errors import Rejection, no_such
+from trainport_service.storage import Upload
+from trainport_service.tables import DatasetRow, InputRow, JobRow, UserFileRow
+
+# Without the manifest, which may run to megabytes.
+_DATASETS = select_columns(
+    *(col(getattr(DatasetRow, name)) for name in DatasetRow.model_fields if name != "manifest")
+)
+
+
+def add_dataset(change: Change, owner: str, name: str, path: str | None) -> str:
+    row = DatasetRow(
+        id=next_id(change, DatasetRow, "ds"),
+        owner=owner,
+        name=name,
+        path=path,
+        created_at=change.now,
+    )
+    change.session.add(row)
+    return row.id
+
+
+def complete_dataset(
+    change: Change, dataset_id: str, manifest: Manifest, file_ids: dict[str, str], stamp: str | None
+) -> None:
+    row = change.session.get(DatasetRow, dataset_id)
+    if row is None:
+        change.obsolete_files += file_ids.values()
+        return
+    row.status, row.manifest, row.facts = "ready", manifest, _facts(manifest)
+    row.file_ids, row.stamp = file_ids, stamp
+    change.woken.add(("status", row.id))
+    change.log_lines.append(f"{row.id} is ready")
+
+
+def fail_dataset(change: Change, dataset_id: str, error: DatasetError) -> None:
+    if row := change.session.get(DatasetRow, dataset_id):
+        row.status, row.error = "failed", error
+        change.woken.add(("status", row.id))
+        change.log_lines.append(f"{row.id} is failed ({error.code!r})")
+
+
+def fail_unfinished(change: Change) -> None:
+    """For the start of the service, when nothing is being read."""
+    message = "The service stopped while it was reading this. Delete it and send it again."
+    unfinished = select(DatasetRow.id).where(DatasetRow.status == "processing")
+    for dataset_id in change.session.exec(unfinished).all():
+        fail_dataset(change, dataset_id, DatasetError(code="interrupted", message=message))
+
+
+def delete_dataset(change: Change, dataset_id: str) -> None:
+    row = change.session.get(DatasetRow, dataset_id)
+    if row is None:
+        raise no_such("dataset", dataset_id)
+    _delete(change, row, list(row.file_ids.values()))
+    change.woken.add(("status", row.id))
+
+
+def dataset(session: Session, dataset_id: str) -> Dataset:
+    row = session.connection().execute(_DATASETS.where(col(DatasetRow.id) == dataset_id)).first()
+    if row is None:
+        raise no_such("dataset", dataset_id)
+    return _describe(row)
+
+
+def datasets(session: Session, after: str | None, limit: int) -> list[Dataset]:
+    query = _newest_first(_DATASETS, DatasetRow, after, limit)
+    return [_describe(row) for row in session.connection().execute(query)]
+
+
+def add_file(change: Change, owner: str, name: str, upload: Upload) -> File:
+    row = UserFileRow(
+        id=next_id(change, UserFileRow, "file"),
+        owner=owner,
+        name=name,
+        created_at=change.now,
+        **asdict(upload),
+    )
+    change.session.add(row)
+    return File.model_validate(row, from_attributes=True)
+
+
+def delete_file(change: Change, file_id: str) -> None:
+    row = _file_row(change.session, file_id)
+    _delete(change, row, [row.file_id])
+
+
+def file(session: Session, file_id: str) -> File:
+    return File.model_validate(_file_row(session, file_id), from_attributes=True)
+
+
+def files(
+    session: Session, after: str | None, limit: int, copies_of: tuple[str, str] | None = None
+) -> list[File]:
+    """`copies_of` is an owner and a SHA-256."""
+    query = select(UserFileRow)
+    if copies_of:
+        query = query.where(UserFileRow.owner == copies_of[0], UserFileRow.sha256 == copies_of[1])
+    rows = session.exec(_newest_first(query, UserFileRow, after, limit))
+    return [File.model_validate(row, from_attributes=True) for row in rows]
+
+
+def file_ids(session: Session) -> list[str]:
+    """The stored files of all datasets and files."""
+    of_datasets = session.exec(select(col(DatasetRow.file_ids)))
+    return [
+        *(file_id for by_name in of_datasets for file_id in by_name.values()),
+        *session.exec(select(UserFileRow.file_id)),
+    ]
+
+
+def _newest_first(
+    query: Any, table: type[DatasetRow | UserFileRow], after: str | None, limit: int
+) -> Any:
+    older = [] if after is None else [col(table.id) < after]
+    return query.where(*older).order_by(col(table.id).desc()).limit(limit)
+
+
+def _file_row(session: Session, file_id: str) -> UserFileRow:
+    if row := session.get(UserFileRow, file_id):
+        return row
+    raise no_such("file", file_id)
+
+
+def _delete(change: Change, row: DatasetRow | UserFileRow, stored: list[str]) -> None:
+    users = (
+        select(JobRow.id, JobRow.status)
+        .join(InputRow, col(InputRow.job_id) == JobRow.id)
+        .where(InputRow.input_id == row.id, col(JobRow.status).not_in(ENDED))
+    )
+    if user := change.session.exec(users.limit(1)).first():
+        detail = f"{user[0]} is {user[1]} and uses {row.id}. Cancel it, or wait for its end."
+        raise Rejection(409, "in_use", detail)
+    change.session.delete(row)
+    change.obsolete_files += stored
+    change.log_lines.append(f"{row.id} is deleted")
+
+
+def _describe(row: Any) -> Dataset:
+    return Dataset.model_validate(row._asdict() | dict(row.facts))
+
+
+def _facts(manifest: Manifest) -> DatasetFacts:
+    images, arrays = manifest.images, manifest.arrays
+    labels = arrays and arrays.y and (_few(arrays.y) if arrays.y.whole else arrays.y.values)
+    return DatasetFacts(
+        kind=manifest.kind,
+        rows=manifest.rows,
+        size_bytes=manifest.size_bytes,
+        columns=[
+            DatasetColumn.model_validate(dict(column) | {"values": _few(column)})
+            for column in manifest.columns
+        ],
+        classes=manifest.classes or labels or None,
+        held_out_rows=images.held_out_rows if images else None,
+        image_size=[images.width, images.height] if images else None,
+        shape=arrays.x_shape[1:] if arrays else None,
+        in_place=manifest.fingerprint is not None,
+        warnings=manifest.warnings,
+    )
+
+
+def _few(column: Column) -> list[int] | list[str] | None:
+    return column.values if column.distinct <= VALUES_SHOWN and column.type != "text" else None

@@ -1,0 +1,77 @@
+"""Parquet. Its columns take the same way as text does, so a table means the same in any format."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from trainport.manifest import Manifest
+from trainport.refusal import Refusal
+from trainport_service.ingest.intake import Intake, Source, refusing_damage
+from trainport_service.ingest.limits import MAX_ROWS
+from trainport_service.ingest.tables import as_trained
+from trainport_service.ingest.tables.raw import (
+    Block,
+    RawTable,
+    cleaned_block,
+    column_names,
+    warn_of_lists,
+)
+from trainport_service.ingest.tables.store import store_table
+
+_BLOCK_BYTES = 16 * 2**20
+_BLOCK_CELLS = 2_000_000
+
+
+def recognises(source: Source) -> bool:
+    # Text may begin with the same four letters, but no control character follows them there.
+    return source.head.startswith((b"PAR1\x15", b"PAR1\x16"))
+
+
+def read(source: Source, intake: Intake) -> Manifest:
+    return store_table(RawTable(_blocks(source, intake), place="row", typed=True), intake)
+
+
+def _blocks(source: Source, intake: Intake) -> Iterator[Block]:
+    with (
+        refusing_damage("The Parquet file"),
+        pq.ParquetFile(source.path, buffer_size=2**16, pre_buffer=False) as file,
+    ):
+        facts = file.metadata
+        if facts.num_rows > MAX_ROWS:
+            raise Refusal("file", f"It has more than {MAX_ROWS:,} rows. Send a part of them.")
+        size = sum(facts.row_group(each).total_byte_size for each in range(facts.num_row_groups))
+        rows = min(
+            _BLOCK_CELLS // max(1, facts.num_columns), _BLOCK_BYTES * facts.num_rows // max(1, size)
+        )
+        names, first_row = None, 1
+        for batch in file.iter_batches(max(1, rows), use_threads=False):
+            table = pa.Table.from_batches([batch])
+            while any(pa.types.is_struct(kind) for kind in table.schema.types):
+                table = table.flatten()
+            names = names or column_names(table.column_names, intake)
+            cells = {}
+            for name, column in zip(names, table.columns, strict=True):
+                if (text := _as_text(column.combine_chunks())) is not None:
+                    is_plain = as_trained.is_number(name, intake) and _is_fraction(column.type)
+                    cells[name] = as_trained.with_plain_point(text) if is_plain else text
+                elif first_row == 1:
+                    warn_of_lists(name, intake)
+            yield cleaned_block(np.arange(first_row, first_row + len(table)), cells)
+            first_row += len(table)
+
+
+def _is_fraction(kind: pa.DataType) -> bool:
+    return bool(pa.types.is_floating(kind) or pa.types.is_decimal(kind))
+
+
+def _as_text(column: pa.Array) -> pa.Array | None:
+    if pa.types.is_timestamp(column.type):
+        # Dropping the zone leaves UTC.
+        column = pc.cast(column, pa.timestamp("us"), safe=False)
+    try:
+        return column.cast(pa.string())
+    except (pa.ArrowInvalid, pa.ArrowNotImplementedError):
+        return None

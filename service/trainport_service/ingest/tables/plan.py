@@ -1,0 +1,195 @@
+"""Decides how each column is read, and refuses to guess where a guess would change values."""
+
+import re
+from dataclasses import dataclass, field
+from functools import partial
+
+from trainport.manifest import ColumnType, DateOrder, DecimalMark, Spelling
+from trainport.refusal import Refusal, suggest
+from trainport_service.ingest.intake import Intake, listed, shown
+from trainport_service.ingest.tables import as_trained
+from trainport_service.ingest.tables.dates import parse_date
+from trainport_service.ingest.tables.missing import CATEGORY_GAP_WORDS
+from trainport_service.ingest.tables.numbers import parse_number
+from trainport_service.ingest.tables.raw import RawTable, where
+from trainport_service.ingest.tables.survey import Survey
+
+# A few words among numbers are faults. More of them, as in ticket numbers, make it a category.
+_FEW_STRAYS = 2
+_STRAY_SHARE = 0.02
+_PART_OF_A_TIME = re.compile(
+    r"(?i)\d{1,2}:[0-5]\d(:[0-5]\d(\.\d+)?)?( ?[ap]m)?"
+    r"|(19|20)\d\d[-/](0?[1-9]|1[0-2])|(0?[1-9]|1[0-2])/(19|20)\d\d"
+)
+
+
+@dataclass(frozen=True)
+class ColumnPlan:
+    name: str
+    type: ColumnType
+    declared: bool
+    gap_words: frozenset[str]
+    whole: bool = False
+    mark: str = "."
+    units: frozenset[str] = frozenset({""})
+    order: DateOrder = "ymd"
+    respelled: dict[str, str] = field(default_factory=dict)
+    spelling: Spelling | None = None
+
+
+def plan_columns(surveys: dict[str, Survey], table: RawTable, intake: Intake) -> list[ColumnPlan]:
+    declared = intake.options.types
+    for name in declared:
+        if name not in surveys and not intake.predicting:
+            raise Refusal("types", f"There is no column {shown(name)}. {suggest(name, surveys)}")
+    types = {
+        name: declared.get(name) or _infer_type(name, survey, table, intake)
+        for name, survey in surveys.items()
+        if survey.present or name not in table.unnamed
+    }
+    numbers = [surveys[name].numbers for name in types if types[name] == "number"]
+    marks = {each.proven_mark for each in numbers if each.proven_mark}
+    orders = [surveys[name].dates.best_orders() for name in types if types[name] == "datetime"]
+    proven_orders = {best[0] for best in orders if len(best) == 1}
+    plans = []
+    for name, kind in types.items():
+        survey = surveys[name]
+        gap_words = _gap_words(name, kind, survey, intake)
+        plan = partial(ColumnPlan, name, kind, name in declared, gap_words)
+        if kind == "number":
+            mark = as_trained.decimal_mark(name, surveys, table, intake)
+            mark = mark or _decimal_mark(name, survey, marks, table, intake)
+            units, whole = _units(name, survey, intake), survey.numbers.whole[mark or "."]
+            semicolons = table.point_in_doubt and not table.typed
+            spelling = Spelling(decimal=mark, semicolons=semicolons, unit=max(units))
+            plans.append(plan(whole=whole, mark=mark or ".", units=units, spelling=spelling))
+        elif kind == "datetime":
+            order = as_trained.date_order(name, surveys, table, intake)
+            order = order or _date_order(name, survey, proven_orders, table, intake)
+            spelling = Spelling(date_order=order)
+            plans.append(plan(order=order or survey.dates.best_orders()[0], spelling=spelling))
+        else:
+            plans.append(
+                plan(respelled=_respelled(name, survey, intake) if kind == "category" else {})
+            )
+    return plans
+
+
+def _infer_type(name: str, survey: Survey, table: RawTable, intake: Intake) -> ColumnType:
+    # At prediction the model does not use a column of unstated type, so nothing in it is a fault.
+    if intake.predicting:
+        return "text"
+    if not survey.present:
+        intake.warn("empty_columns", "These columns have no values", shown(name))
+    numbers, dates = survey.numbers.count(), survey.dates.count()
+    fitting = max(numbers, dates)
+    strays = survey.filled - fitting
+    if fitting > strays and strays <= max(_FEW_STRAYS, _STRAY_SHARE * survey.filled):
+        if dates > numbers:
+            return "datetime"
+        if (code := survey.numbers.code) is None:
+            return "number"
+        summary = "Kept codes as categories, digit for digit (`types` can make them numbers)"
+        intake.warn("codes", summary, where(name, code, table))
+        return "category"
+    if survey.is_text() and fitting <= strays:
+        return "text"
+    if max(survey.numbers.units.total(), dates) * 2 >= survey.filled > 0:
+        summary = (
+            "Columns that mix numbers or dates with other values were read as categories (with "
+            "`types` the other values become gaps)"
+        )
+        others = sorted(each for each in survey.values or () if not _is_bare_value(each))
+        such_as = f", such as {listed(others[:3])}" if others else ""
+        intake.warn("mixed_columns", summary, f"{shown(name)} has {strays:,} others{such_as}")
+    elif survey.first_cells and all(map(_PART_OF_A_TIME.fullmatch, survey.first_cells)):
+        summary = (
+            "Times of day and months were read as categories, which have no order (write them as "
+            "numbers or whole dates to keep it)"
+        )
+        intake.warn("partial_times", summary, f"{shown(survey.first_cells[0])} in {shown(name)}")
+    return "category"
+
+
+def _is_bare_value(text: str) -> bool:
+    number = parse_number(text)
+    return bool((number and not number.unit) or parse_date(text))
+
+
+def _gap_words(name: str, kind: ColumnType, survey: Survey, intake: Intake) -> frozenset[str]:
+    words = set() if kind == "text" else survey.gap_words
+    if kind == "category":
+        words = words & CATEGORY_GAP_WORDS
+        if (known := intake.request.categories.get(name)) is not None:
+            words -= set(known)
+        elif name in intake.options.types and not intake.predicting:
+            words = set()
+        elif survey.holds_short_codes():
+            words -= {"NA"}
+    if words:
+        summary = "Read as gaps (a category or text column named in `types` keeps them)"
+        intake.warn("gap_words", summary, f"{listed(sorted(words))} in {shown(name)}")
+    return frozenset(words)
+
+
+def _respelled(name: str, survey: Survey, intake: Intake) -> dict[str, str]:
+    """True is true however a program spells it, also between training and prediction."""
+    known = intake.request.categories.get(name, ())
+    if not survey.is_boolean():
+        return {}
+    return {value: value.lower() for value in survey.values or () if value not in known}
+
+
+def _units(name: str, survey: Survey, intake: Intake) -> frozenset[str]:
+    if trained := intake.request.spellings.get(name):
+        return frozenset({"", trained.unit})
+    units = survey.numbers.main_units()
+    if unit := max(units):
+        summary = "Read the numbers as written, without their unit"
+        intake.warn("units", summary, f"{shown(unit)} in {shown(name)}")
+    return units
+
+
+def _decimal_mark(
+    name: str, survey: Survey, elsewhere: set[DecimalMark], table: RawTable, intake: Intake
+) -> DecimalMark | None:
+    """None if nothing tells it, and no cell depends on it."""
+    cell = survey.numbers.ambiguous
+    if survey.numbers.proven_mark:
+        return survey.numbers.proven_mark
+    is_usual_point = cell and "." in cell.text and not table.point_in_doubt
+    if is_usual_point and table.typed:
+        return "."
+    if intake.options.decimal:
+        return intake.options.decimal
+    if len(elsewhere) == 1 and not (table.typed and elsewhere == {"."}):
+        return next(iter(elsewhere))
+    if cell is None:
+        return None
+    if is_usual_point:
+        return "."
+    raise Refusal(
+        "decimal",
+        f"{where(name, cell, table)} has either a decimal mark or a thousands separator, and "
+        "nothing in the file tells which. Set `decimal` to '.' or ',', whichever marks decimals.",
+    )
+
+
+def _date_order(
+    name: str, survey: Survey, elsewhere: set[DateOrder], table: RawTable, intake: Intake
+) -> DateOrder | None:
+    """None if nothing tells it, and no cell depends on it."""
+    best = survey.dates.best_orders()
+    if intake.options.date_order in best:
+        return intake.options.date_order
+    if len(best) == 1:
+        return best[0]
+    if intake.options.date_order is None and len(elsewhere) == 1 and elsewhere <= set(best):
+        return next(iter(elsewhere))
+    if (cell := survey.dates.dispute(set(best))) is None:
+        return None
+    raise Refusal(
+        "date_order",
+        f"{where(name, cell, table)} can be more than one date, and nothing in the file tells "
+        f"which. Set `date_order` to {' or '.join(best)}.",
+    )

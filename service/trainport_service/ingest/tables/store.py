@@ -1,0 +1,179 @@
+"""Stores a table in two passes: one to learn every column's type from all rows, one to convert."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from trainport.manifest import TABLE_FILE, Manifest
+from trainport.refusal import Refusal
+from trainport_service.ingest.intake import Intake, shown
+from trainport_service.ingest.limits import MAX_BYTES, MAX_CELL_BYTES, MAX_ROWS
+from trainport_service.ingest.tables.as_trained import KnownCategories
+from trainport_service.ingest.tables.dates import TIMESTAMP, read_dates
+from trainport_service.ingest.tables.layout import no_rows
+from trainport_service.ingest.tables.numbers import parse_number, read_numbers
+from trainport_service.ingest.tables.plan import ColumnPlan, plan_columns
+from trainport_service.ingest.tables.profile import profile_table
+from trainport_service.ingest.tables.raw import (
+    Block,
+    Example,
+    Lines,
+    RawTable,
+    first_where,
+    nulled,
+    where,
+)
+from trainport_service.ingest.tables.survey import Survey
+
+_SPOOL_OPTIONS = pa.ipc.IpcWriteOptions(compression="lz4", use_threads=False)
+_LINES = ""  # No column can have this name.
+
+
+def store_table(table: RawTable, intake: Intake) -> Manifest:
+    spool = intake.scratch / "cells.arrows"
+    surveys, rows = _survey(table, spool, intake)
+    plans = plan_columns(surveys, table, intake)
+    converters = [_Converter(plan, table, intake) for plan in plans]
+    schema = pa.schema({plan.name: _stored_type(plan) for plan in plans})
+    repetitive = [plan.name for plan in plans if plan.type == "category" or plan.whole]
+    path = intake.stored / TABLE_FILE
+    with pq.ParquetWriter(path, schema, use_dictionary=repetitive, write_statistics=False) as file:
+        for block in _read_spool(spool):
+            file.write_table(pa.table([each.convert(block) for each in converters], schema=schema))
+    spool.unlink()
+    for converter in converters:
+        converter.report(rows)
+    types = {plan.name: plan.type for plan in plans}
+    columns = [
+        column.model_copy(update={"spelling": plan.spelling})
+        for plan, column in zip(plans, profile_table(path, types, table, intake), strict=True)
+    ]
+    return Manifest(kind="table", rows=rows, columns=columns)
+
+
+def _survey(table: RawTable, spool: Path, intake: Intake) -> tuple[dict[str, Survey], int]:
+    """Look at every cell, and keep the cleaned cells on disk for the second pass."""
+    surveys: dict[str, Survey] = {}
+    stated_gaps = pa.array(intake.options.missing, pa.string())
+    rows = size_bytes = 0
+    with spool.open("wb") as file:
+        for block in table.blocks:
+            columns = {_LINES: pa.array(block.lines, pa.int64())}
+            for name, cells in block.cells.items():
+                if len(stated_gaps):
+                    cells = nulled(cells, pc.is_in(cells, stated_gaps))
+                _check_cell_size(name, cells, block.lines, table)
+                if name not in surveys:
+                    surveys[name] = Survey()
+                surveys[name].add(cells, block.lines)
+                columns[name] = cells
+            batch = pa.record_batch(columns)
+            rows, size_bytes = rows + len(batch), size_bytes + batch.nbytes
+            if rows > MAX_ROWS or size_bytes > 4 * MAX_BYTES:
+                raise Refusal("file", "It holds more rows than can be stored. Send a part of them.")
+            # A stream for each block, since later blocks may have more columns.
+            with pa.ipc.new_stream(file, batch.schema, options=_SPOOL_OPTIONS) as stream:
+                stream.write_batch(batch)
+    if not rows or not surveys:
+        raise no_rows()
+    if rows == 1 and not intake.predicting:
+        raise Refusal("file", "The table has only one row. Send one with a row for each example.")
+    return surveys, rows
+
+
+def _check_cell_size(name: str, cells: pa.Array, lines: Lines, table: RawTable) -> None:
+    if cells.nbytes <= MAX_CELL_BYTES:
+        return
+    if (too_long := pc.greater(pc.binary_length(cells), MAX_CELL_BYTES)).true_count:
+        raise Refusal(
+            "file",
+            f"{where(name, first_where(too_long, cells, lines), table)} is longer than the "
+            f"{MAX_CELL_BYTES:,} bytes that a cell may have. Shorten it.",
+        )
+
+
+def _read_spool(spool: Path) -> Iterator[Block]:
+    with pa.OSFile(str(spool)) as file:
+        while file.tell() < file.size():
+            [batch] = pa.ipc.open_stream(file, options=pa.ipc.IpcReadOptions(use_threads=False))
+            cells = dict(zip(batch.schema.names, batch.columns, strict=True))
+            yield Block(cells.pop(_LINES).to_numpy(), cells)
+
+
+def _stored_type(plan: ColumnPlan) -> pa.DataType:
+    if plan.type == "number":
+        return pa.int64() if plan.whole else pa.float64()
+    return TIMESTAMP if plan.type == "datetime" else pa.string()
+
+
+class _Converter:
+    """Converts one column, and answers for the cells that do not fit its type."""
+
+    def __init__(self, plan: ColumnPlan, table: RawTable, intake: Intake) -> None:
+        self._plan = plan
+        self._table = table
+        self._intake = intake
+        self._gap_words = pa.array(plan.gap_words, pa.string())
+        known = intake.request.categories.get(plan.name)
+        self._known = KnownCategories(known) if known else None
+        self._converted = 0
+        self._misfits = 0
+        self._first_misfit: Example | None = None
+
+    def convert(self, block: Block) -> pa.Array:
+        plan = self._plan
+        if (cells := block.cells.get(plan.name)) is None:
+            return pa.nulls(len(block.lines), _stored_type(plan))
+        if plan.gap_words:
+            cells = nulled(cells, pc.is_in(cells, self._gap_words))
+        if plan.type == "number":
+            values = read_numbers(cells, plan.mark, plan.units, plan.whole)
+        elif plan.type == "datetime":
+            values = read_dates(cells, plan.order)
+        else:
+            for found, spelling in plan.respelled.items():
+                cells = pc.if_else(pc.equal(cells, found), spelling, cells)
+            return self._known.respell(cells) if self._known else cells
+        self._converted += len(values) - values.null_count
+        if values.null_count > cells.null_count:
+            self._note_misfits(pc.and_(values.is_null(), cells.is_valid()), cells, block.lines)
+        return values
+
+    def _note_misfits(self, misfits: pa.Array, cells: pa.Array, lines: Lines) -> None:
+        self._misfits += misfits.true_count
+        self._first_misfit = self._first_misfit or first_where(misfits, cells, lines)
+        if self._intake.predicting:
+            mend = "as it was in training. Correct it, or leave the cell empty."
+            number, unit = parse_number(self._first_misfit.text), max(self._plan.units)
+            if self._plan.type == "number" and number and number.unit not in self._plan.units:
+                wanted = f"in {shown(unit)}" if unit else "without a unit"
+                mend = f"as in training, whose numbers were {wanted}. Convert it."
+            raise self._refusal(self._first_misfit, mend)
+        # Dividing by zero leaves infinities in many a table. They are gaps, with a warning.
+        words = pc.and_not(misfits, pc.match_substring_regex(cells, r"(?i)^[-+]?inf(inity)?$"))
+        if words.true_count and not self._plan.declared:
+            name, kind = self._plan.name, self._plan.type
+            raise self._refusal(
+                first_where(words, cells, lines),
+                "though most of that column is. Correct it, or set `types` to "
+                f"{shown(f'{name}:{kind}')} to read such cells as gaps or to "
+                f"{shown(f'{name}:category')} to keep them.",
+            )
+
+    def report(self, rows: int) -> None:
+        if self._first_misfit is None:
+            return
+        if not self._converted:
+            raise self._refusal(self._first_misfit, "nor is any other there. Check `types`.")
+        first = where(self._plan.name, self._first_misfit, self._table)
+        summary = "Cells that are not finite or do not fit their column's type were read as gaps"
+        self._intake.warn("unfit_cells", summary, f"{self._misfits:,} of {rows:,}, such as {first}")
+
+    def _refusal(self, cell: Example, mend: str) -> Refusal:
+        kind = "a number" if self._plan.type == "number" else "a date"
+        if self._plan.type == "number" and parse_number(cell.text):
+            kind = "a finite number with the same unit and decimal mark"
+        return Refusal("file", f"{where(self._plan.name, cell, self._table)} is not {kind}, {mend}")

@@ -1,0 +1,222 @@
+"""Keeps what an attempt produces: epochs, checkpoints and artifacts."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import asdict
+
+from sqlalchemy import bindparam, delete, insert
+from sqlmodel import Session, col, select
+
+from trainport.resources import AT_REST, Checkpoint, Epoch, EpochLoss, JobWarning
+from trainport_service import events
+from trainport_service.database.change import Change
+from trainport_service.errors import Rejection, no_such
+from trainport_service.storage import Upload
+from trainport_service.tables import (
+    ArtifactRow,
+    CheckpointRow,
+    EpochRow,
+    FileRow,
+    InheritedRow,
+    JobRow,
+)
+
+LOSSES_SHOWN = 100
+CHECKPOINTS_KEPT = 2
+_IDS_PER_QUERY = 10_000  # SQLite binds at most 32,766 values.
+WEIGHTS = "model.safetensors"
+METADATA = "model.json"
+ONNX = "model.onnx"
+
+_OUTDATED_WEIGHTS = JobWarning(
+    code="weights_outdated",
+    message=(
+        f"An attempt ended before it could store its weights, so {WEIGHTS} is missing or older "
+        "than the checkpoint and the epochs shown. Resume the job, even just to pause it again "
+        "once it trains, to store the newer weights."
+    ),
+)
+_OF_JOB = col(EpochRow.job_id) == bindparam("job")
+_INSERT = insert(EpochRow)
+_FORGET = delete(EpochRow).where(_OF_JOB, col(EpochRow.epoch) == bindparam("number"))
+_FORGET_AFTER = delete(EpochRow).where(_OF_JOB, col(EpochRow.epoch) > bindparam("number"))
+_LATEST = (
+    select(EpochRow.epoch, EpochRow.loss, EpochRow.val_loss)
+    .where(_OF_JOB)
+    .order_by(col(EpochRow.epoch).desc())
+    .limit(LOSSES_SHOWN)
+)
+_BEST = (
+    select(col(EpochRow.record))
+    .where(_OF_JOB, col(EpochRow.val_loss).is_not(None))
+    .order_by(col(EpochRow.val_loss), col(EpochRow.epoch))
+    .limit(1)
+)
+_CHECKPOINTS = (
+    select(CheckpointRow)
+    .where(CheckpointRow.job_id == bindparam("job"))
+    .order_by(col(CheckpointRow.step).desc())
+)
+
+
+def add_epochs(change: Change, job: JobRow, epochs: Collection[Epoch]) -> None:
+    """Store epochs, each in place of an earlier one with its number."""
+    connection = change.session.connection()
+    newest = job.losses[-1].epoch if job.losses else None
+    replayed = [e.epoch for e in epochs if newest is not None and e.epoch <= newest]
+    if replayed:
+        connection.execute(_FORGET, [{"job": job.id, "number": number} for number in replayed])
+    rows = {
+        e.epoch: {
+            "job_id": job.id,
+            "epoch": e.epoch,
+            "loss": e.loss,
+            "val_loss": e.val_loss,
+            "record": e,
+        }
+        for e in epochs
+    }
+    connection.execute(_INSERT, list(rows.values()))
+    _summarise_epochs(change, job)
+
+
+def rewind(change: Change, job: JobRow, epochs_done: int, step: int) -> None:
+    """Void what lies beyond the point that an attempt starts from."""
+    if job.losses:
+        change.session.connection().execute(_FORGET_AFTER, {"job": job.id, "number": epochs_done})
+        _summarise_epochs(change, job)
+    if job.checkpoint:
+        stored = checkpoints(change.session, job.id)
+        _keep_checkpoints(change, job, stored, [row for row in stored if row.step <= step])
+
+
+def add_checkpoint(change: Change, job: JobRow, upload: Upload, epoch: int, step: int) -> None:
+    stored = checkpoints(change.session, job.id)
+    if not stored or step > stored[0].step:
+        job.faults_since_checkpoint = 0
+        job.checkpoint_attempt = job.attempt
+    earlier = next((row for row in stored if row.step == step), None)
+    row = CheckpointRow(
+        job_id=job.id, step=step, epoch=epoch, created_at=change.now, **asdict(upload)
+    )
+    _replace(change, earlier, row)
+    stored = checkpoints(change.session, job.id)
+    kept = stored[:CHECKPOINTS_KEPT]
+    if row in kept and not (earlier and earlier.sha256 == row.sha256):
+        events.emit(change, job, "checkpoint", _describe(row))
+    _keep_checkpoints(change, job, stored, kept)
+
+
+def add_artifact(change: Change, job: JobRow, upload: Upload, name: str) -> None:
+    if name == WEIGHTS and not _is_script(job):
+        job.weights_attempt = job.attempt
+        job.warnings = [each for each in job.warnings if each != _OUTDATED_WEIGHTS]
+        if exported := _artifact(change.session, job.id, ONNX):
+            _discard(change, exported)
+    earlier = _artifact(change.session, job.id, name)
+    row = ArtifactRow(job_id=job.id, name=name, created_at=change.now, **asdict(upload))
+    _replace(change, earlier, row)
+
+
+def warn_of_outdated_weights(change: Change, job: JobRow) -> None:
+    """Weights are sent as an attempt ends, so one that was lost leaves only its checkpoints."""
+    is_outdated = job.checkpoint and job.checkpoint_attempt > job.weights_attempt
+    if is_outdated and not _is_script(job) and _OUTDATED_WEIGHTS not in job.warnings:
+        events.warn(change, job, _OUTDATED_WEIGHTS)
+
+
+def add_export(change: Change, job_id: str, upload: Upload, weights_sha256: str) -> None:
+    if model_files(change.session, job_id)[0].sha256 != weights_sha256:
+        detail = "The job stored new weights while the old ones were exported. Ask again."
+        raise Rejection(409, "model_replaced", detail)
+    add_artifact(change, change.session.get_one(JobRow, job_id), upload, ONNX)
+
+
+def model_files(session: Session, job_id: str) -> tuple[ArtifactRow, ArtifactRow]:
+    """The job's weights and its card."""
+    job = session.get(JobRow, job_id)
+    if job is None:
+        raise no_such("job", job_id)
+    if _is_script(job):
+        detail = (
+            f"{job.id} runs a script, whose model Trainport cannot load to predict, export or "
+            "start from. Download its artifacts, or train it as a `custom` model."
+        )
+        raise Rejection(409, "no_model", detail)
+    weights, metadata = (_artifact(session, job_id, name) for name in (WEIGHTS, METADATA))
+    if weights and metadata:
+        return weights, metadata
+    mend = "Resume it, or use another job." if job.status in AT_REST else "Wait for its end."
+    detail = f"{job.id} has no trained model: its status is {job.status}. {mend}"
+    raise Rejection(409, "no_model", detail)
+
+
+def has_artifact(session: Session, job_id: str, name: str) -> bool:
+    return _artifact(session, job_id, name) is not None
+
+
+def checkpoints(session: Session, job_id: str) -> Sequence[CheckpointRow]:
+    """Newest first."""
+    return session.exec(_CHECKPOINTS, params={"job": job_id}).all()
+
+
+def file_ids(session: Session, job_id: str | None = None) -> list[str]:
+    """The stored files of one job, or of all."""
+    found: list[str] = []
+    for table in (CheckpointRow, ArtifactRow, InheritedRow):
+        query = select(table.file_id)
+        found += session.exec(query if job_id is None else query.where(table.job_id == job_id))
+    return found
+
+
+def unshared(session: Session, candidates: list[str]) -> set[str]:
+    """Those of these files that no job still holds, as an artifact or through `init_from`."""
+    free = set(candidates)
+    for start in range(0, len(candidates), _IDS_PER_QUERY):
+        some = candidates[start : start + _IDS_PER_QUERY]
+        for column in (col(ArtifactRow.file_id), col(InheritedRow.file_id)):
+            free.difference_update(session.exec(select(column).where(column.in_(some))))
+    return free
+
+
+def _is_script(job: JobRow) -> bool:
+    return "script" in job.spec
+
+
+def _artifact(session: Session, job_id: str, name: str) -> ArtifactRow | None:
+    return session.get(ArtifactRow, {"job_id": job_id, "name": name})
+
+
+def _summarise_epochs(change: Change, job: JobRow) -> None:
+    connection = change.session.connection()
+    latest = connection.execute(_LATEST, {"job": job.id}).all()
+    job.losses = [
+        EpochLoss(epoch=epoch, loss=loss, val_loss=val_loss)
+        for epoch, loss, val_loss in reversed(latest)
+    ]
+    job.best = connection.scalar(_BEST, {"job": job.id})
+
+
+def _replace(change: Change, earlier: FileRow | None, row: FileRow) -> None:
+    # Even a repeat replaces the file, in case the stored one has been damaged.
+    if earlier:
+        _discard(change, earlier)
+        change.session.flush()
+    change.session.add(row)
+
+
+def _discard(change: Change, row: FileRow) -> None:
+    change.obsolete_files.append(row.file_id)
+    change.session.delete(row)
+
+
+def _keep_checkpoints(
+    change: Change, job: JobRow, stored: Sequence[CheckpointRow], kept: Sequence[CheckpointRow]
+) -> None:
+    for row in stored:
+        if row not in kept:
+            _discard(change, row)
+    job.checkpoint = _describe(kept[0]) if kept else None
+
+
+def _describe(row: CheckpointRow) -> Checkpoint:
+    return Checkpoint(epoch=row.epoch, step=row.step, size_bytes=row.size_bytes)

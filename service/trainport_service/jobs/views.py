@@ -1,0 +1,119 @@
+"""Turns jobs' rows into the resources that users see."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Row, bindparam
+from sqlmodel import Session, col, select
+
+from trainport.refusal import suggest
+from trainport.resources import Artifact, Attempt, Epoch, Job, JobStatus, Page
+from trainport_service.database.pages import page
+from trainport_service.errors import Rejection, no_such, quoted
+from trainport_service.jobs.positions import positions
+from trainport_service.scheduling.dispatch import Outlook
+from trainport_service.tables import (
+    ArtifactRow,
+    AttemptRow,
+    EpochRow,
+    JobRow,
+    TagRow,
+)
+
+ATTEMPTS_SHOWN = 20
+
+
+_JOB = select(JobRow).where(JobRow.id == bindparam("job_id"))
+_EXISTS = select(JobRow.id).where(JobRow.id == bindparam("job_id"))
+_ATTEMPTS = (
+    select(AttemptRow)
+    .join(JobRow, col(JobRow.id) == AttemptRow.job_id)
+    .where(
+        col(JobRow.id).in_(bindparam("job_ids", expanding=True)),
+        AttemptRow.number > JobRow.attempt - ATTEMPTS_SHOWN,
+    )
+    .order_by(col(AttemptRow.number))
+)
+
+
+def require_job(session: Session, job_id: str) -> None:
+    if session.connection().scalar(_EXISTS, {"job_id": job_id}) is None:
+        raise no_such("job", job_id)
+
+
+def job(session: Session, outlook: Outlook, job_id: str) -> Job:
+    rows = session.connection().execute(_JOB, {"job_id": job_id}).all()
+    if not rows:
+        raise no_such("job", job_id)
+    return _jobs(session, outlook, rows)[0]
+
+
+def jobs(
+    session: Session,
+    outlook: Outlook,
+    *,
+    status: JobStatus | None,
+    owner: str | None,
+    tag: str | None,
+    after: str | None,
+    limit: int,
+    group_id: str | None = None,
+) -> Page[Job]:
+    wanted = [(JobRow.status, status), (JobRow.owner, owner), (JobRow.group_id, group_id)]
+    conditions = [col(column) == value for column, value in wanted if value is not None]
+    job_id = col(JobRow.id)
+    if tag is not None:
+        # Not a join, which the planner may begin from the far longer list of an owner's jobs.
+        job_id = col(TagRow.job_id)
+        matches = select(JobRow.id).where(JobRow.id == job_id, *conditions).correlate(TagRow)
+        conditions = [col(TagRow.tag) == tag, matches.exists()]
+    if after is not None:
+        conditions.append(job_id < after)
+    ids = select(job_id).where(*conditions).order_by(job_id.desc()).limit(limit + 1).correlate(None)
+    query = select(JobRow).where(col(JobRow.id).in_(ids)).order_by(col(JobRow.id).desc())
+    rows = session.connection().execute(query).all()
+    return page(_jobs(session, outlook, rows), limit)
+
+
+def epochs(session: Session, job_id: str, after: int, limit: int) -> Page[Epoch]:
+    require_job(session, job_id)
+    query = select(col(EpochRow.record)).where(EpochRow.job_id == job_id, EpochRow.epoch > after)
+    return page(session.exec(query.order_by(col(EpochRow.epoch)).limit(limit + 1)).all(), limit)
+
+
+def artifacts(session: Session, job_id: str, after: str, limit: int) -> Page[Artifact]:
+    require_job(session, job_id)
+    query = select(ArtifactRow).where(ArtifactRow.job_id == job_id, ArtifactRow.name > after)
+    rows = session.exec(query.order_by(col(ArtifactRow.name)).limit(limit + 1))
+    return page([Artifact.model_validate(row, from_attributes=True) for row in rows], limit)
+
+
+def artifact(session: Session, job_id: str, name: str) -> ArtifactRow:
+    if row := session.get(ArtifactRow, {"job_id": job_id, "name": name}):
+        return row
+    names = [other.name for other in artifacts(session, job_id, "", 100).data]
+    advice = suggest(name, names) if names else "It has none yet: they are stored as it ends."
+    raise Rejection(404, "not_found", f"The job has no artifact {quoted(name)}. {advice}")
+
+
+def _jobs(session: Session, outlook: Outlook, rows: Sequence[Row[Any]]) -> list[Job]:
+    attempts: defaultdict[str, list[Attempt]] = defaultdict(list)
+    if started := [row.id for row in rows if row.attempt]:
+        for attempt in session.connection().execute(_ATTEMPTS, {"job_ids": started}):
+            attempts[attempt.job_id].append(Attempt.model_validate(attempt._asdict()))
+
+    places = positions(session.connection(), [row for row in rows if row.status == "queued"])
+
+    def describe(row: Row[Any]) -> Job:
+        fields = row._asdict() | {
+            "name": row.spec["name"],
+            "queue_position": places.get(row.id),
+            "attempts": attempts[row.id],
+            "placement": attempts[row.id][-1].placement if row.attempt else None,
+        }
+        if row.status == "queued" and row.retry_at is None:
+            fields["status_reason"] = outlook.reason(row.id, row.lane)
+        return Job.model_validate(fields)
+
+    return [describe(row) for row in rows]

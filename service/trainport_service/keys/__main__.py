@@ -1,0 +1,65 @@
+"""`python -m trainport_service.keys`, the database's end of `trainport keys`.
+
+It reads a `KeyOrder` on standard input and prints a `KeyReport`.
+"""
+
+import sys
+
+from sqlmodel import Session
+
+from trainport.keys import KeyOrder, KeyReport
+from trainport.settings import ServiceSettings
+from trainport_service import keys
+from trainport_service.database.backends.sqlite import Sqlite
+from trainport_service.database.opening import backend_of, refuse_files_of_another, visit_database
+from trainport_service.errors import CannotStart
+from trainport_service.scheduling.quotas import quotas
+
+
+def main() -> int:
+    order = KeyOrder.model_validate_json(sys.stdin.buffer.read())
+    try:
+        print(_report(ServiceSettings(), order).model_dump_json())
+    except CannotStart as refusal:
+        print(refusal, file=sys.stderr)
+        return 2
+    return 0
+
+
+def _report(settings: ServiceSettings, order: KeyOrder) -> KeyReport:
+    backend = backend_of(settings)
+    if order.action != "create" and isinstance(backend, Sqlite) and _is_absent(backend):
+        refuse_files_of_another(settings)
+        # An empty database in a mistyped folder would pass for the service's, with `backup` too.
+        return KeyReport(keys=[], quotas={})
+    with (
+        visit_database(settings) as database,
+        Session(database.writer) as session,
+        session.begin(),
+    ):
+        return _carry_out(session, order)
+
+
+def _is_absent(backend: Sqlite) -> bool:
+    try:
+        backend.path.stat()
+    except OSError as error:  # Opening it explains any other cause.
+        return isinstance(error, FileNotFoundError)
+    return False
+
+
+def _carry_out(session: Session, order: KeyOrder) -> KeyReport:
+    if order.action == "create":
+        assert order.grant
+        assert order.sha256
+        found = [keys.create(session, order.grant, order.sha256)]
+    elif order.action == "revoke":
+        found = keys.revoke(session, key_id=order.key_id, sha256=order.sha256, owner=order.owner)
+    else:
+        found = keys.every(session)
+    session.flush()
+    return KeyReport(keys=found, quotas=quotas(session.connection()))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

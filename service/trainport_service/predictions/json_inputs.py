@@ -1,0 +1,96 @@
+"""Writes JSON inputs as a file, so that they take the same way in as any other."""
+
+import base64
+import io
+import json
+import tarfile
+from pathlib import Path
+from typing import Any
+
+from trainport.metadata import (
+    ArrayInputs,
+    CustomInputs,
+    ImageInputs,
+    ModelMetadata,
+    NgramInputs,
+    TokenInputs,
+)
+from trainport.refusal import Refusal
+from trainport_service.errors import quoted
+from trainport_service.ingest.members import starts_as_image
+
+
+def write_inputs(inputs: list[Any], metadata: ModelMetadata, path: Path) -> None:
+    match metadata.inputs:
+        case ArrayInputs(shape=shape):
+            _write_arrays(inputs, shape, path)
+        case CustomInputs():  # Only the model can tell what fits it.
+            path.write_text(json.dumps(inputs))
+        case ImageInputs():
+            _write_images(inputs, path)
+        case NgramInputs(column=column) | TokenInputs(column=column):
+            rows = [{column: row} if isinstance(row, str | None) else row for row in inputs]
+            _write_rows(rows, metadata, path)
+        case _:
+            _write_rows(inputs, metadata, path)
+
+
+def _write_rows(rows: list[Any], metadata: ModelMetadata, path: Path) -> None:
+    example = json.dumps(dict.fromkeys(list(metadata.columns)[:5], "..."), ensure_ascii=False)
+    with path.open("w") as file:
+        for index, row in enumerate(rows):
+            if not isinstance(row, dict):
+                raise Refusal(f"inputs.{index}", f"Give an object by column, such as {example}.")
+            for name, value in row.items():
+                if name in metadata.columns and isinstance(value, list | dict):
+                    raise Refusal(f"inputs.{index}", f"Give one value for {quoted(name)}.")
+            cells = {name: value for name, value in row.items() if not isinstance(value, list)}
+            file.write(json.dumps(cells) + "\n")
+    if not any(rows):
+        raise Refusal("inputs", f"No row has a column. Give objects such as {example}.")
+
+
+def _write_arrays(rows: list[Any], shape: list[int], path: Path) -> None:
+    import numpy as np  # Here, as it would slow every start of the service.
+
+    arrays = []
+    for index, row in enumerate(rows):
+        try:
+            array = np.atleast_1d(row)
+        except ValueError:
+            found = "lists of different lengths"
+        else:
+            is_numbers = array.dtype.kind in "biuf"
+            if is_numbers and list(array.shape) == shape:
+                arrays.append(array)
+                continue
+            found = f"the shape {list(array.shape)}" if is_numbers else "other values than numbers"
+        raise Refusal(
+            f"inputs.{index}",
+            f"This has {found}. Give a list of rows, each of them numbers in the shape {shape}.",
+        )
+    with path.open("wb") as file:
+        np.savez(file, x=np.stack(arrays))
+
+
+def _write_images(images: list[Any], path: Path) -> None:
+    with tarfile.open(path, "w") as archive:
+        for index, text in enumerate(images):
+            content = _decoded(text) if isinstance(text, str) else b""
+            member = tarfile.TarInfo(f"inputs.{index}")
+            if not starts_as_image(content):
+                raise Refusal(
+                    member.name,
+                    "This is not an image. Give the bytes of a file such as a JPEG or PNG, in "
+                    "base64 or as a data URL.",
+                )
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+
+
+def _decoded(text: str) -> bytes:
+    encoded = text.partition(",")[2] if text.startswith("data:") else text
+    try:
+        return base64.urlsafe_b64decode(encoded + "==")  # It takes the usual alphabet too.
+    except ValueError:
+        return b""

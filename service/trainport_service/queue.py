@@ -1,0 +1,356 @@
+"""The life of a job. No other module changes a job's status.
+
+    submit --> queued --start--> running --finish--> succeeded, failed or cancelled
+                ^  ^               | |                             |
+                |  +--- retry -----+ +--finish--> paused           |
+                +------------------- resume --------+--------------+
+
+`cancel` and `pause` move a queued job at once. Of a running job they only record the wish, as
+`preempt` does, and `finish` honours it once every one of its workers has stopped it.
+
+A job of a comparison or a sweep begins as `paused`, and its group queues it with `release`.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from datetime import timedelta
+
+from sqlmodel import Session, col, select, update
+
+from trainport.defaults import revise
+from trainport.events import StatusChange
+from trainport.protocol import Exited
+from trainport.resources import (
+    AT_REST,
+    ENDED,
+    JobError,
+    JobStatus,
+    JobWarning,
+    Progress,
+)
+from trainport.script_spec import ANY_JOB, ANY_RESOLVED, AnyJob, AnyResolved
+from trainport.spec import ResolvedSpec, ResumeRequest
+from trainport_service import events
+from trainport_service.database.change import Change
+from trainport_service.database.ids import next_id
+from trainport_service.errors import Rejection, key_reused, no_such
+from trainport_service.jobs import attempts, inputs, results
+from trainport_service.scheduling.lanes import lane_of
+from trainport_service.tables import AssignmentRow, JobRow, TagRow
+
+MAX_QUEUED_JOBS = 100_000
+MAX_BACK_OFF_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A job's place in a group. These are columns of `JobRow`."""
+
+    group_id: str
+    alone: bool
+    stop_after_epoch: int | None
+
+
+def submit(
+    change: Change,
+    owner: str,
+    submitted: AnyJob,
+    spec: AnyResolved,
+    key: str | None = None,
+    warnings: Sequence[JobWarning] = (),
+    *,
+    by_admin: bool = True,
+    seat: Seat | None = None,
+) -> str:
+    """Queue a job and return its id. A repeated idempotency `key` returns the first job's id."""
+    if key is not None and (earlier := submitted_before(change.session, owner, submitted, key)):
+        return earlier
+    if change.queued_jobs >= MAX_QUEUED_JOBS:
+        detail = f"{MAX_QUEUED_JOBS:,} jobs are queued, which is the limit. Wait, or cancel some."
+        raise Rejection(429, "queue_full", detail)
+    job = JobRow(
+        id=next_id(change, JobRow, "job"),
+        owner=owner,
+        by_admin=by_admin,
+        unchecked=isinstance(spec, ResolvedSpec) and spec.runs_code,
+        idempotency_key=key,
+        submitted_spec=submitted.model_dump(mode="json", exclude_unset=True),
+        niceness=-spec.priority,
+        progress=Progress(epoch=0, epochs=_epochs(spec), step=0),
+        created_at=change.now,
+        **(asdict(seat) if seat else {}),
+    )
+    inputs.attach(change, job, spec)
+    _set_spec(job, spec)
+    if seat:
+        _move(change, job, "paused", f"Waiting for its turn in {seat.group_id}.")
+    else:
+        _move(change, job, "queued")
+    for warning in warnings:
+        events.warn(change, job, warning)
+    change.session.add_all([job, *(TagRow(tag=tag, job_id=job.id) for tag in set(spec.tags))])
+    return job.id
+
+
+def submitted_before(session: Session, owner: str, submitted: AnyJob, key: str) -> str | None:
+    same_key = select(JobRow).where(JobRow.owner == owner, JobRow.idempotency_key == key)
+    earlier = session.exec(same_key).first()
+    if earlier and ANY_JOB.validate_python(earlier.submitted_spec) != submitted:
+        raise key_reused(earlier.id)
+    return earlier.id if earlier else None
+
+
+def amend(change: Change, job: JobRow, spec: AnyResolved) -> None:
+    """Change the spec of a job that has never started."""
+    _set_spec(job, spec)
+    change.replan = True
+
+
+def release(change: Change, job: JobRow) -> None:
+    """Queue a job that its group has kept paused. Unlike `resume`, this renews no limit."""
+    job.unchecked = job.attempt == 0 and spec_of(job).runs_code
+    _move(change, job, "queued")
+
+
+def is_at_stop(job: JobRow) -> bool:
+    stop = job.stop_after_epoch
+    return stop is not None and bool(job.losses) and job.losses[-1].epoch >= stop
+
+
+def start(change: Change, job: JobRow, shares: Sequence[attempts.Share]) -> None:
+    """Begin a queued job's next attempt on devices that are free, on one worker or several."""
+    _set_spec(job, attempts.begin(change, job, spec_of(job), shares))
+    _move(change, job, "running")
+
+
+def finish(change: Change, assignment: AssignmentRow, exited: Exited) -> None:
+    """End one worker's part in an attempt, and the attempt with the last of them."""
+    job = find(change, assignment.job_id)
+    cause = attempts.end_part(change, job, assignment, exited)
+    if cause is None:
+        return
+    error = cause.error or JobError(
+        code="training_error" if cause.outcome == "failed" else cause.outcome,
+        message="The worker gave no cause. See the job's logs.",
+    )
+    match cause.outcome:
+        case "succeeded":
+            attempts.close(change, job, "succeeded")
+            _move(change, job, "succeeded", cause.reason)
+        case "failed":
+            attempts.close(change, job, "failed", error)
+            _move(change, job, "failed", error=error)
+        case "stopped" if is_at_stop(job) and job.desired != "cancelled":
+            attempts.close(change, job, "paused")
+            reason = f"After epoch {job.stop_after_epoch}, it goes on if it is among the best."
+            _move(change, job, "paused", reason)
+        case "stopped" if job.desired == "queued":
+            attempts.close(change, job, "preempted")
+            _retry(change, job, f"Attempt {job.attempt} made way for an urgent job.")
+        case "stopped":
+            attempts.close(change, job, _wish(job) or "worker_stopped")
+            _retry(change, job, f"Attempt {job.attempt} was stopped by its worker.")
+        case "crashed":
+            attempts.close(
+                change, job, "worker_lost" if attempts.is_loss(cause) else "crashed", error
+            )
+            _count_fault(change, job, error)
+        case "out_of_memory":
+            attempts.close(change, job, "out_of_memory", error)
+            _halve_micro_batches(change, job, error)
+
+
+def lose(change: Change, assignment: AssignmentRow, cause: str) -> None:
+    """End the part of a worker that is gone."""
+    error = JobError(code="worker_lost", message=cause)
+    finish(change, assignment, Exited(outcome="crashed", error=error))
+
+
+def preempt(change: Change, job_id: str, urgent_id: str) -> None:
+    reason = f"Making way for the urgent {urgent_id}: waiting for the worker's checkpoint."
+    _ask_to_stop(change, find(change, job_id), "queued", reason)
+
+
+def fail_waiting(change: Change, job_id: str, error: JobError) -> None:
+    """Fail a job, unless it has left the queue or been deleted meanwhile."""
+    job = change.session.get(JobRow, job_id)
+    if job and job.status == "queued":
+        _move(change, job, "failed", error=error)
+
+
+def end_back_offs(change: Change) -> None:
+    due = update(JobRow).where(col(JobRow.retry_at) <= change.now)
+    change.session.exec(due.values(retry_at=None, status_reason=None))
+    change.replan = True
+
+
+def cancel(change: Change, job_id: str, reason: str | None = None) -> None:
+    job = find(change, job_id)
+    if job.status == "running":
+        _ask_to_stop(change, job, "cancelled", "Cancelling: waiting for the worker to stop it.")
+    elif job.status not in ENDED:
+        _move(change, job, "cancelled", reason)
+
+
+def pause(change: Change, job_id: str) -> None:
+    job = find(change, job_id)
+    if job.status == "running" and job.desired != "cancelled":
+        _ask_to_stop(change, job, "paused", "Pausing: waiting for the worker's checkpoint.")
+    elif job.status == "queued":
+        _move(change, job, "paused")
+
+
+def resume(change: Change, job_id: str, request: ResumeRequest) -> None:
+    job = find(change, job_id)
+    spec = spec_of(job)
+    revised = revise(spec, request)
+    asked = request.model_dump(mode="json")
+    if job.status not in AT_REST:
+        # A repeat can differ from the spec that it made, once `all` has become a number.
+        is_change = revised != spec and asked != job.last_resume
+        if job.desired == "cancelled" or (is_change and job.desired == "paused"):
+            detail = (
+                f"The job is still stopping. Wait with GET /v1/jobs/{job.id}?wait=60 until it is "
+                f"{job.desired}, and then resume it."
+            )
+            raise Rejection(409, "job_active", detail)
+        if is_change:
+            detail = f"The job is {job.status}. Pause it, and then resume it with these changes."
+            raise Rejection(409, "job_active", detail)
+        if job.desired == "paused":
+            job.desired, job.status_reason = "running", None
+        return
+    if _epochs(revised) > _epochs(spec):
+        job.progress = job.progress.model_copy(update={"epochs": _epochs(revised), "steps": None})
+    elif job.status == "succeeded":
+        return
+    inputs.require_present(change.session, revised)
+    job.may_shrink &= revised.parallel == spec.parallel
+    _set_spec(job, revised)
+    job.last_resume = asked
+    job.faults = job.faults_since_checkpoint = 0
+    job.seconds_used = 0
+    _move(change, job, "queued")
+
+
+def delete(change: Change, job_id: str) -> None:
+    job = find(change, job_id)
+    if job.status not in ENDED:
+        detail = f"The job is {job.status}. End it first with POST /v1/jobs/{job.id}/cancel."
+        raise Rejection(409, "job_active", detail)
+    change.obsolete_files += results.file_ids(change.session, job.id)
+    change.session.delete(job)
+    _wake_readers(change, job)
+    change.log_lines.append(f"{job.id} is deleted")
+
+
+def find(change: Change, job_id: str) -> JobRow:
+    job = change.session.get(JobRow, job_id)
+    if job is None:
+        raise no_such("job", job_id)
+    return job
+
+
+def spec_of(job: JobRow) -> AnyResolved:
+    return ANY_RESOLVED.validate_python(job.spec)
+
+
+def _move(
+    change: Change,
+    job: JobRow,
+    status: JobStatus,
+    reason: str | None = None,
+    error: JobError | None = None,
+) -> None:
+    """The one place that sets a status. Its UPDATE is conditional on the old one: see `JobRow`."""
+    change.queued_jobs += (status == "queued") - (job.status == "queued")
+    change.replan = True
+    job.status, job.desired, job.status_reason = status, "running", reason
+    job.error = error if status == "failed" else None
+    job.finished_at = change.now if status in ENDED else None
+    job.retry_at = None
+    job.reserving = False
+    job.unchecked &= status == "queued"
+    if job.progress.eta_seconds is not None:
+        job.progress = job.progress.model_copy(update={"eta_seconds": None})
+    if status in AT_REST:
+        results.warn_of_outdated_weights(change, job)
+    events.emit(
+        change, job, "status", StatusChange(status=status, status_reason=reason, error=error)
+    )
+    _wake_readers(change, job)
+    change.log_lines.append(f"{job.id} is {status}" + (f" ({error.code!r})" if error else ""))
+
+
+def _wake_readers(change: Change, job: JobRow) -> None:
+    change.woken |= {("status", job.id), ("events", job.id), ("logs", job.id)}
+
+
+def _ask_to_stop(change: Change, job: JobRow, wish: JobStatus, reason: str) -> None:
+    job.desired, job.status_reason = wish, reason
+    change.replan = True
+    attempts.wake_workers(change, attempts.parts(change.session, job.id, job.attempt))
+
+
+def _wish(job: JobRow) -> JobStatus | None:
+    return job.desired if job.desired in AT_REST else None
+
+
+def _retry(
+    change: Change, job: JobRow, reason: str, error: JobError | None = None, delay: int = 0
+) -> None:
+    """Queue a job again, unless it was meant to stop anyway."""
+    _set_spec(job, spec_of(job))  # Its lane changes if it may now shrink.
+    if wish := _wish(job):
+        _move(change, job, wish)
+        return
+    _move(change, job, "queued", reason, error)
+    if delay:
+        job.retry_at = change.now + timedelta(seconds=delay)
+
+
+def _count_fault(change: Change, job: JobRow, error: JobError) -> None:
+    job.faults += 1
+    job.faults_since_checkpoint += 1
+    if job.faults >= job.spec["max_attempts"] and not _wish(job):
+        reason = f"max_attempts ({job.faults}) is used up. Resume the job to try again."
+        _move(change, job, "failed", reason, error)
+        return
+    repeats = job.faults_since_checkpoint - 1
+    delay = min(2 ** (repeats - 1), MAX_BACK_OFF_SECONDS) if repeats else 0
+    reason = f"Attempt {job.attempt} ended as {error.code}."
+    _retry(change, job, f"{reason} Backing off for {delay} s." if delay else reason, error, delay)
+
+
+def _halve_micro_batches(change: Change, job: JobRow, error: JobError) -> None:
+    spec = spec_of(job)
+    if not isinstance(spec, ResolvedSpec):  # A script's batches are its own.
+        _move(change, job, "failed", error=error)
+        return
+    size = spec.micro_batch_size or spec.batch_size
+    if size > 1:
+        half = math.ceil(size / 2)
+        _set_spec(job, spec.model_copy(update={"micro_batch_size": half}))
+        message = f"Memory ran out, so micro_batch_size goes from {size} to {half}."
+        if spec.deterministic:
+            message += " The result now differs from that of an undisturbed run."
+        events.warn(change, job, JobWarning(code="out_of_memory", message=message))
+    elif not _wish(job):
+        message = (
+            "Memory ran out even with micro_batch_size 1. Use a smaller model or "
+            f"dataset.image_size, a 16-bit precision, or a device with more memory. {error.message}"
+        )
+        advice = error.model_copy(update={"code": "out_of_memory", "message": message})
+        _move(change, job, "failed", error=advice)
+        return
+    _retry(change, job, f"Attempt {job.attempt} ran out of memory.", error)
+
+
+def _epochs(spec: AnyResolved) -> int:
+    return spec.epochs if isinstance(spec, ResolvedSpec) else 0
+
+
+def _set_spec(job: JobRow, spec: AnyResolved) -> None:
+    job.spec = spec.model_dump(mode="json")
+    job.lane = lane_of(job, spec)

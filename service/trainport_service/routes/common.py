@@ -1,0 +1,103 @@
+"""What several routes share."""
+
+from collections.abc import Coroutine, Iterator
+from typing import Annotated, Any, BinaryIO
+
+from fastapi import Depends, Path, Query, Request
+from fastapi.responses import StreamingResponse
+from starlette.requests import ClientDisconnect
+
+from trainport.protocol import MAX_CALL_SECONDS
+from trainport_service.data.limiter import MAX_UNDER_WAY
+from trainport_service.database.store import Result
+from trainport_service.ingest.limits import MAX_BYTES
+from trainport_service.jobs import views
+from trainport_service.runtime import Runtime
+from trainport_service.signals import run_unless
+from trainport_service.storage import BLOCK_BYTES
+from trainport_service.web.problems import MEDIA_TYPE
+
+MAX_PAGE = 1000
+MAX_INTEGER = 2**63 - 1
+NO_SNIFFING = {"X-Content-Type-Options": "nosniff"}
+
+Responses = dict[int | str, dict[str, Any]]
+
+
+async def _runtime(request: Request) -> Runtime:
+    runtime: Runtime = request.app.state.runtime
+    return runtime
+
+
+Service = Annotated[Runtime, Depends(_runtime)]
+JobId = Annotated[str, Path(description="The job's id.")]
+Limit = Annotated[int, Query(ge=1, le=MAX_PAGE, description="The most items in the page.")]
+
+
+async def _existing_job(service: Service, job_id: JobId) -> str:
+    await service.glance(views.require_job, job_id)
+    return job_id
+
+
+ExistingJobId = Annotated[str, Depends(_existing_job)]
+"""For routes that stream, and so cannot refuse once they run."""
+
+
+def wait_query(until: str) -> Any:
+    description = f"Hold the reply for up to this many seconds, until {until}."
+    return Query(ge=0, le=60, allow_inf_nan=False, description=description)
+
+
+def refusals(descriptions: dict[int | str, str]) -> Responses:
+    """Documents the problems that a route answers with."""
+    content = {MEDIA_TYPE: {"schema": {"$ref": "#/components/schemas/Problem"}}}
+    return {
+        status: {"description": text, "content": content} for status, text in descriptions.items()
+    }
+
+
+NO_SUCH_JOB = refusals({404: "`not_found`: there is no such job."})
+UPLOAD_REFUSALS = refusals(
+    {
+        400: "`invalid_form` or `invalid_json`: the body is malformed or cut short.",
+        413: f"`too_large`: a file may have {MAX_BYTES // 2**30} GiB.",
+        507: "`disk_full`: nothing was stored.",
+    }
+)
+CALL_REFUSALS = refusals(
+    {
+        409: "`no_model`: the job has no weights yet.",
+        429: f"`busy`: {MAX_UNDER_WAY} predictions and exports are under way.",
+        502: "`errand_failed`, with the worker's words.",
+        503: "`no_worker`: none is online that has what this needs.",
+        504: f"`errand_timeout`: it took more than {MAX_CALL_SECONDS} seconds.",
+    }
+)
+BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
+
+
+def download(file: BinaryIO, headers: dict[str, str]) -> StreamingResponse:
+    """Send a file that is already open, so that replacing it meanwhile does no harm."""
+    size = file.seek(0, 2)
+    file.seek(0)
+
+    def blocks() -> Iterator[bytes]:
+        with file:
+            while block := file.read(BLOCK_BYTES):
+                yield block
+
+    headers = headers | NO_SNIFFING | {"Content-Length": str(size)}
+    return StreamingResponse(blocks(), headers=headers, media_type="application/octet-stream")
+
+
+async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -> Result:
+    """Cancel `work` if the caller hangs up. Any body must have been read."""
+
+    async def hang_up() -> None:
+        while (await request.receive())["type"] != "http.disconnect":
+            pass
+
+    task = await run_unless(work, hang_up())
+    if task.cancelled():
+        raise ClientDisconnect
+    return task.result()

@@ -1,0 +1,191 @@
+"""Decides which jobs start where, and why the others wait. Pure: no clock and no database."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+
+from trainport.spec import MAX_DEVICES
+from trainport_service.scheduling import preemption
+from trainport_service.scheduling.fitting import Devices, Fit, nearest
+from trainport_service.scheduling.model import Demand, KnownWorker, Plan, Shares, Start, WaitingJob
+from trainport_service.scheduling.suitability import Pool, suitable
+
+BEHIND = "Waiting behind other jobs."
+
+
+def plan(
+    jobs: Iterable[WaitingJob],
+    workers: Sequence[KnownWorker],
+    quotas: Mapping[str, int] | None = None,
+) -> Plan:
+    """Take the jobs by urgency; then those that have begun to gather devices, by age; then the
+    next job of the owner who holds the fewest devices. An owner's own go by priority and age."""
+    lines: defaultdict[tuple[str, str], list[WaitingJob]] = defaultdict(list)
+    for job in sorted(jobs, key=lambda job: (-job.urgency, -job.priority, job.id), reverse=True):
+        lines[job.owner, job.id if job.reserving else ""].append(job)
+    floor = _Floor(workers, quotas or {})
+
+    def turn_of(line: tuple[str, str]) -> tuple[int, int, str, tuple[str, str]]:
+        head = lines[line][-1]
+        return -head.urgency, -1 if head.reserving else floor.held[head.owner], head.id, line
+
+    turns = sorted(map(turn_of, lines))
+    while turns:
+        turn = heapq.heappop(turns)
+        line = turn[-1]
+        # A start from another of the owner's lines may have put this one back.
+        if turn == turn_of(line):
+            floor.place(lines[line].pop())
+        if lines[line]:
+            heapq.heappush(turns, turn_of(line))
+    return floor.result
+
+
+class _Floor:
+    """The workers' devices, as one pass hands them out."""
+
+    def __init__(self, workers: Sequence[KnownWorker], quotas: Mapping[str, int]) -> None:
+        self.result = Plan()
+        self._workers = workers
+        self._quotas = quotas
+        holders = [job for worker in workers for job in worker.holders if job]
+        self.held = Counter(job.owner for job in holders)
+        self._widths = Counter(job.id for job in holders)
+        self._staying = {job.id: job for job in holders if not job.stopping}
+        self._free = {
+            worker.id: {index for index, job in enumerate(worker.holders) if not job}
+            for worker in workers
+        }
+        self._usable = {
+            worker.id: {i for i, job in enumerate(worker.holders) if not job or job.stopping}
+            for worker in workers
+        }
+        """The free devices, and those that soon will be."""
+        self._pools: dict[Demand, list[Pool] | str] = {}
+        self._promised: Counter[str] = Counter()
+        self._at_quota: dict[str, str] = {}
+        self._contests: set[tuple[str, frozenset[str]]] = set()
+        self._kept_on: set[KnownWorker] = set()
+        self._blocked: dict[tuple[str, Demand], str] = {}
+
+    def place(self, job: WaitingJob) -> None:
+        if reason := self._blocked.get((job.owner, job.demand)) or self._try(job):
+            self.result.reasons[job.id] = reason
+
+    def _try(self, job: WaitingJob) -> str | None:
+        owner, demand = job.owner, job.demand
+        if demand not in self._pools:
+            self._pools[demand] = suitable(demand, self._workers)
+        pools = self._pools[demand]
+        if isinstance(pools, str):
+            return self._block(job, pools)
+        cap = self._quotas.get(owner, MAX_DEVICES)
+        if demand.least_devices > cap:
+            return self._block(
+                job,
+                f"It needs {demand.least_devices} devices, and its owner's quota is {cap}. "
+                "Ask for fewer, or for a key with a higher --max-devices.",
+            )
+        room = cap - self.held[owner] - self._promised[owner] if owner in self._quotas else cap
+        fit = nearest(demand, pools, self._free, cap, room)
+        if owner in self._at_quota or fit.wanted > room:
+            # The owner's later jobs wait too, or narrow ones would keep the quota used for ever.
+            reason = (
+                f"Waiting for its owner's quota of {_devices(cap)}: {self.held[owner]} in use, "
+                "and the owner's jobs take the rest in order."
+            )
+            return self._block(job, self._at_quota.setdefault(owner, reason))
+        if demand.alone:
+            return self._try_alone(job, pools, fit)
+        if not fit.missing(self._free):
+            self.result.starts.append(Start(job.id, self._take(fit, self._free)))
+            self.held[owner] += fit.wanted
+            return None
+        if job.urgency and (cleared := self._make_way(job, pools, cap, room)):
+            self._take(cleared, self._usable)
+            self._promised[owner] += cleared.wanted
+            self.result.reserving.add(job.id)
+            return f"Waiting for other jobs to checkpoint and stop on {_names(cleared)}."
+        self._block(job, BEHIND)
+        return self._reserve(job, pools, fit)
+
+    def _try_alone(self, job: WaitingJob, pools: list[Pool], fit: Fit) -> str | None:
+        """It gathers whole workers, and preempts nobody: a measurement can wait."""
+        whole = Fit.on(replace(job.demand, devices="all", device_ids=None), fit.team, MAX_DEVICES)
+        if whole.missing(self._free):
+            self._block(job, BEHIND)
+            return self._reserve(job, pools, whole)
+        self.result.starts.append(Start(job.id, fit.shares(self._free)))
+        self._take(whole, self._free)
+        self.held[job.owner] += whole.wanted
+        return None
+
+    def _block(self, job: WaitingJob, reason: str) -> str:
+        """Gives the same answer to the owner's later jobs that ask for the same."""
+        self._blocked[job.owner, job.demand] = reason
+        return reason
+
+    def _take(self, fit: Fit, devices: Devices) -> Shares:
+        shares = fit.shares(devices)
+        for worker_id, indices in shares.items():
+            self._free[worker_id].difference_update(indices)
+            self._usable[worker_id].difference_update(indices)
+        return shares
+
+    def _reserve(self, job: WaitingJob, pools: list[Pool], fit: Fit) -> str:
+        """Of an owner's jobs that compete for the same workers, the first keeps the idle devices
+        where it is nearest to fitting. So it never starves, and narrow jobs fill the rest."""
+        contest = job.owner, frozenset(worker.id for pool in pools for worker in pool)
+        if contest in self._contests:
+            return BEHIND
+        self._contests.add(contest)
+        self._promised[job.owner] += fit.wanted
+        kept = sum(map(len, self._take(fit, self._free).values()))
+        if kept:
+            self.result.reserving.add(job.id)
+            self._kept_on.update(fit.team)
+        elif self._kept_on.intersection(fit.team):
+            return BEHIND
+        names, size = _names(fit), sum(worker.size for worker in fit.team)
+        if job.demand.alone:
+            return f"Waiting for {names} to be idle, so that it is timed alone."
+        if ids := job.demand.device_ids:
+            return f"Waiting for device_ids {', '.join(map(str, ids))} of {names} to be free."
+        wanted = _devices(fit.wanted, "free ")
+        if len(fit.team) > 1:
+            return f"Waiting for {wanted} on {len(fit.team)} workers: it has {kept} on {names}."
+        return f"Waiting for {wanted}: {names} has {kept} of {size} free."
+
+    def _make_way(self, job: WaitingJob, pools: list[Pool], cap: int, room: int) -> Fit | None:
+        """Where the job can start once others have stopped. Those already stopping count first."""
+        fit = nearest(job.demand, pools, self._usable, cap, room)
+        if not fit.missing(self._usable):
+            return fit if fit.wanted <= room else None
+        candidates = [other for other in self._staying.values() if other.urgency < job.urgency]
+        prices = preemption.costs(candidates, self._widths, self.held)
+        victims = preemption.cheapest_victims(job.demand, pools, self._usable, prices, cap)
+        if not victims:
+            return None
+        usable = {
+            worker.id: self._usable[worker.id].union(
+                index for index, held in enumerate(worker.holders) if held and held.id in victims
+            )
+            for worker in self._workers
+        }
+        fit = nearest(job.demand, pools, usable, cap, room)
+        if fit.missing(usable) or fit.wanted > room:
+            return None
+        self._usable = usable
+        for victim in victims:
+            del self._staying[victim]
+            self.result.preempt[victim] = job.id
+        return fit
+
+
+def _names(fit: Fit) -> str:
+    return ", ".join(sorted(worker.name for worker in fit.team))
+
+
+def _devices(count: int, kind: str = "") -> str:
+    return f"{count} {kind}device{'s' * (count > 1)}"

@@ -1,0 +1,44 @@
+"""What the database holds. A change here needs a migration; a test compares the two."""
+
+from trainport_service.tables.base import InstallationRow, Row
+from trainport_service.tables.cluster import AssignmentRow, AttemptRow, WorkerRow
+from trainport_service.tables.groups import GroupRow, MemberRow
+from trainport_service.tables.jobs import JobRow, TagRow
+from trainport_service.tables.keys import KeyRow
+from trainport_service.tables.results import (
+    ArtifactRow,
+    CheckpointRow,
+    EpochRow,
+    EventRow,
+    FileRow,
+    InheritedRow,
+    LogRow,
+)
+from trainport_service.tables.uploads import DatasetRow, InputRow, UploadRow, UserFileRow
+from trainport_service.tables.webhooks import DeliveryRow, WebhookSecretRow
+
+__all__ = [
+    "ArtifactRow",
+    "AssignmentRow",
+    "AttemptRow",
+    "CheckpointRow",
+    "DatasetRow",
+    "DeliveryRow",
+    "EpochRow",
+    "EventRow",
+    "FileRow",
+    "GroupRow",
+    "InheritedRow",
+    "InputRow",
+    "InstallationRow",
+    "JobRow",
+    "KeyRow",
+    "LogRow",
+    "MemberRow",
+    "Row",
+    "TagRow",
+    "UploadRow",
+    "UserFileRow",
+    "WebhookSecretRow",
+    "WorkerRow",
+]

@@ -1,0 +1,90 @@
+"""What jobs produce."""
+
+from datetime import datetime
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Double,
+    Index,
+)
+from sqlmodel import Field
+
+from trainport.resources import (
+    Epoch,
+)
+from trainport_service.tables.base import Json, Row, belongs_to, document
+
+
+class EventRow(Row, table=True):
+    __tablename__ = "events"
+    __table_args__ = (belongs_to("jobs.id"),)
+
+    job_id: str = Field(primary_key=True)
+    id: int = Field(primary_key=True, sa_type=BigInteger)
+    type: str
+    attempt: int
+    created_at: datetime
+    data: Json = document(Any)
+
+
+class EpochRow(Row, table=True):
+    """Each epoch that counts, once."""
+
+    __tablename__ = "epochs"
+    __table_args__ = (
+        belongs_to("jobs.id"),
+        Index("ix_epochs_best", "job_id", "val_loss", "epoch"),
+    )
+
+    job_id: str = Field(primary_key=True)
+    epoch: int = Field(primary_key=True, sa_type=BigInteger)
+    loss: float | None = Field(sa_type=Double)
+    val_loss: float | None = Field(sa_type=Double)
+    record: Epoch = document(Epoch)
+
+
+class LogRow(Row, table=True):
+    """Whole lines from one rank."""
+
+    __tablename__ = "logs"
+    __table_args__ = (belongs_to("jobs.id"),)
+
+    job_id: str = Field(primary_key=True)
+    id: int = Field(primary_key=True, sa_type=BigInteger)
+    rank: int
+    text: str
+
+
+class FileRow(Row):
+    """The columns of every table whose rows each own a stored file."""
+
+    job_id: str = Field(primary_key=True)
+    file_id: str
+    sha256: str
+    size_bytes: int = Field(sa_type=BigInteger)
+    created_at: datetime
+
+
+class CheckpointRow(FileRow, table=True):
+    __tablename__ = "checkpoints"
+    __table_args__ = (belongs_to("jobs.id"),)
+
+    step: int = Field(primary_key=True, sa_type=BigInteger)
+    epoch: int = Field(sa_type=BigInteger)
+
+
+class ArtifactRow(FileRow, table=True):
+    __tablename__ = "artifacts"
+    __table_args__ = (belongs_to("jobs.id"), Index("ix_artifacts_file", "file_id"))
+
+    name: str = Field(primary_key=True)
+
+
+class InheritedRow(FileRow, table=True):
+    """An artifact of a job's `init_from`, as it was at submit. The two rows share one file."""
+
+    __tablename__ = "inherited"
+    __table_args__ = (belongs_to("jobs.id"), Index("ix_inherited_file", "file_id"))
+
+    name: str = Field(primary_key=True)

@@ -1,0 +1,92 @@
+"""Copies the database and the stored files as of one moment, whether or not a service runs."""
+
+from datetime import UTC, datetime
+from pathlib import Path
+
+from sqlmodel import Session, select
+
+from trainport.files import sync_to_disk
+from trainport.settings import ServiceSettings
+from trainport.version import __version__
+from trainport_service.database.backends.sqlite import Sqlite
+from trainport_service.database.opening import (
+    Database,
+    backend_of,
+    connect,
+    newest_schema,
+    schema_of,
+)
+from trainport_service.database.store import recorded_files
+from trainport_service.errors import CannotStart
+from trainport_service.storage import folder_of, is_file_id
+from trainport_service.tables import InstallationRow, Row
+from trainport_service.upkeep import backup_hold, rows
+from trainport_service.upkeep.contents import FORMAT, Contents, Part, copy, filling
+
+_MEND = "Give the --data-dir and --database-url that the service has."
+
+
+def back_up(settings: ServiceSettings, target: Path) -> Contents:
+    data_dir, backend = settings.data_dir, backend_of(settings)
+    if isinstance(backend, Sqlite) and not backend.path.is_file():
+        raise CannotStart(f"There is no database {backend.path}. {_MEND}")
+    if not data_dir.is_dir():
+        raise CannotStart(f"There is no folder {data_dir}. {_MEND}")
+    if target.resolve().is_relative_to(data_dir.resolve() / "files"):
+        raise CannotStart(f"The service clears out {data_dir / 'files'}. Give another folder.")
+    with (
+        connect(settings, alone=False) as database,
+        filling(target, "Give a new folder for each backup."),
+    ):
+        contents = _copy_all(database, data_dir, target)
+        sync_to_disk(target / "files")
+        contents.write(target)
+    return contents
+
+
+def _copy_all(database: Database, data_dir: Path, target: Path) -> Contents:
+    (target / "tables").mkdir()
+    with backup_hold.hold(data_dir) as snapshot_is_taken:
+        with Session(database.reader) as session:
+            connection = session.connection()
+            revision = schema_of(connection)
+            if revision is None:
+                raise CannotStart(f"{database.backend.name} has no tables. {_MEND}")
+            installation = session.exec(select(InstallationRow.id)).one()
+            taken_at = datetime.now(UTC)
+            snapshot_is_taken()
+            folder = folder_of(data_dir, installation)
+            present = {path.name for path in folder.glob("*") if is_file_id(path.name)}
+            # Which files an older schema records is not known here. A start sweeps the rest.
+            is_current = revision == newest_schema()
+            recorded = recorded_files(session) if is_current else None
+            if not folder.exists() and recorded != set():
+                raise CannotStart(f"The database's files, {folder}, are not there. {_MEND}")
+            tables = {
+                table.name: rows.dump(connection, table, rows.path_of(target, table.name))
+                for table in rows.tables_in(connection)
+                if table.name in Row.metadata.tables or not is_current
+            }
+        files = _copy_files(folder, present if recorded is None else recorded, target / "files")
+    return Contents(
+        format=FORMAT,
+        version=__version__,
+        schema_revision=revision,
+        installation=installation,
+        taken_at=taken_at,
+        tables=tables,
+        files=files,
+        missing=sorted((recorded or set()) - files.keys()),
+    )
+
+
+def _copy_files(folder: Path, file_ids: set[str], target: Path) -> dict[str, Part]:
+    copied = {}
+    for file_id in sorted(file_ids):
+        try:
+            source = (folder / file_id).open("rb")
+        except FileNotFoundError:
+            continue
+        with source:
+            copied[file_id] = copy(source, target / file_id)
+    return copied

@@ -1,0 +1,159 @@
+"""Has a worker try a job's code on one small batch, for a dry run or while the job waits."""
+
+import asyncio
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from sqlmodel import Session, col, select, text
+
+from trainport.protocol import JobInputs, WorkerCall
+from trainport.resources import DryRun, FieldError, JobError, JobWarning
+from trainport.spec import ResolvedSpec
+from trainport_service import events, queue
+from trainport_service.cluster import workers
+from trainport_service.database.backends import DatabaseAway
+from trainport_service.database.change import Change
+from trainport_service.errors import Rejection
+from trainport_service.jobs import inputs
+from trainport_service.runtime import Runtime
+from trainport_service.signals import WORKERS, Topic, run_unless
+from trainport_service.tables import JobRow
+from trainport_service.worker_calls.asking import able_workers, ask
+from trainport_service.worker_calls.pending import Needs, PendingCall
+
+DRY_RUN_SECONDS = 25  # Less than clients and proxies wait for a reply.
+WAITING_JOB_SECONDS = 120
+CHECKS: Topic = ("all", "checks")
+_AT_ONCE = 4
+_FIELDS = {"invalid_model": "model", "user_code": "dataset"}
+_ABOUT_GPUS = re.compile("cuda|nvidia|gpu|triton", re.IGNORECASE)
+
+
+async def dry_run(service: Runtime, checked: inputs.Checked | inputs.CheckedScript) -> DryRun:
+    shown = DryRun(spec=checked.spec.model_dump(mode="json"), warnings=list(checked.warnings))
+    if not (isinstance(checked.spec, ResolvedSpec) and checked.spec.custom_parts):
+        return shown
+    with service.call_limiter.place():
+        found = await _check(service, checked.spec, None, DRY_RUN_SECONDS)
+    if isinstance(found, JobError):
+        errors = [FieldError(field=_FIELDS[found.code], message=found.message)]
+        raise Rejection(422, found.code, found.message, errors)
+    warnings = [*shown.warnings, *found.warnings]
+    return shown.model_copy(update={"check": found.check, "warnings": warnings})
+
+
+async def check_waiting_jobs(service: Runtime) -> None:
+    """Runs until the service stops. The newest go first, as their owners are still looking."""
+    running: set[str] = set()
+
+    async def check_one(job_id: str) -> None:
+        await _check_while_queued(service, job_id)
+        running.remove(job_id)
+        service.signals.wake([CHECKS])
+
+    with service.signals.watch(CHECKS, WORKERS) as watch:
+        async with asyncio.TaskGroup() as tasks:
+            while True:
+                for job_id in await service.read(_next_unchecked, set(running)):
+                    running.add(job_id)
+                    tasks.create_task(check_one(job_id))
+                if not await watch.wait():
+                    return
+
+
+def _next_unchecked(session: Session, running: set[str]) -> list[str]:
+    if not any(row.offer.allows_code and not row.leaving for row in workers.online(session)):
+        return []
+    query = select(JobRow.id).where(text("unchecked"), col(JobRow.id).not_in(running))
+    return list(session.exec(query.order_by(col(JobRow.id).desc()).limit(_AT_ONCE - len(running))))
+
+
+async def _check_while_queued(service: Runtime, job_id: str) -> None:
+    with service.signals.watch(("status", job_id)) as watch:
+        spec = await service.read(_unchecked_spec, job_id)
+        if spec is None:
+            return
+        check = await run_unless(_check(service, spec, job_id, WAITING_JOB_SECONDS), watch.wait())
+    if not check.cancelled() and not service.signals.closed:
+        await service.write(_record, job_id, check.result())
+
+
+def _unchecked_spec(session: Session, job_id: str) -> ResolvedSpec | None:
+    job = session.get(JobRow, job_id)
+    return ResolvedSpec.model_validate(job.spec) if job and job.unchecked else None
+
+
+def _record(change: Change, job_id: str, found: DryRun | JobError) -> None:
+    job = change.session.get(JobRow, job_id)
+    if job is None or not job.unchecked:
+        return
+    job.unchecked = False
+    if isinstance(found, JobError):
+        queue.fail_waiting(change, job_id, found)
+        return
+    job.check = found.check
+    for warning in found.warnings:
+        events.warn(change, job, warning)
+
+
+async def _check(
+    service: Runtime, spec: ResolvedSpec, job_id: str | None, seconds: float
+) -> DryRun | JobError:
+    """An error only if the code itself is at fault. Any other trouble leaves a warning."""
+    try:
+        needs = await _needs(service, spec)
+        answer = await _run(service, spec, job_id, needs, seconds)
+    except DatabaseAway:
+        raise
+    except Rejection as rejection:
+        return _not_checked(rejection.detail)
+    if isinstance(answer, DryRun):
+        return answer
+    # An errand sees no GPU, and the job will.
+    may_lack_gpu = needs.accelerator == "cuda" and _ABOUT_GPUS.search(answer.message)
+    if answer.code in _FIELDS and not may_lack_gpu:
+        return answer.model_copy(update={"rank": None})
+    return _not_checked(f"On a CPU, with capped memory: {answer.message}")
+
+
+async def _needs(service: Runtime, spec: ResolvedSpec) -> Needs:
+    """A worker like those that will run the job, since others may lack its packages and files."""
+    extras = frozenset({"huggingface"} if spec.model.repo else ())
+    needs = Needs("check", extras, code=True, workers=frozenset(spec.parallel.workers or ()))
+    if spec.parallel.accelerator != "auto":
+        return replace(needs, accelerator=spec.parallel.accelerator)
+    has_gpu = any(offer.accelerator == "cuda" for offer in await able_workers(service, needs))
+    return replace(needs, accelerator="cuda" if has_gpu else "cpu")
+
+
+async def _run(
+    service: Runtime, spec: ResolvedSpec, job_id: str | None, needs: Needs, seconds: float
+) -> DryRun | JobError:
+    storage = service.store.storage
+    located = await service.read(inputs.locate, job_id, spec)
+
+    def pin(folder: Path) -> None:
+        for (role, name), file_id in located.file_ids.items():
+            storage.link(file_id, folder / f"{role}.{name}")
+
+    def describe(call_id: str, url: str) -> WorkerCall:
+        fields = located.describe(lambda role: f"{url}/{role}.")
+        return WorkerCall(id=call_id, kind="check", job=JobInputs(spec=spec, **fields))
+
+    async with storage.scratch() as folder:
+        await asyncio.to_thread(pin, folder)
+        answer = await ask(service, PendingCall(describe, folder, needs), seconds)
+    if isinstance(answer, JobError):
+        return answer
+    try:
+        return DryRun.model_validate_json(storage.path(answer.file_id).read_bytes())
+    except ValueError:
+        return _not_checked("The worker's answer could not be read.")
+    finally:
+        storage.remove([answer.file_id])
+
+
+def _not_checked(cause: str) -> DryRun:
+    message = f"The code was not checked, and will be when the job starts. {cause}"
+    return DryRun(spec={}, warnings=[JobWarning(code="code_not_checked", message=message)])

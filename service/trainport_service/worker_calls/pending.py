@@ -1,0 +1,117 @@
+"""Hands errands to workers. They live in memory, for as long as their callers wait."""
+
+import secrets
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal
+
+from trainport.protocol import MAX_CALLS_PER_WORKER, SyncRequest, WorkerCall, WorkerOffer
+from trainport.resources import JobError
+from trainport.spec import Accelerator
+from trainport_service.errors import Rejection, quoted
+from trainport_service.signals import CALLS, Signals
+from trainport_service.storage import Upload
+
+_ANSWERS_REMEMBERED = 1000
+
+Boot = tuple[str, str, int]
+
+
+def boot_of(offer: WorkerOffer) -> Boot:
+    return offer.name, offer.instance, offer.boot
+
+
+@dataclass(frozen=True)
+class Needs:
+    kind: Literal["predict", "export", "check"]
+    extras: frozenset[str]
+    """What the worker must have installed."""
+    code: bool = False
+    workers: frozenset[str] = frozenset()
+    """The names that will do; any if there are none."""
+    accelerator: Accelerator | None = None
+
+    def are_met_by(self, offer: WorkerOffer) -> bool:
+        return (
+            self.extras.issubset(offer.extras)
+            and (offer.allows_code or not self.code)
+            and (offer.name in self.workers or not self.workers)
+            and self.accelerator in (None, offer.accelerator)
+        )
+
+
+@dataclass(eq=False)
+class PendingCall:
+    describe: Callable[[str, str], WorkerCall]
+    """Makes the errand from its id and the URL of `folder`."""
+    folder: Path
+    """The files that the worker may fetch."""
+    needs: Needs
+    call: WorkerCall | None = None
+    holder: Boot | None = None
+    answer: Upload | JobError | None = None
+
+
+class WorkerCalls:
+    """Used on the event loop only."""
+
+    def __init__(self, signals: Signals) -> None:
+        self._signals = signals
+        self._open: list[PendingCall] = []
+        self._answered: deque[str] = deque(maxlen=_ANSWERS_REMEMBERED)
+
+    @property
+    def any_waiting(self) -> bool:
+        return any(pending.holder is None for pending in self._open)
+
+    @contextmanager
+    def posted(self, pending: PendingCall) -> Iterator[None]:
+        self._open.append(pending)
+        self._signals.wake([CALLS])
+        try:
+            yield
+        finally:
+            if pending in self._open:
+                self._open.remove(pending)
+                self._signals.wake([CALLS])
+
+    def take_back(self, pending: PendingCall) -> None:
+        """The next worker gets it under a new id, so that the last one's writes are refused."""
+        pending.call = pending.holder = None
+        self._signals.wake([CALLS])
+
+    def orders(self, request: SyncRequest) -> tuple[list[WorkerCall], list[str]]:
+        """The errands that the caller should begin, and the ids of those that it should kill."""
+        boot = boot_of(request.worker)
+        own = [t.call for t in self._open if t.holder == boot and t.call]
+        for pending in () if request.leaving else self._open:
+            # Checks are counted apart, so that slow code holds up nobody's predictions.
+            alike = sum((call.kind == "check") == (pending.needs.kind == "check") for call in own)
+            is_free = pending.holder is None and alike < MAX_CALLS_PER_WORKER
+            if is_free and pending.needs.are_met_by(request.worker):
+                call_id = f"erd_{secrets.token_hex(10)}"
+                pending.call = pending.describe(call_id, f"/v1/workers/calls/{call_id}/files")
+                pending.holder = boot
+                own.append(pending.call)
+        # An answer that was taken while this call was held leaves nothing to kill.
+        strays = set(request.calls).difference(
+            request.stopping, self._answered, (call.id for call in own)
+        )
+        return [call for call in own if call.id not in request.calls], sorted(strays)
+
+    def standing(self, call_id: str) -> PendingCall:
+        for pending in self._open:
+            if pending.call and pending.call.id == call_id:
+                return pending
+        detail = f"The errand {quoted(call_id)} has ended. Stop its process."
+        raise Rejection(409, "errand_ended", detail)
+
+    def answer(self, call_id: str, answer: Upload | JobError) -> None:
+        pending = self.standing(call_id)
+        pending.answer = answer
+        self._open.remove(pending)
+        self._answered.append(call_id)
+        self._signals.wake([CALLS])

@@ -1,0 +1,178 @@
+"""`model.json`: all that is needed to rebuild a model and to feed it as training did."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, Field
+
+from trainport.manifest import ColumnType, Spelling
+from trainport.spec import ModelSpec, TaskName
+
+Label = int | str
+
+
+class ArrayInputs(BaseModel):
+    """Rows of numbers, fed as they are."""
+
+    kind: Literal["arrays"] = "arrays"
+    shape: list[int]
+
+
+class ImageInputs(BaseModel):
+    """Square images with values from 0 to 1, less `mean` and over `std` for each channel."""
+
+    kind: Literal["images"] = "images"
+    channels: int
+    size: int
+    mean: list[float]
+    std: list[float]
+    grey: bool = False
+    """Whether colour is taken out first."""
+    crop_size: int
+    """The side that an image's central square is resized to. Then it is scaled to `size`."""
+
+    @property
+    def shape(self) -> list[int]:
+        return [self.channels, self.size, self.size]
+
+
+class NumberFeature(BaseModel):
+    """A number, or a time in seconds since 1970. A gap becomes `center`."""
+
+    name: str
+    type: Literal["number", "datetime"]
+    center: float
+    scale: float
+    bounds: tuple[float, float] | None = None
+    """The standardised value is kept within these."""
+    edges: list[float]
+    """Between each two, one more input rises from 0 to 1."""
+    flags_gaps: bool
+    """Whether one more input says that there was a gap."""
+    cycles: list[float] = []
+    """Periods in seconds. For each, two more inputs are the time's sine and cosine."""
+
+    @property
+    def width(self) -> int:
+        return 1 + max(0, len(self.edges) - 1) + self.flags_gaps + 2 * len(self.cycles)
+
+
+class CategoryFeature(BaseModel):
+    """One input for each value; null stands for a gap. Any other value gives all zeros."""
+
+    name: str
+    type: Literal["category"] = "category"
+    values: list[str | None]
+
+    @property
+    def width(self) -> int:
+        return len(self.values)
+
+
+class TableInputs(BaseModel):
+    """The inputs of all features, side by side."""
+
+    kind: Literal["table"] = "table"
+    features: list[Annotated[NumberFeature | CategoryFeature, Field(discriminator="type")]]
+
+    @property
+    def shape(self) -> list[int]:
+        return [sum(feature.width for feature in self.features)]
+
+
+class NgramInputs(BaseModel):
+    """A text's distinct words and pairs of words, as ids from 1, with their weights."""
+
+    kind: Literal["ngrams"] = "ngrams"
+    column: str
+    token_pattern: str
+    """Finds the words in the text, once that is in NFKC form and case-folded."""
+    vocabulary: list[str]
+    idf: list[float]
+    """The weight of each entry. A text's weights are scaled to a length of 1."""
+
+
+class TokenInputs(BaseModel):
+    """A text's token ids and attention mask."""
+
+    kind: Literal["tokens"] = "tokens"
+    column: str
+    tokenizer: dict[str, Any]
+    """A `tokenizer.json`, with truncation set."""
+    pad_id: int
+
+
+class RatingInputs(BaseModel):
+    """A user's and an item's place in these lists, from 1; 0 for one that is not in them."""
+
+    kind: Literal["ratings"] = "ratings"
+    user_column: str
+    item_column: str
+    users: list[str]
+    items: list[str]
+
+
+class InputTensor(BaseModel):
+    name: str
+    dtype: str
+    shape: list[int]
+    """Of one row, as the dataset's first rows had it."""
+
+
+class CustomInputs(BaseModel):
+    """The `x` of a custom dataset: one tensor, a tuple of them, or a dict."""
+
+    kind: Literal["custom"] = "custom"
+    form: Literal["tensor", "tuple", "dict"]
+    tensors: list[InputTensor]
+
+    @property
+    def shape(self) -> list[int]:
+        return self.tensors[0].shape
+
+
+Inputs = (
+    ArrayInputs
+    | ImageInputs
+    | TableInputs
+    | NgramInputs
+    | TokenInputs
+    | RatingInputs
+    | CustomInputs
+)
+
+
+class TargetScale(BaseModel):
+    """A prediction is the model's output times `std` plus `mean`, kept within any `bounds`."""
+
+    mean: float = 0
+    std: float = 1
+    bounds: tuple[float, float] | None = None
+
+
+class ModelMetadata(BaseModel):
+    format_version: int = 1
+    model: ModelSpec
+    task: TaskName
+    outputs: int
+    """One for each class; but one logit for `binary_cross_entropy`, and one for regression."""
+    classes: list[Label] | None
+    raw_outputs: bool = False
+    """The outputs are neither scores of classes nor one number, and are predicted as they are."""
+    target: TargetScale = TargetScale()
+    job_id: str | None = None
+    epoch: int | None = None
+    """The epoch that `model.safetensors` is from."""
+    spec: dict[str, Any] | None = None
+    columns: dict[str, ColumnType] = {}
+    """The columns that a table for prediction must have."""
+    spellings: dict[str, Spelling] = {}
+    """How the training's file wrote the numbers and dates in those columns."""
+    config: dict[str, Any] | None = None
+    """`huggingface`: the model's `config.json`."""
+    inputs: Annotated[Inputs, Field(discriminator="kind")]
+
+    @property
+    def shape(self) -> list[int]:
+        """Of one row's input, for the models that take one tensor of a fixed shape."""
+        assert isinstance(self.inputs, ArrayInputs | ImageInputs | TableInputs | CustomInputs)
+        return self.inputs.shape

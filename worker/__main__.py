@@ -1,3 +1,0 @@
-from worker.agent.startup import main
-
-raise SystemExit(main())

@@ -1,1 +1,0 @@
-"""Users' own models, losses and datasets, fitted to the one training loop."""

@@ -1,1 +1,0 @@
-"""How ranks come to life and are sure to die: the fork server and its keepers."""

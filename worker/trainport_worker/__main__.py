@@ -1,0 +1,3 @@
+from trainport_worker.agent.startup import main
+
+raise SystemExit(main())

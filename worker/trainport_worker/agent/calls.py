@@ -1,0 +1,132 @@
+"""Runs an errand in a fresh fork that sees no GPU, and sends back what came of it."""
+
+import asyncio
+import json
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from trainport.protocol import MAX_CALL_SECONDS, JobInputs, WorkerCall
+from trainport.resources import JobError
+from trainport.spec import ResolvedSpec
+from trainport_worker.agent.client import Refused, Revoked
+from trainport_worker.agent.context import WorkerContext
+from trainport_worker.agent.fetching import Fetcher
+from trainport_worker.agent.outcome import blame
+from trainport_worker.runtime.messages import Finished, JobRequest, ModelRequest, encode
+
+CALL_ENTRY = "trainport_worker.programs.calls:main"
+CHECK_ENTRY = "trainport_worker.programs.calls:main_of_check"
+RESULT = "result"
+_OUTPUT_BYTES_SHOWN = 500
+
+
+async def run_call(call: WorkerCall, context: WorkerContext, allows_code: bool) -> None:
+    scratch = context.scratch_dir / call.id
+    url = f"/v1/workers/calls/{call.id}"
+    try:
+        try:
+            scratch.mkdir()
+            async with asyncio.timeout(MAX_CALL_SECONDS):
+                error = await _run(call, context, scratch, allows_code)
+            if error is None:
+                await context.client.upload(f"{url}/result", scratch / RESULT)
+        except Revoked:
+            return
+        except TimeoutError:
+            message = f"It took more than {MAX_CALL_SECONDS} s. Send fewer rows at a time."
+            error = JobError(code="timeout", message=message)
+        except Exception as fault:
+            error = blame(fault, context.scratch_dir).error
+        if error:
+            with suppress(Refused):
+                await context.client.post(f"{url}/failure", encode(error))
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+async def _run(
+    call: WorkerCall, context: WorkerContext, scratch: Path, allows_code: bool
+) -> JobError | None:
+    with Fetcher(context) as fetch:
+        if call.job:
+            entry, runs_code = CHECK_ENTRY, True
+            request: BaseModel = await _check_request(call.job, context, scratch, fetch)
+        else:
+            entry, request = CALL_ENTRY, await _model_request(call, context, scratch, fetch)
+            runs_code = await asyncio.to_thread(_is_custom, request.metadata)
+        if runs_code and not allows_code:
+            return JobError(code="code_not_allowed", message="This worker lacks --allow-code.")
+        environment = context.machine.environment([]) | {"TMPDIR": str(scratch)}
+        async with context.launcher.launch(entry, [environment]) as group:
+            (process,) = group.processes
+            process.requests.write(encode(request))
+            tail = asyncio.create_task(_last_output(process.output))
+            heard = asyncio.create_task(_last_words(process.messages))
+            # A process that it started may keep its socket open after it has died.
+            exited = asyncio.create_task(group.next_exit())
+            try:
+                await asyncio.wait([heard, exited], return_when=asyncio.FIRST_COMPLETED)
+            finally:
+                await group.kill()
+            last_words, output = await heard, await tail
+    if last_words.endswith(b"\n"):
+        return Finished.model_validate_json(last_words).exit.error
+    return JobError(code="crashed", message=f"The errand's process died. {output}".strip())
+
+
+async def _model_request(
+    call: WorkerCall, context: WorkerContext, scratch: Path, fetch: Fetcher
+) -> ModelRequest:
+    assert call.kind != "check"
+    assert call.metadata
+    assert call.weights
+    return ModelRequest(
+        kind=call.kind,
+        metadata=await fetch.file(call.metadata),
+        weights=await fetch.file(call.weights),
+        rows=await fetch.rows(call.rows, scratch) if call.rows else None,
+        json_rows=await fetch.once(call.json_rows, scratch) if call.json_rows else None,
+        bundles=await fetch.files(call.bundles),
+        keep=call.keep,
+        threads=_threads(context),
+        result=scratch / RESULT,
+    )
+
+
+async def _check_request(
+    job: JobInputs, context: WorkerContext, scratch: Path, fetch: Fetcher
+) -> JobRequest:
+    assert isinstance(job.spec, ResolvedSpec)  # A script is never checked.
+    return JobRequest(
+        spec=job.spec,
+        threads=_threads(context),
+        files=await fetch.job_files(job),
+        scratch_dir=scratch,
+        datasets_dir=context.datasets_dir,
+        data_root=context.data_root,
+        cache=context.cache,
+    )
+
+
+def _threads(context: WorkerContext) -> int:
+    return max(1, context.machine.cores // 2)
+
+
+def _is_custom(metadata: Path) -> bool:
+    return bool(json.loads(metadata.read_bytes())["model"]["name"] == "custom")
+
+
+async def _last_words(messages: asyncio.StreamReader) -> bytes:
+    with suppress(ConnectionError):
+        return await messages.readline()
+    return b""
+
+
+async def _last_output(output: asyncio.StreamReader) -> str:
+    tail = b""
+    while chunk := await output.read(2**16):
+        tail = (tail + chunk)[-_OUTPUT_BYTES_SHOWN:]
+    return tail.decode(errors="replace").replace("\0", "")

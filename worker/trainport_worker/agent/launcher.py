@@ -1,0 +1,210 @@
+"""The agent's end of the fork server, and of the processes that it starts."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator
+from contextlib import ExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from trainport_worker.agent.credentials import split_environment
+from trainport_worker.runtime.launch import DUMP_COMMAND, Launch
+
+log = logging.getLogger(__name__)
+
+MAX_LINE_BYTES = 2**20
+
+
+class ForkServerFailed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Process:
+    messages: asyncio.StreamReader
+    requests: asyncio.StreamWriter
+    output: asyncio.StreamReader
+
+
+class Group:
+    """The processes of one launch, under their keeper."""
+
+    def __init__(self, supervisor: asyncio.StreamReader, commands: asyncio.StreamWriter) -> None:
+        self.processes: list[Process] = []
+        self._supervisor = supervisor
+        self._commands = commands
+        self._exits: asyncio.Queue[tuple[int, int] | None] = asyncio.Queue()
+        self._started = asyncio.get_running_loop().create_future()
+        self._listener = asyncio.create_task(self._listen())
+
+    async def started(self) -> bool:
+        return bool(await asyncio.shield(self._started))
+
+    async def next_exit(self) -> tuple[int, int] | None:
+        """The index and exit code of a process that ended by itself; None once all are gone."""
+        return await self._exits.get()
+
+    def dump_stacks(self) -> None:
+        self._commands.write(DUMP_COMMAND)
+
+    async def kill(self) -> None:
+        """Returns when no process of the group is left."""
+        with suppress(OSError):
+            self._commands.write_eof()
+        await asyncio.shield(self._listener)
+
+    async def _listen(self) -> None:
+        supervisor_pid = 0
+        with suppress(ConnectionError):
+            supervisor_pid = int(await self._supervisor.readline() or 0)
+        self._started.set_result(supervisor_pid)
+        with suppress(ConnectionError):
+            async for line in self._supervisor:
+                index, code = map(int, line.split())
+                self._exits.put_nowait((index, code))
+        if supervisor_pid:
+            # The group is empty by now, unless the keeper itself was killed.
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(supervisor_pid, signal.SIGKILL)
+        self._exits.put_nowait(None)
+
+
+class Launcher:
+    """Keeps a warm fork server, and replaces it if it dies."""
+
+    def __init__(self, cache_dir: Path, temporary_dir: Path) -> None:
+        """`temporary_dir` is for what imports leave behind when the server is killed."""
+        self.torch_version = ""
+        self.spawn = False
+        inherited, self._credentials = split_environment(os.environ)
+        self._environment = _fork_server_environment(inherited, cache_dir)
+        self._environment["TMPDIR"] = str(temporary_dir)
+        self._server: asyncio.subprocess.Process | None = None
+        self._socket: socket.socket | None = None
+        self._lock = asyncio.Lock()
+
+    async def warm(self) -> socket.socket:
+        async with self._lock:
+            if self._socket is None or self._server is None or self._server.returncode is not None:
+                await self.close()
+                self._socket = await self._start_server()
+            return self._socket
+
+    async def keep_warm(self) -> None:
+        while True:
+            try:
+                await self.warm()
+            except ForkServerFailed as error:
+                log.error("%s", error)
+                await asyncio.sleep(5)
+            if self._server and await self._server.wait():
+                log.warning("The fork server died. Starting another.")
+
+    async def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+            self._socket = None
+        if self._server:
+            with suppress(ProcessLookupError):
+                self._server.kill()
+            await self._server.wait()
+
+    @asynccontextmanager
+    async def launch(
+        self, entry: str, environments: list[dict[str, str]], *, with_credentials: bool = False
+    ) -> AsyncIterator[Group]:
+        """Run a process for each environment. None of them outlives the block.
+
+        `with_credentials` adds the operator's own, such as HF_TOKEN. It is not for users' code.
+        """
+        if with_credentials:
+            environments = [self._credentials | environment for environment in environments]
+        request = Launch(entry=entry, environments=environments, spawn=self.spawn)
+        for _ in range(3):
+            server = await self.warm()
+            with ExitStack() as our_ends:
+                group = await _connect(server, request, our_ends)
+                try:
+                    if await group.started():
+                        yield group
+                        return
+                finally:
+                    await group.kill()
+            if server is self._socket:
+                await self.close()
+        raise ForkServerFailed("The fork server could not start a process. Is memory short?")
+
+    async def _start_server(self) -> socket.socket:
+        ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with ExitStack() as on_failure:
+            on_failure.enter_context(ours)
+            with theirs:
+                self._server = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-P", "-m", "trainport_worker.programs.forkserver"),
+                    str(theirs.fileno()),
+                    stdin=asyncio.subprocess.DEVNULL,
+                    env=self._environment,
+                    pass_fds=[theirs.fileno()],
+                    start_new_session=True,
+                )
+            ours.setblocking(False)
+            # It answers only once every import has succeeded.
+            version = await asyncio.get_running_loop().sock_recv(ours, 200)
+            if not version:
+                raise ForkServerFailed(
+                    "The fork server could not import torch and torchvision; its error is above. "
+                    "Install a matching pair with pip."
+                )
+            self.torch_version = version.decode()
+            on_failure.pop_all()
+        return ours
+
+
+async def _connect(server: socket.socket, request: Launch, our_ends: ExitStack) -> Group:
+    with ExitStack() as their_ends:
+        descriptors: list[int] = []
+
+        async def open_socket() -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+            ours, theirs = socket.socketpair()
+            descriptors.append(their_ends.enter_context(theirs).fileno())
+            reader, writer = await asyncio.open_unix_connection(sock=ours, limit=MAX_LINE_BYTES)
+            our_ends.callback(writer.close)
+            return reader, writer
+
+        async def open_pipe() -> asyncio.StreamReader:
+            ours, theirs = os.pipe()
+            descriptors.append(theirs)
+            their_ends.callback(os.close, theirs)
+            reader = asyncio.StreamReader()
+            transport, _ = await asyncio.get_running_loop().connect_read_pipe(
+                lambda: asyncio.StreamReaderProtocol(reader), os.fdopen(ours, "rb", buffering=0)
+            )
+            our_ends.callback(transport.close)
+            return reader
+
+        group = Group(*await open_socket())
+        for _ in request.environments:
+            group.processes.append(Process(*await open_socket(), await open_pipe()))
+        # A dead server shows as a keeper that never starts.
+        with suppress(OSError):
+            socket.send_fds(server, [request.model_dump_json().encode()], descriptors)
+    return group
+
+
+def _fork_server_environment(inherited: dict[str, str], cache_dir: Path) -> dict[str, str]:
+    return (
+        {"TORCHINDUCTOR_CACHE_DIR": str(cache_dir / "compiled")}
+        | inherited
+        | {
+            "PYTHONUNBUFFERED": "1",
+            # NumPy and Arrow would start threads at import, and a fork copies none of them.
+            "OPENBLAS_NUM_THREADS": "1",
+            "JE_ARROW_MALLOC_CONF": "background_thread:false",
+            # Lets an import ask `torch.cuda.is_available()` without waking CUDA.
+            "PYTORCH_NVML_BASED_CUDA_CHECK": "1",
+        }
+    )

@@ -1,0 +1,99 @@
+"""From stored bytes to a model's input, a whole piece at a time."""
+
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from trainport.catalogue import TORCHVISION_MODELS
+from trainport.metadata import ImageInputs
+from trainport_worker.data.context import Context
+from trainport_worker.data.source import Feed
+from trainport_worker.models import huggingface, torchvision_classifier
+from trainport_worker.runtime.hardware import Hardware
+
+_SHIFT_SHARE = 1 / 8
+
+
+class Normalizer:
+    def __init__(self, inputs: ImageInputs, device: torch.device) -> None:
+        self._inputs = inputs
+        mean, std = torch.tensor(inputs.mean), torch.tensor(inputs.std)
+        # Repeated along a whole line of pixels, since a last axis of 3 does not vectorise.
+        self._scale = (1 / (255 * std)).repeat(inputs.size).to(device)
+        self._shift = (-mean / std).repeat(inputs.size).to(device)
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """Bytes as [N, H, W, C] become floats as [N, C, H, W], laid out channels-last."""
+        size, channels = self._inputs.size, self._inputs.channels
+        images = pixels.float()
+        if images.shape[3] > channels:
+            images = images.mean(3, keepdim=True)
+        if images.shape[1] != size:
+            images = F.interpolate(
+                images.permute(0, 3, 1, 2), size, mode="bilinear", antialias=True
+            )
+            images = images.permute(0, 2, 3, 1)
+        lines = images.expand(-1, -1, -1, channels).reshape(-1, size * channels)
+        lines = lines.mul_(self._scale).add_(self._shift)
+        return lines.view(-1, size, size, channels).permute(0, 3, 1, 2)
+
+
+def augment(pixels: Tensor, *, mirror: bool) -> Tensor:
+    """Shift each image by up to an eighth, reflecting its edges, and mirror half of them."""
+    count, size, _, channels = pixels.shape
+    device, reach = pixels.device, max(1, int(size * _SHIFT_SHARE))
+    shifts = torch.randint(-reach, reach + 1, (2, count, 1), device=device)
+    shifted = (torch.arange(size, device=device) + shifts).abs()
+    lines, columns = (size - 1) - (size - 1 - shifted).abs()
+    if mirror:
+        columns = torch.where(torch.rand(count, 1, device=device) < 0.5, columns.flip(1), columns)
+    lines = lines + size * torch.arange(count, device=device).unsqueeze(1)
+    sources = (size * lines.unsqueeze(2) + columns.unsqueeze(1)).flatten()
+    return pixels.reshape(-1, channels).index_select(0, sources).view(pixels.shape)
+
+
+class PixelFeed(Feed):
+    """Images as bytes of shape [N, H, W, C], which `take_pixels` puts on the device."""
+
+    def __init__(
+        self,
+        take_pixels: Callable[[Tensor], Tensor],
+        inputs: ImageInputs,
+        hardware: Hardware,
+        *,
+        augmented: bool = False,
+        mirror: bool = True,
+    ) -> None:
+        self._take_pixels = take_pixels
+        self._normalize = Normalizer(inputs, hardware.device)
+        self._augmented = augmented
+        self._mirror = mirror
+
+    def take(self, indices: Tensor, *, training: bool) -> tuple[Tensor, ...]:
+        pixels = self._take_pixels(indices)
+        if training and self._augmented:
+            pixels = augment(pixels, mirror=self._mirror)
+        return (self._normalize(pixels),)
+
+
+def image_inputs(
+    context: Context, mean: list[float], std: list[float], *, stored_size: int | None = None
+) -> ImageInputs:
+    """`mean` and `std`, with one value for grey data, count unless trained weights have others."""
+    if inherited := context.inherited(ImageInputs):
+        return inherited
+    model, size = context.spec.model, context.spec.dataset.image_size
+    grey = len(mean) == 1
+    if model.name == "huggingface":
+        usual_size, mean, std = huggingface.image_settings(context.repository)
+        size = size or usual_size
+    elif model.weights not in (None, "none"):
+        mean, std = torchvision_classifier.normalisation(model.name)
+    if len(mean) == 1 and (model.name in TORCHVISION_MODELS or model.repo):
+        mean, std = mean * 3, std * 3
+    assert size is not None
+    return ImageInputs(
+        channels=len(mean), size=size, crop_size=stored_size or size, mean=mean, std=std, grey=grey
+    )

@@ -1,0 +1,25 @@
+from torch import Tensor, nn
+
+from trainport.metadata import ModelMetadata, NgramInputs
+
+# With more classes than this, a weight for each class and n-gram would be too many.
+_WIDEST = 64
+
+
+class NgramBag(nn.Module):
+    def __init__(self, vocabulary: int, outputs: int) -> None:
+        super().__init__()
+        width = min(outputs, _WIDEST)
+        self.ngrams = nn.Embedding(1 + vocabulary, width, padding_idx=0)
+        nn.init.zeros_(self.ngrams.weight)
+        self.bias = nn.Parameter(self.ngrams.weight.new_zeros(width))
+        self.head = nn.Identity() if width == outputs else nn.Linear(width, outputs)
+
+    def forward(self, ids: Tensor, weights: Tensor) -> Tensor:
+        outputs: Tensor = self.head((self.ngrams(ids) * weights.unsqueeze(2)).sum(1) + self.bias)
+        return outputs
+
+
+def build(metadata: ModelMetadata) -> nn.Module:
+    assert isinstance(metadata.inputs, NgramInputs)
+    return NgramBag(len(metadata.inputs.vocabulary), metadata.outputs)

@@ -1,0 +1,82 @@
+"""Short tasks that need torch but no device. Each runs in a fresh fork, with capped memory."""
+
+import resource
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+import psutil
+import torch
+from safetensors.torch import load_file
+
+from trainport.metadata import ModelMetadata
+from trainport_worker.models import build_model, for_tensors
+from trainport_worker.programs.check import check
+from trainport_worker.programs.export import export
+from trainport_worker.programs.failures import explain
+from trainport_worker.programs.predict import predict
+from trainport_worker.runtime.channel import Channel
+from trainport_worker.runtime.errors import JobFailure
+from trainport_worker.runtime.hardware import Hardware
+from trainport_worker.runtime.messages import SUCCEEDED, JobRequest, ModelRequest
+from trainport_worker.runtime.seeds import seed_python
+from trainport_worker.runtime.workspace import Workspace
+
+MEMORY_BYTES = 8 * 2**30
+_COPIES_OF_WEIGHTS = 4
+
+
+def main(agent: socket.socket) -> None:
+    channel = Channel(agent)
+    request = ModelRequest.model_validate_json(channel.read_line())
+    with _reported(channel, request.result.parent, request.threads):
+        _cap_memory(MEMORY_BYTES + _COPIES_OF_WEIGHTS * request.weights.stat().st_size)
+        _use_model(request)
+
+
+def main_of_check(agent: socket.socket) -> None:
+    channel = Channel(agent)
+    request = JobRequest.model_validate_json(channel.read_line())
+    with _reported(channel, request.scratch_dir, request.threads):
+        _cap_memory(MEMORY_BYTES)
+        check(request, request.scratch_dir / "result")
+
+
+@contextmanager
+def _reported(channel: Channel, scratch_dir: Path, threads: int) -> Iterator[None]:
+    finished = SUCCEEDED
+    try:
+        torch.set_num_threads(threads)
+        yield
+    except BaseException as error:
+        finished = explain(error, 0, scratch_dir, training=False)
+    channel.finish(finished)
+
+
+def _use_model(request: ModelRequest) -> None:
+    metadata = ModelMetadata.model_validate_json(request.metadata.read_bytes())
+    if metadata.format_version > ModelMetadata.model_fields["format_version"].default:
+        raise JobFailure("invalid_model", "A newer Trainport made this model. Upgrade this worker.")
+    workspace = Workspace(request.result.parent, request.bundles)
+    # As in training, since a user's model may draw tensors that its state does not hold.
+    model = build_model(metadata, workspace, partial(_seed, (metadata.spec or {}).get("seed", 0)))
+    model.load_state_dict(load_file(request.weights))
+    model = for_tensors(model, metadata).eval().requires_grad_(False)
+    if request.kind == "predict":
+        predict(model, metadata, request, workspace.blame)
+    else:
+        export(model, metadata, request.result)
+
+
+def _seed(seed: int) -> None:
+    Hardware().seed(seed)
+    seed_python(seed)
+
+
+def _cap_memory(more_bytes: int) -> None:
+    soft, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    cap = psutil.Process().memory_info().data + more_bytes
+    if soft == resource.RLIM_INFINITY or cap < soft:
+        resource.setrlimit(resource.RLIMIT_DATA, (cap, hard))

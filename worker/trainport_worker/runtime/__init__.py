@@ -1,0 +1,1 @@
+"""What every part of the worker stands on: devices, ranks, seeds, caches, messages, errors."""

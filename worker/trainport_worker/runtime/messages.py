@@ -1,0 +1,172 @@
+"""What the agent and a rank say to each other, as lines of JSON over a socket."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter
+
+from trainport.manifest import Manifest
+from trainport.protocol import EpochEnded, Exited, Logged, Outcome, Progressed, Started, Warned
+from trainport.resources import JobError
+from trainport.script_spec import ResolvedScriptJob
+from trainport.spec import Accelerator, ResolvedSpec, Strategy
+from trainport_worker.runtime.cache import Cache
+
+
+class LocalDataset(BaseModel):
+    manifest: Manifest
+    files: dict[str, Path]
+    folder: Path | None = None
+    """Where the images are, if they are read in place."""
+
+
+class LocalFiles(BaseModel):
+    """What an assignment names, once it has been fetched."""
+
+    checkpoint: Path | None = None
+    dataset: LocalDataset | None = None
+    validation: LocalDataset | None = None
+    weights: Path | None = None
+    parent_metadata: Path | None = None
+    bundles: dict[str, Path] = {}
+    """The archives of the user's code, by their ids."""
+
+
+class ModelRequest(BaseModel):
+    kind: Literal["predict", "export"]
+    metadata: Path
+    weights: Path
+    rows: LocalDataset | None
+    json_rows: Path | None = None
+    bundles: dict[str, Path] = {}
+    keep: list[str]
+    threads: int
+    result: Path
+
+
+class JobRequest(BaseModel):
+    """All that is needed to load a job's data and model."""
+
+    spec: ResolvedSpec
+    threads: int
+    files: LocalFiles
+    scratch_dir: Path
+    datasets_dir: Path
+    data_root: Path | None
+    cache: Cache
+
+
+class Network(BaseModel):
+    """Where the ranks of other workers reach this one's."""
+
+    host: str
+    interface: str
+
+
+class RankRequest(JobRequest):
+    """The first line that a rank reads."""
+
+    job_id: str
+    strategy: Strategy
+    accelerator: Accelerator
+    devices: int
+    """On all the job's workers together."""
+    rank: int
+    local_rank: int
+    network: Network | None = None
+    """Only for a job on several workers."""
+    stop_after_epoch: int | None = None
+
+    @property
+    def world_size(self) -> int:
+        return self.devices if self.strategy == "ddp" else 1
+
+
+class ScriptRequest(BaseModel):
+    """The first line that the host of a script reads."""
+
+    job_id: str
+    attempt: int
+    spec: ResolvedScriptJob
+    env: dict[str, str] = Field(repr=False)
+    strategy: Strategy
+    nodes: int
+    node: int
+    ranks: list[int]
+    network: Network | None
+    threads: int
+    files: LocalFiles
+    last_checkpoint: int
+    """The highest number among the stored ones, whole or not; 0 for none."""
+    scratch_dir: Path
+    datasets_dir: Path
+    cache: Cache
+
+
+class Control(BaseModel):
+    """Every later line."""
+
+    threads: int
+    stop: bool
+    meet_at: tuple[str, int] | None = None
+    """Rank 0's host and port, once the ranks of all workers have arrived."""
+
+
+class Beat(BaseModel):
+    """The rank is alive. While it is `busy`, silence is no stall."""
+
+    type: Literal["beat"] = "beat"
+    busy: bool = False
+
+
+class Arrived(BaseModel):
+    """The rank is ready to connect to those of other workers, and waits for `Control.meet_at`."""
+
+    type: Literal["arrived"] = "arrived"
+    port: int | None = None
+    """Where rank 0 listens."""
+
+
+class Joined(BaseModel):
+    """The rank is connected to all the others."""
+
+    type: Literal["joined"] = "joined"
+
+
+class CheckpointWritten(BaseModel):
+    type: Literal["checkpoint"] = "checkpoint"
+    path: Path
+    epoch: int
+    step: int
+
+
+class Finished(BaseModel):
+    """A rank's last word. Rank 0 speaks for the job, the others only for their own part."""
+
+    type: Literal["finished"] = "finished"
+    exit: Exited
+    artifacts: list[Path] = []
+    peer_lost: bool = False
+    """The error is only the echo of another rank's."""
+
+
+STOPPED = Finished(exit=Exited(outcome="stopped"))
+SUCCEEDED = Finished(exit=Exited(outcome="succeeded"))
+
+
+def failure(
+    outcome: Outcome, code: str, message: str, rank: int | None = None, traceback: str | None = None
+) -> Finished:
+    error = JobError(code=code, message=message, rank=rank, traceback=traceback)
+    return Finished(exit=Exited(outcome=outcome, error=error))
+
+
+_ForTheService = Started | EpochEnded | Progressed | Warned | Logged
+RankMessage = _ForTheService | Beat | Arrived | Joined | CheckpointWritten | Finished
+RANK_MESSAGE: TypeAdapter[RankMessage] = TypeAdapter(
+    Annotated[RankMessage, Field(discriminator="type")]
+)
+
+
+def encode(message: BaseModel) -> bytes:
+    return message.model_dump_json().encode() + b"\n"

@@ -1,0 +1,1 @@
+"""What is learnt from rows: the loss, the metrics and the predictions."""
