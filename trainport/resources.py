@@ -292,6 +292,17 @@ class Device(Resource):
     """The job that holds it."""
 
 
+class WorkerProblem(Resource):
+    """Why a worker, or one of its devices, takes no work now. It returns by itself."""
+
+    code: str
+    """`disk_full` or `device_unusable`. More may be added."""
+    message: str
+    """What is wrong and what to do about it."""
+    device: str | None = None
+    """The device that is withdrawn, such as `cuda:0`; null if the whole worker is."""
+
+
 class Worker(Resource):
     """A machine that trains."""
 
@@ -309,6 +320,8 @@ class Worker(Resource):
     """Its devices and who holds them."""
     free_devices: int
     """How many devices a job could have now."""
+    problems: list[WorkerProblem] = []
+    """The faults of its machine. They leave its `status` as it is."""
     version: str
     """The version of Trainport that it runs."""
     torch_version: str
