@@ -1,14 +1,28 @@
-"""What the routes for webhooks and for pruning take and give."""
+"""What the routes for the caller, for webhooks and for pruning take and give."""
 
 from datetime import datetime
 from typing import Annotated, Literal
 
 from pydantic import Field
 
+from trainport.keys import Role
 from trainport.resources import Epoch, JobError, JobStatus, Progress, Resource
 from trainport.spec import Strict
 
 DeliveryStatus = Literal["pending", "delivered", "failed"]
+
+
+class Me(Resource):
+    """The caller. On a service without keys, that is the admin `local`."""
+
+    owner: str
+    """Whose jobs, datasets and files the caller makes."""
+    role: Role
+    """A `user` may change only the owner's own. An `admin` may change all, and the cluster."""
+    allow_code: bool
+    """Whether the caller may submit jobs that run code: both the key and the service allow it."""
+    max_devices: int | None
+    """The most devices that the owner's jobs hold at once, or null for no limit."""
 
 
 class EndedJob(Resource):

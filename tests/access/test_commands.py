@@ -33,6 +33,14 @@ def test_revoking_the_last_key_does_not_reopen_the_service(tmp_path, refused):
         refused(ivy.get("/v1/jobs"), 401, "revoked_key")
 
 
+def test_me_shows_the_owners_quota_and_no_right_to_code_that_the_service_denies(team):
+    team.new_key("jo", max_devices=3)
+    calling = {"TRAINPORT_URL": team.url, "TRAINPORT_API_KEY": team.new_key("jo", allow_code=True)}
+    shown = json.loads(call("me", "--json", env=calling).stdout)
+    assert shown == {"owner": "jo", "role": "user", "allow_code": False, "max_devices": 3}
+    assert call("me", env=calling).stdout.split()[-4:] == ["jo", "user", "no", "3"]
+
+
 def test_a_worker_whose_key_is_revoked_ends_its_ranks_and_exits(tmp_path):
     with Cluster(tmp_path, keys=True, lease_seconds=2) as cluster:
         key = cluster.new_key("machines", "worker")

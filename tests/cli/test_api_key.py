@@ -11,6 +11,7 @@ KEY = "tp_s3cret"
 COMMANDS = [
     ["jobs"],
     ["models"],
+    ["me"],
     ["datasets"],
     ["files"],
     ["upload", "-"],

@@ -122,3 +122,8 @@ def test_a_batch_spares_a_job_resumed_meanwhile_and_stops_when_its_time_is_up(
         assert bench.store.write(pruning.delete, before, job_ids)[1] == resumed
         assert bench.store.write(pruning.delete, before, job_ids[1:])[1] == first
         assert [job.id for job in bench.jobs()] == [second, resumed]
+
+
+def test_without_keys_the_caller_is_the_local_admin(service):
+    me = {"owner": "local", "role": "admin", "allow_code": False, "max_devices": None}
+    assert service.get("/v1/me") == me

@@ -1,4 +1,4 @@
-"""`trainport keys`: works on the service's database, whether or not the service runs."""
+"""`trainport me`, and `trainport keys`, which works on the database and needs no service."""
 
 import subprocess
 from typing import Annotated
@@ -6,10 +6,12 @@ from typing import Annotated
 import typer
 from pydantic import ValidationError
 
+from trainport.cli.connected import connected
 from trainport.cli.options import Json, flag
 from trainport.cli.output import Failure, err, print_json, print_table, say
 from trainport.cli.programs import DatabaseUrl, DataDir, environment
 from trainport.cli.supervisor import command_line
+from trainport.client import Client
 from trainport.keys import PREFIX, Grant, Key, KeyOrder, KeyReport, Role, digest, new_secret
 from trainport.settings import ServiceSettings
 
@@ -17,6 +19,19 @@ keys_app = typer.Typer(
     no_args_is_help=True,
     help="Make, list and revoke API keys. Run this on the service's machine, as its account.",
 )
+
+
+@connected
+def me(client: Client, as_json: Json = False) -> None:
+    """Show who you are to the service, and what you may do."""
+    caller = client.me()
+    if as_json:
+        print_json(caller)
+        return
+    code, limit = "yes" if caller.allow_code else "no", str(caller.max_devices or "any")
+    print_table(
+        ["OWNER", "ROLE", "CODE", "MAX DEVICES"], [[caller.owner, caller.role, code, limit]]
+    )
 
 
 @keys_app.command()

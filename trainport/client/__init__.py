@@ -5,12 +5,11 @@ from trainport.client.data import DataCalls
 from trainport.client.groups import GroupCalls
 from trainport.client.jobs import JobCalls
 from trainport.client.results import ResultCalls
-from trainport.client.upkeep import UpkeepCalls
 
 __all__ = ["Client"]
 
 
-class Client(JobCalls, GroupCalls, DataCalls, ResultCalls, ClusterCalls, UpkeepCalls):
+class Client(JobCalls, GroupCalls, DataCalls, ResultCalls, ClusterCalls):
     """A connection to a Trainport service, at `url`, else `TRAINPORT_URL`, else the default.
 
     It calls with `api_key`, else `TRAINPORT_API_KEY`, else none.

@@ -1,6 +1,9 @@
-"""The calls that look at a cluster and take its workers out of use."""
+"""The calls that look at a cluster, take its workers out of use and keep it tidy."""
+
+from datetime import timedelta
 
 from trainport.client.base import Calls, path_of
+from trainport.operations import Me, Pruned
 from trainport.resources import Health, ModelInfo, Page, Worker
 
 
@@ -24,3 +27,17 @@ class ClusterCalls(Calls):
 
     def health(self) -> Health:
         return self._call("GET", "/healthz", Health)
+
+    def me(self) -> Me:
+        """Whose key this client has, and what it may do."""
+        return self._call("GET", "/v1/me", Me)
+
+    def prune(self, older_than: timedelta, *, dry_run: bool = False) -> Pruned:
+        """Delete the jobs that ended at least this long ago, with their files. Only for admins."""
+        body = {"older_than_seconds": older_than.total_seconds(), "dry_run": dry_run}
+        jobs = size_bytes = 0
+        while True:
+            done = self._call("POST", "/v1/prune", Pruned, json=body)
+            jobs, size_bytes = jobs + done.jobs, size_bytes + done.size_bytes
+            if not done.has_more:
+                return Pruned(jobs=jobs, size_bytes=size_bytes)

@@ -1,4 +1,4 @@
-"""What those who run the service call."""
+"""The service itself: who calls it, its metrics and its upkeep."""
 
 import time
 from datetime import UTC, datetime, timedelta
@@ -6,15 +6,28 @@ from datetime import UTC, datetime, timedelta
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
 
-from trainport.operations import Pruned, PruneRequest
-from trainport_service.access import Admin
+from trainport.operations import Me, Pruned, PruneRequest
+from trainport_service.access import Admin, Caller
 from trainport_service.jobs import pruning
 from trainport_service.routes.common import Service
 from trainport_service.routes.strict import StrictRoute
+from trainport_service.scheduling.quotas import quotas
 
 PRUNE_SECONDS = 5
 
 router = APIRouter(tags=["Cluster"], route_class=StrictRoute)
+
+
+@router.get("/v1/me")
+async def get_me(service: Service, caller: Caller) -> Me:
+    """Who you are to this service, and what you may do."""
+    limits = await service.read(lambda session: quotas(session.connection()))
+    return Me(
+        owner=caller.owner,
+        role=caller.role,
+        allow_code=caller.allow_code and service.settings.allow_code,
+        max_devices=limits.get(caller.owner),
+    )
 
 
 @router.get("/metrics", response_class=PlainTextResponse)
