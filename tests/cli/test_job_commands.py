@@ -40,6 +40,8 @@ def test_a_job_goes_from_a_file_to_downloaded_weights(trainport, cluster, tmp_pa
     assert "\x1b" not in shown
 
     assert json.loads(trainport("jobs", "--tag", tag, "--json").stdout) == [cluster.job(job_id)]
+    found = json.loads(trainport("jobs", "--search", job_id[-12:].upper(), "--json").stdout)
+    assert [job["id"] for job in found] == [job_id]
     events = trainport("watch", job_id, "--json").stdout.splitlines()
     assert list(map(json.loads, events)) == cluster.events(job_id)
     assert trainport("logs", job_id, "--follow").stdout == cluster.logs(job_id)

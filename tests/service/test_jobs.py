@@ -4,8 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from tests.service.bench import Bench
 from tests.support.cluster import TINY_JOB
-from tests.support.fake_worker import epoch, started
+from tests.support.fake_worker import epoch, exited, offer, started
+from trainport.refusal import Refusal
 from trainport.resources import Job
 
 
@@ -56,6 +58,63 @@ def test_the_list_is_newest_first_and_can_be_filtered_and_paged(service):
     assert listed(owner="nobody") == ([], False)
     service.call("DELETE", f"/v1/jobs/{ids[3]}")
     assert listed(limit=3, after=ids[3]) == ([2, 1, 0], False)
+
+
+@pytest.fixture(params=["sqlite", "postgresql"])
+def bench(request, tmp_path):
+    is_remote = request.param == "postgresql"
+    url = request.getfixturevalue("postgres").url_for(tmp_path) if is_remote else None
+    with Bench(tmp_path, database_url=url) as running:
+        yield running
+
+
+def test_a_job_is_found_by_a_part_of_its_name_or_id_in_any_case(bench):
+    names = ["Überlauf Straße", "ΟΔΟΣ", "İzmir", "50%_off", "50 of", 'a\\"b', "cafe\u0301", None]
+    ids = [bench.submit(name=name, tags=[f"t{n % 2}", "über"]) for n, name in enumerate(names)]
+
+    def found(q, limit=100, **filters):
+        return [ids.index(job.id) for job in bench.jobs(limit, q=q, **filters)]
+
+    one_each = ["üBER", "οδοσ", "izmir", "%", "0 OF", '\\"', "CAFÉ", ids[7][-9:].upper()]
+    assert [found(q) for q in one_each] == [[index] for index in range(8)]
+    assert (found("STRASSE"), found("%_o"), found("0_of")) == ([0], [3], [])
+    assert found("synthetic") == found("null") == found("\0") == []
+    assert found("") == found("JOB_") == [7, 6, 5, 4, 3, 2, 1, 0]
+    assert (found(" ", limit=1), found(" ", after=ids[4]), found("R", tag="t1")) == ([4], [0], [])
+    assert found("R", tag="t0", sort="name") == [2, 0]
+
+
+def test_the_list_is_sorted_over_all_of_its_pages(bench):
+    ids, worker = [], offer(devices=1)
+    for name, loss, val_loss in [("b", 3, 0.5), ("C", 1, 0.7), ("a", 2, None)]:
+        ids.append(bench.submit(name=name))
+        (assignment,) = bench.sync(worker).run
+        bench.report(assignment, epoch(1, loss, val_loss), exited("succeeded"))
+    for owner, priority in [("ann", 0), ("ann", 0), ("ann", 5), ("bob", 0)]:
+        ids.append(bench.submit(owner, priority=priority, parallel={"devices": 9}))
+
+    def listed(**listing):
+        found = []
+        while page := bench.jobs(2, after=found[-1] if found else None, **listing):
+            found += [job.id for job in page]
+        return [ids.index(job_id) for job_id in found]
+
+    orders = ["created_at", "name", "-name", "loss", "val_loss", "-val_loss"]
+    expected = [[0, 1, 2], [2, 0, 1], [1, 0, 2], [1, 2, 0], [0, 1, 2], [1, 0, 2]]
+    assert [listed(sort=sort, ended=True) for sort in orders] == expected
+    assert listed(sort="queue", ended=False) == [5, 6, 3, 4]
+    with pytest.raises(Refusal, match="no longer in this list"):
+        bench.jobs(sort="queue", status="queued", after=ids[0])
+
+
+def test_the_submitted_spec_has_no_default_filled_in_and_no_secret(own_service):
+    service = own_service(allow_code=True)
+    asked = {"dataset": {"name": "synthetic"}, "optimizer": {"name": "sgd"}, "stall_seconds": None}
+    assert service.get(f"/v1/jobs/{service.submit(asked)}/spec") == asked
+    job_id = service.submit({"script": {"code": "pass", "env": {"TOKEN": "secret"}}})
+    reply = service.call("GET", f"/v1/jobs/{job_id}/spec")
+    assert list(reply.json()["script"]["env"]) == ["TOKEN"]
+    assert "secret" not in reply.text
 
 
 def test_a_queued_job_always_says_what_it_waits_for(service):

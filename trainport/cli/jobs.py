@@ -55,11 +55,15 @@ def jobs(
     group: Annotated[
         str | None, flag("--group", metavar="ID", help="Only this comparison's or sweep's jobs.")
     ] = None,
+    search: Annotated[
+        str | None,
+        flag("--search", "-q", metavar="TEXT", help="Only jobs with this in their name or id."),
+    ] = None,
     limit: Limit = 50,
     as_json: Json = False,
 ) -> None:
     """List jobs, newest first."""
-    found = client.jobs(status=status, tag=tag, owner=owner, group_id=group)
+    found = client.jobs(status=status, tag=tag, owner=owner, group_id=group, q=search)
     print_newest(found, limit, as_json, views.print_jobs, "No jobs.")
 
 
@@ -71,6 +75,12 @@ def status(client: Client, job_id: JobOrGroupId, as_json: Json = False) -> None:
     job = client.job(job_id)
     (print_json if as_json else views.print_job)(job)
     raise typer.Exit(ExitCode.FAILED if job.status == "failed" else ExitCode.OK)
+
+
+@connected
+def spec(client: Client, job_id: JobId) -> None:
+    """Print a job's spec as it was submitted, to edit and submit again."""
+    print_json(client.submitted_spec(job_id))
 
 
 @connected
@@ -119,7 +129,7 @@ def resume(
         str | None, flag("--devices", metavar="N|all", help="Another number of devices.")
     ] = None,
     micro_batch_size: Annotated[
-        int | None, flag("--micro-batch-size", metavar="N", help="Another size of the pieces.")
+        int | None, flag("--micro-batch-size", metavar="N", help="Another micro-batch size.")
     ] = None,
     watch: Watch = False,
     as_json: Json = False,

@@ -11,6 +11,7 @@ from trainport.client.base import HELD_SECONDS, Calls, Piece, job_path, with_bod
 from trainport.client.connection import Interruption, Outage, persist
 from trainport.client.streams import read_lines, read_messages
 from trainport.events import Event
+from trainport.job_order import JobOrder
 from trainport.resources import AT_REST, DryRun, Epoch, Job, JobStatus, Page
 from trainport.script_spec import ScriptJobSpec
 from trainport.spec import JobSpec, ParallelSpec
@@ -69,10 +70,21 @@ class JobCalls(Calls):
         owner: str | None = None,
         tag: str | None = None,
         group_id: str | None = None,
+        ended: bool | None = None,
+        q: str | None = None,
+        sort: JobOrder | None = None,
     ) -> Iterator[Job]:
-        """The jobs, newest first, fetched as they are consumed."""
+        """The jobs, by default newest first, fetched as they are consumed.
+
+        `q` is a part of a name or an id, in any letter case.
+        """
         filters = {"status": status, "owner": owner, "tag": tag, "group_id": group_id}
-        return self._pages("/v1/jobs", Page[Job], "id", limit=JOBS_PAGE_SIZE, **filters)
+        asked = filters | {"ended": ended, "q": q, "sort": sort}
+        return self._pages("/v1/jobs", Page[Job], "id", limit=JOBS_PAGE_SIZE, **asked)
+
+    def submitted_spec(self, job_id: str) -> dict[str, Any]:
+        """The spec as it was submitted, with no default filled in, to edit and submit again."""
+        return self._call("GET", job_path(job_id, "spec"), RootModel[dict[str, Any]]).root
 
     def wait(self, job_id: str, *, timeout: float | None = None) -> Job:
         """The job, once it has ended or paused. Raises `TimeoutError` after `timeout` seconds."""

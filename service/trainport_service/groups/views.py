@@ -13,14 +13,14 @@ from trainport.resources import ENDED, JobStatus, Page
 from trainport_service.database.pages import page
 from trainport_service.groups import life, report, scoring
 from trainport_service.scheduling.dispatch import Outlook
-from trainport_service.tables import GroupRow, JobRow, MemberRow
+from trainport_service.tables import EpochRow, GroupRow, JobRow, MemberRow
 from trainport_service.tables.groups import GroupKind, SweepPlan
 
 # Without the measurement, which has a loss for every epoch.
 _SHOWN = [getattr(MemberRow, name) for name in MemberRow.model_fields if name != "measurement"]
 _MEMBERS = (
     select_columns(*_SHOWN, col(JobRow.lane), col(JobRow.retry_at))
-    .add_columns(col(JobRow.status_reason).label("job_reason"))
+    .add_columns(col(JobRow.status_reason).label("job_reason"), col(JobRow.finished_at))
     .outerjoin(JobRow, col(JobRow.id) == MemberRow.job_id)
     .order_by(col(MemberRow.number))
 )
@@ -51,14 +51,14 @@ def groups(
 
 def _describe(session: Session, outlook: Outlook, group: GroupRow) -> Comparison | Sweep:
     rows = session.connection().execute(_MEMBERS.where(col(MemberRow.group_id) == group.id)).all()
-    members = [_member(row, outlook) for row in rows]
+    members = [_member(session, outlook, group, row) for row in rows]
     fields = {name: getattr(group, name) for name in GroupRow.model_fields}
     fields["name"] = group.job.get("name")
     statuses = [member["status"] for member in members]
     if not group.status_reason and "queued" in statuses and "running" not in statuses:
         fields["status_reason"] = members[statuses.index("queued")]["status_reason"]
     if isinstance(group.plan, SweepPlan):
-        return _sweep(fields, group.plan, members)
+        return _sweep(fields, group.plan, members, rows)
     results = [
         Variant(
             parallel=each["setting"],
@@ -71,19 +71,43 @@ def _describe(session: Session, outlook: Outlook, group: GroupRow) -> Comparison
     return Comparison(results=results, **fields)
 
 
-def _member(row: Row[Any], outlook: Outlook) -> dict[str, Any]:
+def _member(session: Session, outlook: Outlook, group: GroupRow, row: Row[Any]) -> dict[str, Any]:
     fields = row._asdict()
     if row.lane is None:
-        fields["job_id"] = None
-    if row.status == "queued" and row.retry_at is None:
+        return fields | {"job_id": None}
+    if group.finished_at and (row.finished_at is None or row.finished_at > group.finished_at):
+        fields |= _resumed(session, group, row)
+    if fields["status"] == "queued" and row.retry_at is None:
         fields["status_reason"] = outlook.reason(row.job_id, row.lane)
-    elif row.status in ("queued", "running"):
+    elif fields["status"] in ("queued", "running"):
         fields["status_reason"] = row.job_reason
     return fields
 
 
-def _sweep(fields: dict[str, Any], plan: SweepPlan, members: Sequence[dict[str, Any]]) -> Sweep:
+def _resumed(session: Session, group: GroupRow, row: Row[Any]) -> dict[str, Any]:
+    """How a member stands whose job has gone on since its group ended, and stopped following it."""
+    job = session.get_one(JobRow, row.job_id)
+    reason = job.error.message if job.error else job.status_reason
+    fields = {"status": job.status, "status_reason": reason}
+    if not isinstance(group.plan, SweepPlan):
+        return fields
+    score = MemberRow(
+        group_id=group.id, job_id=job.id, number=row.number, epochs_in_full=job.spec["epochs"]
+    )
+    stored = select(col(EpochRow.record)).where(EpochRow.job_id == job.id)
+    scoring.count(score, group.plan, session.exec(stored.order_by(col(EpochRow.epoch))))
+    return fields | score.model_dump(include={"epochs", "epochs_in_full", "value", "best_epoch"})
+
+
+def _sweep(
+    fields: dict[str, Any],
+    plan: SweepPlan,
+    members: Sequence[dict[str, Any]],
+    stored: Sequence[Any],
+) -> Sweep:
     trials = [Trial(parameters=member["setting"], **member) for member in members]
+    # By the stored rows, so that resuming a trial does not change what an ended sweep found.
+    best = scoring.best(stored, plan.metric)
     return Sweep(
         **fields,
         **vars(plan),
@@ -92,6 +116,6 @@ def _sweep(fields: dict[str, Any], plan: SweepPlan, members: Sequence[dict[str, 
         trials_ended=sum(trial.status in {*ENDED, "halved"} for trial in trials),
         epochs_trained=sum(trial.epochs for trial in trials),
         epochs_in_full=sum(member["epochs_in_full"] for member in members),
-        best=scoring.best(trials, plan.metric),
+        best=best and trials[best.number - 1],
         trials=trials,
     )

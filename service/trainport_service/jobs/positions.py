@@ -1,4 +1,4 @@
-"""A queued job's place in its owner's line. One index answers, and only its front is read."""
+"""A queued job's place in its owner's queue. One index answers, and only its front is read."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from trainport_service.tables import JobRow
 MAX_POSITION = 10_000
 
 _ORDER = col(JobRow.niceness), col(JobRow.id)
-_LINE = (
+_QUEUE = (
     select(JobRow.id)
     .where(JobRow.owner == bindparam("owner"), JobRow.status == "queued")
     .order_by(*_ORDER)
@@ -20,8 +20,8 @@ _LINE = (
 )
 _FIRST = tuple_(bindparam("first_niceness"), bindparam("first"))
 _LAST = tuple_(bindparam("last_niceness"), bindparam("last"))
-_AHEAD = select(func.count()).select_from(_LINE.where(tuple_(*_ORDER) < _FIRST).subquery())
-_BETWEEN = _LINE.where(tuple_(*_ORDER) >= _FIRST, tuple_(*_ORDER) <= _LAST)
+_AHEAD = select(func.count()).select_from(_QUEUE.where(tuple_(*_ORDER) < _FIRST).subquery())
+_BETWEEN = _QUEUE.where(tuple_(*_ORDER) >= _FIRST, tuple_(*_ORDER) <= _LAST)
 
 
 def positions(connection: Connection, queued: Sequence[Row[Any]]) -> dict[str, int]:
@@ -35,6 +35,6 @@ def positions(connection: Connection, queued: Sequence[Row[Any]]) -> dict[str, i
         values = {"owner": owner, "first_niceness": niceness, "first": first, "limit": MAX_POSITION}
         ahead = connection.execute(_AHEAD, values).scalar_one()
         values |= {"last_niceness": last_niceness, "last": last}
-        line = connection.scalars(_BETWEEN, values).all() if len(jobs) > 1 else [first]
-        places |= {job_id: place for place, job_id in enumerate(line, ahead + 1)}
+        ids = connection.scalars(_BETWEEN, values).all() if len(jobs) > 1 else [first]
+        places |= {job_id: place for place, job_id in enumerate(ids, ahead + 1)}
     return {job_id: place for job_id, place in places.items() if place <= MAX_POSITION}

@@ -8,18 +8,13 @@ from sqlalchemy import Row, bindparam
 from sqlmodel import Session, col, select
 
 from trainport.refusal import suggest
-from trainport.resources import Artifact, Attempt, Epoch, Job, JobStatus, Page
+from trainport.resources import Artifact, Attempt, Epoch, Job, Page
 from trainport_service.database.pages import page
 from trainport_service.errors import Rejection, no_such, quoted
+from trainport_service.jobs.listing import Listing, job_ids
 from trainport_service.jobs.positions import positions
 from trainport_service.scheduling.dispatch import Outlook
-from trainport_service.tables import (
-    ArtifactRow,
-    AttemptRow,
-    EpochRow,
-    JobRow,
-    TagRow,
-)
+from trainport_service.tables import ArtifactRow, AttemptRow, EpochRow, JobRow
 
 ATTEMPTS_SHOWN = 20
 
@@ -49,31 +44,22 @@ def job(session: Session, outlook: Outlook, job_id: str) -> Job:
     return _jobs(session, outlook, rows)[0]
 
 
-def jobs(
-    session: Session,
-    outlook: Outlook,
-    *,
-    status: JobStatus | None,
-    owner: str | None,
-    tag: str | None,
-    after: str | None,
-    limit: int,
-    group_id: str | None = None,
-) -> Page[Job]:
-    wanted = [(JobRow.status, status), (JobRow.owner, owner), (JobRow.group_id, group_id)]
-    conditions = [col(column) == value for column, value in wanted if value is not None]
-    job_id = col(JobRow.id)
-    if tag is not None:
-        # Not a join, which the planner may begin from the far longer list of an owner's jobs.
-        job_id = col(TagRow.job_id)
-        matches = select(JobRow.id).where(JobRow.id == job_id, *conditions).correlate(TagRow)
-        conditions = [col(TagRow.tag) == tag, matches.exists()]
-    if after is not None:
-        conditions.append(job_id < after)
-    ids = select(job_id).where(*conditions).order_by(job_id.desc()).limit(limit + 1).correlate(None)
-    query = select(JobRow).where(col(JobRow.id).in_(ids)).order_by(col(JobRow.id).desc())
-    rows = session.connection().execute(query).all()
-    return page(_jobs(session, outlook, rows), limit)
+def jobs(session: Session, outlook: Outlook, *, limit: int, **listing: Any) -> Page[Job]:
+    """`listing` has fields of `Listing`."""
+    ids = job_ids(session.connection(), Listing(**listing), limit + 1)
+    found = session.connection().execute(select(JobRow).where(col(JobRow.id).in_(ids)))
+    rows = {row.id: row for row in found}
+    return page(_jobs(session, outlook, [rows[job_id] for job_id in ids]), limit)
+
+
+def submitted_spec(session: Session, job_id: str) -> dict[str, Any]:
+    row = session.get(JobRow, job_id)
+    if row is None:
+        raise no_such("job", job_id)
+    asked = row.submitted_spec
+    if asked.get("script", {}).get("env"):
+        return asked | {"script": asked["script"] | {"env": row.spec["script"]["env"]}}
+    return asked
 
 
 def epochs(session: Session, job_id: str, after: int, limit: int) -> Page[Epoch]:

@@ -1,9 +1,10 @@
 """Finding and steering jobs."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Query
 
+from trainport.job_order import JobOrder
 from trainport.resources import AT_REST, Job, JobStatus, Page
 from trainport.spec import Name, ResumeRequest
 from trainport_service import queue
@@ -27,15 +28,30 @@ async def list_jobs(
     group_id: Annotated[
         Name | None, Query(description="Only the jobs of this comparison or sweep.")
     ] = None,
-    after: Annotated[
+    ended: Annotated[
+        bool | None, Query(description="Only jobs that have ended, or only those that have not.")
+    ] = None,
+    q: Annotated[
         str | None,
         Query(
-            pattern="^job_[0-9a-f]{20}$", description="Only jobs older than the one with this id."
+            max_length=200,
+            description="Only jobs with this text in their name or id, in any letter case.",
         ),
+    ] = None,
+    sort: Annotated[
+        JobOrder,
+        Query(
+            description="The order, which a minus reverses. `loss` is the latest and `val_loss` "
+            "the best; jobs without a value come last. `queue` puts each owner's next job first."
+        ),
+    ] = "-created_at",
+    after: Annotated[
+        str | None,
+        Query(pattern="^job_[0-9a-f]{20}$", description="Only jobs after the one with this id."),
     ] = None,
     limit: Limit = 100,
 ) -> Page[Job]:
-    """The jobs, newest first."""
+    """The jobs, by default newest first."""
     outlook = service.store.outlook
     return await service.read(
         views.jobs,
@@ -44,6 +60,9 @@ async def list_jobs(
         owner=owner,
         tag=tag,
         group_id=group_id,
+        ended=ended,
+        q=q,
+        sort=sort,
         after=after,
         limit=limit,
     )
@@ -62,6 +81,15 @@ async def get_job(
         lambda: _show(service, job_id),
         until=lambda job: job.status in AT_REST,
     )
+
+
+@router.get("/{job_id}/spec", responses=NO_SUCH_JOB)
+async def get_submitted_spec(service: Service, job_id: JobId) -> dict[str, Any]:
+    """The spec as it was submitted, with no default filled in: the one to edit and send again.
+
+    The job's own `spec` repeats the run, but holds defaults that suit only its other fields.
+    """
+    return await service.glance(views.submitted_spec, job_id)
 
 
 @router.post("/{job_id}/cancel", responses=NO_SUCH_JOB)
