@@ -8,12 +8,12 @@ import time
 from pathlib import Path
 
 from benchmarks import accuracy, upload
-from benchmarks.harness import Bench, CannotRun
+from benchmarks.harness import Bench, CannotRun, WrongResult
 from benchmarks.machine import describe_machine
 from benchmarks.works import WORKS
 
 GROUPS = {
-    "training": ["first_loss", "throughput", "accuracy", "halving"],
+    "training": ["first_loss", "throughput", "loader", "accuracy", "halving"],
     "service": ["tiny_jobs", "load", "streams", "scale", "idle", "shape_error"],
     "others": ["checkpoints", "recovery", "preemption", "scheduling", "upload"],
 }
@@ -32,6 +32,12 @@ def existing(text: str) -> Path:
     return Path(text).absolute()
 
 
+def checkout(text: str) -> Path:
+    if not (Path(text) / "trainport" / "__main__.py").exists():
+        raise argparse.ArgumentTypeError(f"{text} is not a checkout of Trainport")
+    return Path(text).absolute()
+
+
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     choices = "; ".join(f"{group} ({', '.join(names)})" for group, names in GROUPS.items())
@@ -39,6 +45,8 @@ def parse_arguments() -> argparse.Namespace:
     add("names", nargs="*", metavar="NAME", help=f"groups or members: {choices} (default: all)")
     add("--trials", type=count, help="trials of each side (default: its own)")
     add("--quick", action="store_true", help="one small trial, whose figures mean nothing")
+    add("--against", type=checkout, help="another checkout: compare first loss and throughput")
+    add("--generated", action="store_true", help="`throughput`: generate the images")
     add(
         "--datasets-dir",
         type=existing,
@@ -71,6 +79,10 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     for name in set(options.names) - {*BENCHMARKS, *GROUPS}:
         parser.error(f"there is no benchmark {name!r}; choose from {choices}")
+    if options.against:
+        if options.names:
+            parser.error("--against is a benchmark of its own, so name no other")
+        options.names = ["side_by_side"]
     return options
 
 
@@ -95,11 +107,16 @@ def main() -> int:
                 longer=options.longer,
                 data=options.data,
                 cases=options.case,
+                generated=options.generated,
+                against=options.against,
             )
             try:
                 module.run(bench)
             except CannotRun as error:
                 print(f"{name} cannot run: {error}", file=sys.stderr)
+                code = 1
+            except WrongResult as error:
+                print(f"{name} has failed: {error}", file=sys.stderr)
                 code = 1
         print(f"  ({name} took {time.monotonic() - began:.0f} s)", flush=True)
     return code

@@ -1,24 +1,25 @@
-"""Linear(10, 1) on 100 rows and two ranks. Ours: POST to the first epoch in the job's stream, on a
-warm worker. The same as a script: the launch of torchrun to the first printed loss.
+"""Linear(10, 1) on 100 rows and two ranks, or one where there is just one GPU. Ours: POST to the
+first epoch in the job's stream, on a warm worker. The same as a script: the launch of torchrun to
+the first printed loss.
 """
 
 import subprocess
 import time
 
 from benchmarks.harness import PEERS, Bench, CannotRun, judge, next_epoch, ratios, show, torchrun
-from benchmarks.machine import accelerator_for
+from benchmarks.machine import accelerator_for, gpu_count
 from tests.support.cluster import TINY_JOB, Cluster, on
 
 TRIALS = 5
 TARGET = 25
-RANKS = 2
+RANKS = 1 if gpu_count() == 1 else 2
 JOB = TINY_JOB | on("ddp", RANKS) | {"epochs": 10}
 
 
 def run(bench: Bench) -> None:
     with bench.cluster(RANKS) as cluster:
         seconds = bench.interleave(
-            {"ours": lambda: _ours(cluster), "torchrun": lambda: _torchrun(bench)}
+            {"ours": lambda: ours(cluster), "torchrun": lambda: _torchrun(bench)}
         )
     show("Trainport", seconds["ours"], "s", digits=3)
     show("torchrun", seconds["torchrun"], "s", digits=3)
@@ -26,7 +27,7 @@ def run(bench: Bench) -> None:
     judge(f"{TARGET} times sooner", met=sooner >= TARGET)
 
 
-def _ours(cluster: Cluster) -> float:
+def ours(cluster: Cluster) -> float:
     began = time.perf_counter()
     job_id = cluster.submit(JOB)
     next_epoch(cluster, job_id)

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import os
 import statistics
 import sys
 import tempfile
@@ -13,8 +14,9 @@ from typing import Any, TypeVar
 
 import psutil
 
+from benchmarks import generated
 from benchmarks.machine import accelerator_for
-from tests.support.cluster import Cluster, clean_environment
+from tests.support.cluster import Cluster
 
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 ROOT = Path(__file__).parent.parent
@@ -26,6 +28,10 @@ Size = TypeVar("Size")
 
 
 class CannotRun(Exception):
+    pass
+
+
+class WrongResult(Exception):
     pass
 
 
@@ -42,6 +48,8 @@ class Bench:
     longer: int = 1
     data: Path | None = None
     cases: list[str] | None = None
+    generated: bool = False
+    against: Path | None = None
 
     def size(self, full: Size, quick: Size) -> Size:
         return quick if self.quick else full
@@ -51,8 +59,8 @@ class Bench:
         return Cluster(tempfile.mkdtemp(dir=self.folder), **settings)
 
     @contextmanager
-    def cluster(self, devices: int, **settings: Any) -> Iterator[Cluster]:
-        """A service and one warm worker."""
+    def cluster(self, devices: int, checkout: Path = ROOT, **settings: Any) -> Iterator[Cluster]:
+        """A service and one warm worker, which run the checkout's code."""
         accelerator = accelerator_for(devices)
         print(f"  on {devices} {accelerator} device{'s' * (devices > 1)}")
         if accelerator == "cuda":
@@ -60,16 +68,21 @@ class Bench:
         else:
             settings["cpu_devices"] = devices
         # The tests' workers have a spy on their path, and no such thing belongs in a measurement.
-        env = {"PYTHONPATH": clean_environment().get("PYTHONPATH", "")}
-        with self.service(allow_code=settings.get("allow_code", False)) as cluster:
-            cluster.add_worker(env=env, **settings)
+        env = {"PYTHONPATH": import_path(checkout)}
+        allow_code = settings.get("allow_code", False)
+        with self.service(env=env, prefix=_started_as("serve"), allow_code=allow_code) as cluster:
+            cluster.add_worker(env=env, prefix=_started_as("worker"), **settings)
             yield cluster
 
     def fashion_mnist(self) -> Path:
         """A torchvision root that has it."""
-        root = (self.datasets_dir or self.folder / "datasets").absolute()
+        given = None if self.generated else self.datasets_dir
+        root = (given or self.folder / "datasets").absolute()
         raw = root / "FashionMNIST" / "raw"
-        if not self.datasets_dir and not raw.exists():
+        if self.generated and not raw.exists():
+            raw.mkdir(parents=True)
+            generated.write_fashion_mnist(raw, self.size(60_000, 600))
+        elif not given and not raw.exists():
             raw.mkdir(parents=True)
             for packed in DEBIAN_FASHION_MNIST.glob("*.gz"):
                 (raw / packed.stem).write_bytes(gzip.decompress(packed.read_bytes()))
@@ -77,17 +90,28 @@ class Bench:
             raise CannotRun(
                 f"Fashion-MNIST is not in {raw if self.datasets_dir else DEBIAN_FASHION_MNIST}. "
                 "Install Debian's dataset-fashion-mnist, or give --datasets-dir a folder with the "
-                "four unpacked files in FashionMNIST/raw."
+                "four unpacked files in FashionMNIST/raw, or add --generated."
             )
         return root
 
     def interleave(self, sides: Mapping[Side, Callable[[], Result]]) -> dict[Side, list[Result]]:
-        """The sides take turns, in alternating order, so that a drift favours none of them."""
+        """The sides run in alternating order, so that a drift favours none of them."""
         results: dict[Side, list[Result]] = {side: [] for side in sides}
         for trial in range(self.trials):
             for side in list(sides)[:: -1 if trial % 2 else 1]:
                 results[side].append(sides[side]())
         return results
+
+
+def import_path(checkout: Path) -> str:
+    """A PYTHONPATH on which the checkout's packages come first, wherever its layout has them."""
+    folders = [checkout, *(package.parent for package in checkout.glob("*/trainport_*/"))]
+    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get("PYTHONPATH")]))
+
+
+def _started_as(command: str) -> tuple[str, ...]:
+    """A prefix that replaces Python's arguments with those that every release knows."""
+    return ("sh", "-c", f'exec "$0" -P -m trainport {command}')
 
 
 def upload_dataset(cluster: Cluster, path: Path) -> dict[str, Any]:
@@ -142,6 +166,13 @@ def show(label: str, values: Sequence[float], unit: str, digits: int = 2) -> flo
 
 def judge(target: str, *, met: bool) -> None:
     print(f"  target, {target}: {'met' if met else 'MISSED'}", flush=True)
+
+
+def require(promise: str, kept: bool) -> None:
+    """Unlike a missed target, a broken promise is no matter of the machine, and fails the run."""
+    if not kept:
+        raise WrongResult(f"it is not true that {promise}")
+    print(f"  {promise}: yes", flush=True)
 
 
 def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:

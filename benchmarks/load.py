@@ -1,13 +1,14 @@
 """Requests over 32 connections, beside bare FastAPI + SQLModel routes on a copy of the same table,
 with the same server and durability. Reads go round 1,000 jobs of 10 epochs. The bare read returns
 the row; the bare insert checks nothing, stores one row and commits. Our submit also checks and
-completes the spec, stores an event, plans the queue, logs, and finds the job's place in line.
+completes the spec, stores an event, plans the queue, logs, and finds the job's queue position.
 The bare read is measured twice: as the usual `def`, which FastAPI runs in a thread, and as an
 `async def`, which like ours stays on the event loop.
 """
 
 import itertools
 import sqlite3
+import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -17,7 +18,7 @@ import psutil
 import uvloop
 
 from benchmarks import history, wire
-from benchmarks.harness import ROOT, Bench, cpu_seconds, judge, ratios, show
+from benchmarks.harness import ROOT, Bench, cpu_seconds, import_path, judge, ratios, show
 from tests.support.cluster import TINY_JOB, Cluster, Program
 from tests.support.fake_worker import FakeWorker
 
@@ -38,6 +39,11 @@ class Server:
 class Trial:
     per_second: float
     cpu_ms: float
+
+
+class BareApi(Program):
+    def command(self) -> list[str]:
+        return [sys.executable, "-P", "-m", "benchmarks.peers.bare_api"]
 
 
 def run(bench: Bench) -> None:
@@ -63,10 +69,10 @@ def run(bench: Bench) -> None:
 def _bare_server(cluster: Cluster) -> Iterator[Server]:
     folder = cluster.folder / "bare"
     folder.mkdir()
-    with closing(sqlite3.connect(cluster.data_dir / "service.db")) as link:
-        link.execute("VACUUM INTO ?", [str(folder / "service.db")])
-    settings, env = {"data_dir": folder}, {"PYTHONPATH": str(ROOT)}
-    program = Program("benchmarks.peers.bare_api", folder / "log", settings, env)
+    with closing(sqlite3.connect(cluster.data_dir / "service.db")) as database:
+        database.execute("VACUUM INTO ?", [str(folder / "service.db")])
+    settings, env = {"data_dir": folder}, {"PYTHONPATH": import_path(ROOT)}
+    program = BareApi("bare route", folder / "log", settings, env)
     try:
         url = program.wait_for_output(r"listening on (\S+)\n")[1]
         yield Server(url, psutil.Process(program.process.pid))

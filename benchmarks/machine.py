@@ -4,12 +4,13 @@ import os
 import platform
 import re
 from functools import cache
-from importlib.metadata import version
-from importlib.util import find_spec
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 
 import psutil
 import torch
+
+import trainport
 
 
 @cache
@@ -26,11 +27,18 @@ def core_count() -> int:
     return len(os.sched_getaffinity(0))
 
 
+def _with_version(package: str) -> str:
+    try:
+        return f"{package} {version(package)}"
+    except PackageNotFoundError:
+        return f"no {package}"
+
+
 def describe_machine() -> str:
     named = re.search(r"^model name\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
     gpus = [torch.cuda.get_device_name(index) for index in range(gpu_count())]
-    names = ("trainport", "torch", "torchvision", "lightning", "accelerate", "fastapi", "sqlmodel")
-    packages = ", ".join(f"{name} {version(name)}" for name in names if find_spec(name))
+    names = ("torch", "torchvision", "lightning", "accelerate", "fastapi", "sqlmodel")
+    packages = ", ".join([f"trainport {trainport.__version__}", *map(_with_version, names)])
     return (
         f"{named[1] if named else platform.machine()}, {core_count()} cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {', '.join(gpus) or 'no GPU'}; "

@@ -1,6 +1,8 @@
 """Training beside the peers, on one device and under `ddp` on two ranks. All sides have the same
 model, number of images, batch, SGD with momentum and cores, no validation, and an untimed trial
-first. The peers train in fp32, and draw their own sample and initial weights.
+first. The peers draw their own sample and initial weights. On a CPU they train in fp32. On a GPU
+they have TF32, bf16 where our job has it, channels-last, cudnn.benchmark, a fused optimizer, loader
+processes and pinned memory.
 
 Trainport   POST to the job's end, on a warm worker with the data in its cache. That includes
             making the model, reporting, and storing the last checkpoint and the weights.
@@ -20,10 +22,11 @@ from typing import Any
 
 from benchmarks import works
 from benchmarks.harness import Bench, judge, ratios, show
+from benchmarks.machine import accelerator_for
 from benchmarks.peers.process import Peer
-from benchmarks.peers.setting import Order, Trial
+from benchmarks.peers.setting import Trial, TrialRequest
 from benchmarks.works import WORKS, Data, Work
-from tests.support.cluster import Cluster, on
+from tests.support.cluster import Cluster
 from trainport.metadata import ModelMetadata
 from trainport.spec import ResolvedSpec
 
@@ -60,7 +63,9 @@ def run(bench: Bench) -> None:
                 if found := data[work.data]:
                     _compare(bench, cluster, peers, work, found, ranks)
                 else:
-                    print("  skipped: give --cifar10, or a --datasets-dir that has CIFAR-10")
+                    print(
+                        "  skipped: give --generated, --cifar10, or a --datasets-dir with CIFAR-10"
+                    )
 
 
 def _peer_modules(ranks: int) -> dict[str, str]:
@@ -71,42 +76,35 @@ def _peer_modules(ranks: int) -> dict[str, str]:
         if find_spec(library):
             modules[side] = f"with_{library}"
         else:
-            print(f"  without {side}: pip install 'trainport[bench]'")
+            print(f"  left out: {side} is not installed. pip install 'trainport[bench]'")
     return modules | {LIMIT: "limit"}
 
 
 def _compare(
     bench: Bench, cluster: Cluster, peers: dict[str, Peer], work: Work, data: Data, ranks: int
 ) -> None:
-    rows, epochs = work.batch_size * bench.size(work.steps, 2), bench.size(work.epochs, 1)
-    epochs *= bench.longer
-    job = on("ddp" if ranks > 1 else "single", ranks) | {
-        "model": work.model,
-        "dataset": data.ours | {"limit": rows, "validation": 0},
-        "optimizer": {"name": "sgd", "lr": work.lr, "momentum": 0.9},
-        "schedule": "constant",
-        "batch_size": work.batch_size,
-        "epochs": epochs,
-        "precision": work.precision,
-        "seed": 0,
-    }
+    steps = work.gpu_steps if accelerator_for(ranks) == "cuda" else work.steps
+    rows, epochs = work.batch_size * bench.size(steps, 2), bench.size(work.epochs, 1) * bench.longer
+    job = work.job(data.ours | {"limit": rows}, ranks, epochs)
     few_rows = 2 * work.batch_size
     first = cluster.run(job | {"epochs": 1, "dataset": job["dataset"] | {"limit": few_rows}})
     spec = ResolvedSpec.model_validate(first["spec"])
-    if work.precision != "fp32" and spec.precision == "fp32":
+    if work.precision and spec.precision == "fp32":
         print("  skipped: this CPU has no bf16, so `auto` is fp32")
         return
     metadata = ModelMetadata.model_validate_json(cluster.artifact(first["id"], "model.json"))
     images = bench.folder / "images.npz"
     for peer in peers.values():
-        peer.train(Order(metadata=metadata, spec=spec, images=data.write_sample(images, few_rows)))
+        peer.train(
+            TrialRequest(metadata=metadata, spec=spec, images=data.write_sample(images, few_rows))
+        )
     spec = spec.model_copy(update={"epochs": epochs})
-    order = Order(metadata=metadata, spec=spec, images=data.write_sample(images, rows))
+    request = TrialRequest(metadata=metadata, spec=spec, images=data.write_sample(images, rows))
     print(f"  {epochs} epochs of {rows:,} images, batch {work.batch_size}, {spec.precision}")
-    sides = {side: partial(peer.train, order) for side, peer in peers.items()}
+    sides = {side: partial(peer.train, request) for side, peer in peers.items()}
     trials = bench.interleave({OURS: partial(_ours, cluster, job)} | sides)
     _report(trials, rows * epochs, work.target if ranks == 1 else DDP_TARGET)
-    if work.precision != "fp32" and ranks == 1:
+    if work.precision and ranks == 1 and not bench.generated:
         _compare_accuracy(bench, cluster, work)
 
 
@@ -128,10 +126,11 @@ def _report(trials: dict[str, list[Trial | OurTrial]], samples: int, target: flo
     ours, limit = rates.pop(OURS), rates.pop(LIMIT)
     fastest = max(rates, key=lambda side: statistics.median(rates[side]))
     faster = show(f"against the fastest peer, {fastest}", ratios(ours, rates[fastest]), "times")
+    in_epochs = [samples / trial.epoch_seconds for trial in trials[OURS]]
+    show("  in its epochs alone", ratios(in_epochs, rates[fastest]), "times")
     show("the limit against that peer", ratios(limit, rates[fastest]), "times")
     share = show("of the limit", [100 * part for part in ratios(ours, limit)], "%", digits=0)
-    in_epochs = [100 * samples / trial.epoch_seconds for trial in trials[OURS]]
-    show("  in its epochs alone", ratios(in_epochs, limit), "%", digits=0)
+    show("  in its epochs alone", [100 * part for part in ratios(in_epochs, limit)], "%", digits=0)
     show("  outside its epochs", [t.seconds - t.epoch_seconds for t in trials[OURS]], "s")
     judge(f"{target} times the fastest peer", met=faster >= target)
     judge(f"{LIMIT_TARGET_PERCENT}% of the limit", met=share >= LIMIT_TARGET_PERCENT)

@@ -10,8 +10,9 @@ import numpy as np
 from PIL import Image
 from torchvision import datasets
 
+from benchmarks import generated
 from benchmarks.harness import Bench, CannotRun, upload_dataset
-from tests.support.cluster import Cluster
+from tests.support.cluster import Cluster, on
 
 
 @dataclass(frozen=True)
@@ -21,22 +22,50 @@ class Work:
     batch_size: int
     steps: int
     """In an epoch. A trial takes us about four seconds on two cores."""
+    gpu_steps: int
+    """Enough that a DataLoader's pause between epochs is a small part."""
     epochs: int
     lr: float
     target: float
     """Times the fastest peer, on one device."""
-    precision: str = "fp32"
+    precision: str | None = None
+
+    def job(self, dataset: dict[str, Any], ranks: int, epochs: int) -> dict[str, Any]:
+        job = on("ddp" if ranks > 1 else "single", ranks) | {
+            "model": self.model,
+            "dataset": dataset | {"validation": 0},
+            "optimizer": {"name": "sgd", "lr": self.lr, "momentum": 0.9},
+            "schedule": "constant",
+            "batch_size": self.batch_size,
+            "epochs": epochs,
+            "seed": 0,
+        }
+        return job | ({"precision": self.precision} if self.precision else {})
 
 
 _MLP = {"name": "mlp", "hidden": [256, 128], "dropout": 0, "batch_norm": False}
 WORKS = {
-    "mlp": Work(_MLP, "fashion_mnist", 128, steps=468, epochs=2, lr=0.01, target=3),
-    "small_cnn": Work("small_cnn", "fashion_mnist", 128, steps=60, epochs=2, lr=0.01, target=1.3),
-    "small_cnn_auto": Work(
-        "small_cnn", "fashion_mnist", 128, steps=60, epochs=2, lr=0.01, target=1.9, precision="auto"
+    "mlp": Work(_MLP, "fashion_mnist", 128, steps=468, gpu_steps=468, epochs=2, lr=0.01, target=3),
+    "small_cnn": Work(
+        "small_cnn", "fashion_mnist", 128, steps=60, gpu_steps=468, epochs=2, lr=0.01, target=1.3
     ),
-    "convnet": Work("convnet", "cifar10", 32, steps=30, epochs=2, lr=0.01, target=1.2),
-    "resnet18": Work("resnet18", "cifar10", 64, steps=12, epochs=2, lr=0.003, target=1.2),
+    "small_cnn_auto": Work(
+        "small_cnn",
+        "fashion_mnist",
+        128,
+        steps=60,
+        gpu_steps=468,
+        epochs=2,
+        lr=0.01,
+        target=1.9,
+        precision="auto",
+    ),
+    "convnet": Work(
+        "convnet", "cifar10", 32, steps=30, gpu_steps=400, epochs=2, lr=0.01, target=1.2
+    ),
+    "resnet18": Work(
+        "resnet18", "cifar10", 64, steps=12, gpu_steps=200, epochs=2, lr=0.003, target=1.2
+    ),
 }
 
 
@@ -61,9 +90,13 @@ def load(name: str, bench: Bench, cluster: Cluster) -> Data | None:
         found = datasets.FashionMNIST(bench.fashion_mnist())
         return Data({"name": name}, found.data.numpy(), found.targets.numpy())
     options = {"augment": True, "image_size": 32}
-    if bench.cifar10:
-        upload = upload_dataset(cluster, bench.cifar10)
-        return Data({"id": upload["id"]} | options, *_decode(bench.cifar10))
+    archive = bench.cifar10
+    if bench.generated:
+        most = max(work.batch_size * work.gpu_steps for work in WORKS.values() if work.data == name)
+        archive = generated.write_cifar10(bench.folder / "cifar10.zip", bench.size(most, 200))
+    if archive:
+        upload = upload_dataset(cluster, archive)
+        return Data({"id": upload["id"]} | options, *_decode(archive))
     if bench.datasets_dir and (bench.datasets_dir / datasets.CIFAR10.base_folder).exists():
         found = datasets.CIFAR10(bench.datasets_dir)
         return Data({"name": name} | options, found.data, np.array(found.targets))

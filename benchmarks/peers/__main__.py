@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from benchmarks.machine import core_count
-from benchmarks.peers.setting import Order, Setting
+from benchmarks.peers.setting import Setting, TrialRequest
 
 
 def main(name: str, accelerator: str, port: int) -> None:
@@ -22,16 +22,20 @@ def main(name: str, accelerator: str, port: int) -> None:
         device = torch.device("cuda", rank)
         torch.cuda.set_device(device)
         torch.backends.cudnn.benchmark = True
-        torch.backends.cudnn.allow_tf32 = False  # Or it would not be fp32.
+        torch.backends.cudnn.allow_tf32 = True
+        torch.backends.cuda.matmul.allow_tf32 = True
     if ranks > 1:
         dist.init_process_group("nccl" if accelerator == "cuda" else "gloo")
-    with socket.create_connection(("127.0.0.1", port)) as link, link.makefile() as orders:
-        for line in orders:
+    with (
+        socket.create_connection(("127.0.0.1", port)) as connection,
+        connection.makefile() as requests,
+    ):
+        for line in requests:
             torch.manual_seed(0)
             if ranks > 1:
                 dist.barrier()
-            trial = peer.train(Setting(Order.model_validate_json(line), device, ranks))
-            link.sendall(trial.model_dump_json().encode() + b"\n")
+            trial = peer.train(Setting(TrialRequest.model_validate_json(line), device, ranks))
+            connection.sendall(trial.model_dump_json().encode() + b"\n")
     if ranks > 1:
         dist.destroy_process_group()
 

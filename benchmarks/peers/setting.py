@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
 from pydantic import BaseModel
 from torch import Tensor, nn
@@ -19,7 +20,7 @@ from trainport_worker.models import build_model
 MAX_LOADER_PROCESSES = 8
 
 
-class Order(BaseModel):
+class TrialRequest(BaseModel):
     metadata: ModelMetadata
     spec: ResolvedSpec
     images: Path
@@ -58,21 +59,23 @@ class Images(Dataset[tuple[Tensor, int]]):
 
 
 class Setting:
-    def __init__(self, order: Order, device: torch.device, ranks: int) -> None:
+    def __init__(self, request: TrialRequest, device: torch.device, ranks: int) -> None:
         self.metadata, self.spec, self.device, self.ranks = (
-            order.metadata,
-            order.spec,
+            request.metadata,
+            request.spec,
             device,
             ranks,
         )
-        self.model = build_model(order.metadata)
-        assert isinstance(order.metadata.inputs, ImageInputs)
+        self._on_gpu = on_gpu = device.type == "cuda"
+        self.model = build_model(request.metadata)
+        if on_gpu:
+            self.model.to(device, memory_format=torch.channels_last)
+        assert isinstance(request.metadata.inputs, ImageInputs)
         images = Images(
-            order.images, order.metadata.inputs, augment=bool(self.spec.dataset.augment)
+            request.images, request.metadata.inputs, augment=bool(self.spec.dataset.augment)
         )
         self.sampler = DistributedSampler(images) if ranks > 1 else None
         # Beside a GPU, loader processes have cores to themselves. On a CPU they take the model's.
-        on_gpu = device.type == "cuda"
         processes = min(MAX_LOADER_PROCESSES, core_count() // ranks - 1) if on_gpu else 0
         self.loader = DataLoader(
             images,
@@ -91,11 +94,21 @@ class Setting:
         spec = self.spec.optimizer
         assert spec.name == "sgd"
         return torch.optim.SGD(
-            model.parameters(), spec.lr, spec.momentum or 0, weight_decay=spec.weight_decay
+            model.parameters(),
+            spec.lr,
+            spec.momentum or 0,
+            weight_decay=spec.weight_decay,
+            fused=self._on_gpu or None,
         )
+
+    def loss(self, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:
+        if self._on_gpu and self.spec.precision == "bf16":
+            with torch.autocast("cuda", torch.bfloat16):
+                return F.cross_entropy(model(images), labels)
+        return F.cross_entropy(model(images), labels)
 
     def now(self) -> float:
         """Once the device has done all that it was given."""
-        if self.device.type == "cuda":
+        if self._on_gpu:
             torch.cuda.synchronize()
         return time.perf_counter()

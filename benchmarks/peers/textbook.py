@@ -1,6 +1,5 @@
 """The loop from the tutorials, alone or under torchrun."""
 
-import torch.nn.functional as F
 from torch.nn.parallel import DistributedDataParallel
 
 from benchmarks.peers.setting import Setting, Trial
@@ -20,7 +19,7 @@ def train(setting: Setting) -> Trial:
         for images, labels in setting.loader:
             images, labels = (part.to(device, non_blocking=True) for part in (images, labels))
             optimizer.zero_grad()
-            loss = F.cross_entropy(model(images), labels)
+            loss = setting.loss(model, images, labels)
             loss.backward()
             optimizer.step()
             total += loss.detach()

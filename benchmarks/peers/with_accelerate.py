@@ -1,13 +1,15 @@
 """The loop from Accelerate's quick tour."""
 
-import torch.nn.functional as F
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 
 from benchmarks.peers.setting import Setting, Trial
 
 
 def train(setting: Setting) -> Trial:
-    accelerator = Accelerator(cpu=setting.device.type == "cpu")
+    accelerator = Accelerator(
+        cpu=setting.device.type == "cpu",
+        dataloader_config=DataLoaderConfiguration(non_blocking=True),
+    )
     model, optimizer, loader = accelerator.prepare(
         setting.model, setting.optimizer(setting.model), setting.loader
     )
@@ -16,7 +18,7 @@ def train(setting: Setting) -> Trial:
         total = 0.0
         for images, labels in loader:
             optimizer.zero_grad()
-            loss = F.cross_entropy(model(images), labels)
+            loss = setting.loss(model, images, labels)
             accelerator.backward(loss)
             optimizer.step()
             total += loss.detach()

@@ -2,7 +2,6 @@
 
 import lightning
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.peers.setting import Setting, Trial
@@ -23,8 +22,7 @@ class Classifier(lightning.LightningModule):
         self.total = 0.0
 
     def training_step(self, batch: list[Tensor]) -> Tensor:
-        images, labels = batch
-        loss = F.cross_entropy(self.model(images), labels)
+        loss = self.setting.loss(self.model, *batch)
         self.total += loss.detach()
         return loss
 
