@@ -130,6 +130,9 @@ _TORCHVISION_MODELS = [
 
 MODELS = {model.name: model for model in (*_OWN_MODELS, *_TORCHVISION_MODELS)}
 TORCHVISION_MODELS = frozenset(model.name for model in _TORCHVISION_MODELS)
+INCEPTION_MODELS = ("googlenet", "inception_v3")
+# With `init_from`, these get a row for each new user, item or word.
+GROWING_MODELS = ("matrix_factorization", "ngram_bag")
 DEFAULT_MODELS = {
     "table": "mlp",
     "arrays": "mlp",

@@ -19,7 +19,9 @@ from pydantic import (
 from pydantic.json_schema import JsonSchemaValue
 from pydantic_core import CoreSchema, PydanticCustomError
 
-from trainport.metrics import Metric
+from trainport.kinds import LossName, Metric, StrategyOrAuto
+from trainport.kinds import Strategy as Strategy
+from trainport.kinds import TaskName as TaskName
 
 MAX_DEVICES = 1024
 MAX_CLASSES = 10_000
@@ -27,11 +29,8 @@ MAX_FEATURES = 20_000
 MAX_CODE_CHARACTERS = 200_000
 MAX_SEED = 2**32 - 1  # torch's CPU generator reads only 32 bits of a seed.
 
-TaskName = Literal["classification", "regression"]
-LossName = Literal["cross_entropy", "binary_cross_entropy", "mse", "l1", "huber", "custom"]
 OptimizerName = Literal["sgd", "adam", "adamw"]
-Strategy = Literal["single", "dp", "ddp"]
-Precision = Literal["fp32", "bf16", "fp16"]
+Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Accelerator = Literal["cuda", "cpu"]
 
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
@@ -248,7 +247,7 @@ class ParallelSpec(Part):
 
     shorthand: ClassVar[str] = "strategy"
 
-    strategy: Literal["auto", "single", "dp", "ddp"] = "auto"
+    strategy: StrategyOrAuto = "auto"
     """`dp` is DataParallel: one process, a thread for each device. `ddp` is
     DistributedDataParallel: a process for each device. `auto` is `single` on one device and `ddp`
     on more."""
@@ -304,16 +303,18 @@ class JobSpec(Strict):
     batch_size: BatchSize | None = None
     """Rows in one optimizer step, over all devices together. By default the model's own size."""
     micro_batch_size: BatchSize | None = None
-    """The most rows in one forward pass. A batch is cut evenly into pieces of at most this size.
-    By default one piece for each rank, fixed when the job first starts."""
+    """The most rows in one forward pass. A batch is cut evenly into micro-batches of at most this
+    size. By default one for each rank, fixed when the job first starts."""
     seed: Seed | None = None
     """Decides the first weights, the split, the order of rows, dropout and augmentation. By
     default drawn at random and recorded here."""
     shuffle: bool = True
     """Whether each epoch takes the rows in a new order."""
-    precision: Literal["fp32", "bf16", "fp16", "auto"] = "fp32"
-    """The type that the forward pass computes in. `auto` is `bf16` where the device has it, else
-    `fp16` on a GPU and `fp32` on a CPU."""
+    precision: Literal[Precision, "auto"] = "fp32"
+    """The type that the forward pass computes in. `tf32` is `fp32` with faster, coarser products
+    on a GPU that has them, and plain `fp32` elsewhere; a job that leaves this field out gets it,
+    unless it is `deterministic`. `auto` is `bf16` where the device has it, else `fp16` on a GPU and
+    `fp32` on a CPU."""
     compile: bool = False
     """Whether to run the model through `torch.compile`. Not with `dp`."""
     deterministic: bool = False
@@ -388,5 +389,5 @@ class ResumeRequest(Strict):
     epochs: Epochs | None = None
     """A higher total of epochs."""
     micro_batch_size: BatchSize | None = None
-    """Another size of the pieces, such as smaller ones for more devices. It changes the result of
-    a model with BatchNorm or dropout."""
+    """Another size of the micro-batches, such as smaller ones for more devices. It changes the
+    result of a model with BatchNorm or dropout."""

@@ -8,8 +8,8 @@ from torch import nn
 
 from tests.support.cluster import Cluster, on
 from tests.support.plain_loop import assert_matches_plain_loop, losses_of
-from trainport_worker.runtime.hardware import FunctionalDataParallel
-from trainport_worker.training.wrappers import WithPrecision
+from trainport_worker.runtime.precision import WithPrecision
+from trainport_worker.strategies.dp import FunctionalDataParallel
 
 pytestmark = pytest.mark.gpu
 GPUS = torch.cuda.device_count()

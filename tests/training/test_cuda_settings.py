@@ -11,7 +11,7 @@ from trainport.metadata import ImageInputs, ModelMetadata, TokenInputs
 from trainport_worker.models import build_model
 from trainport_worker.programs.failures import explain
 from trainport_worker.runtime.hardware import CudaHardware
-from trainport_worker.training.wrappers import WithPrecision
+from trainport_worker.runtime.precision import WithPrecision
 
 IMAGES = ImageInputs(channels=3, size=32, crop_size=32, mean=[0] * 3, std=[1] * 3)
 TOKENS = TokenInputs(column="text", tokenizer={}, pad_id=0)

@@ -13,7 +13,7 @@ from trainport.metadata import ImageInputs
 from trainport.spec import JobSpec
 from trainport_worker.data.pixels import Normalizer, augment
 from trainport_worker.data.split import split_rows
-from trainport_worker.tasks.metrics import classification_metrics, regression_metrics
+from trainport_worker.tasks.classification import classification_metrics
 
 quickly = settings(derandomize=True, deadline=None, max_examples=50, database=None)
 
@@ -47,11 +47,6 @@ def test_auc_is_the_share_of_pairs_in_the_right_order(rows):
 def test_f1_is_the_mean_over_the_classes_that_occur():
     metrics = classification_metrics(torch.tensor([0.0, 0, 1, 1]), torch.tensor([0, 1, 1, 2]), 5)
     assert metrics == pytest.approx({"val_accuracy": 0.5, "val_f1": (2 / 3 + 1 / 2 + 0) / 3})
-
-
-def test_regression_errors():
-    metrics = regression_metrics(torch.tensor([1.0, 2]), torch.tensor([4.0, -2]))
-    assert metrics == pytest.approx({"val_rmse": 12.5**0.5, "val_mae": 3.5})
 
 
 @pytest.mark.parametrize("mirror", [False, True])

@@ -5,7 +5,7 @@ import pytest
 import torch
 from torch import nn
 
-from trainport_worker.training.small_maps import SparingConv2d, spare_padding
+from trainport_worker.models.small_maps import SparingConv2d, spare_padding
 
 
 @pytest.mark.parametrize("options", [{}, {"groups": 2}, {"dilation": 2}, {"bias": False}])

@@ -8,23 +8,10 @@ import torch
 import torchvision
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from tests.support.uploads import coloured_images, houses, ratings, reviews, to_csv, zipped
-from tests.support.workers import write_fashion_mnist
-from trainport.catalogue import MODELS
-from trainport.defaults import place, resolve
-from trainport.metadata import ImageInputs, ModelMetadata
-from trainport.spec import JobSpec
-from trainport_service.ingest import IngestRequest, run_ingest
-from trainport_worker.data import load_task
-from trainport_worker.data.context import Context
-from trainport_worker.models import build_model
-from trainport_worker.runtime.cache import Cache
-from trainport_worker.runtime.group import RankGroup
-from trainport_worker.runtime.hardware import CudaHardware, Hardware
-from trainport_worker.runtime.messages import LocalDataset, LocalFiles, RankRequest
-from trainport_worker.tasks.objectives import build_objective
-from trainport_worker.training.parallel import ParallelModel
-from trainport_worker.training.tally import Tally
+from trainport_worker.runtime.context import Context
+from trainport_worker.strategies import STRATEGIES
+from trainport_worker.tasks import TASKS
+from trainport_worker.training.gradients import Gradients
 from trainport_worker.training.updater import Updater
 
 UPLOAD = "ds_" + "0" * 20
@@ -77,8 +64,8 @@ def ingest(content, folder):
 
 
 @pytest.fixture(scope="module", params=JOBS)
-def order(request, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("order")
+def launch(request, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("launch")
     data = ingest(UPLOADS[request.param], folder) if request.param in UPLOADS else None
     spec = resolve(
         JobSpec(**JOBS[request.param], batch_size=8, micro_batch_size=4),
@@ -105,7 +92,7 @@ def order(request, tmp_path_factory):
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="2.9 needs a driver even for a fake GPU")
 @pytest.mark.parametrize("resident", [True, False])
-def test_forward_and_loss_run_on_a_fake_gpu(order, resident, monkeypatch):
+def test_forward_and_loss_run_on_a_fake_gpu(launch, resident, monkeypatch):
     hardware = CudaHardware(0, warn=print)
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (2**40 * resident, 2**40))
     monkeypatch.setattr(torch.Tensor, "pin_memory", lambda tensor: tensor)
@@ -120,40 +107,40 @@ def test_forward_and_loss_run_on_a_fake_gpu(order, resident, monkeypatch):
             return move(tensor, hardware.device)
 
     monkeypatch.setattr(torch.Tensor, "to", move_and_fake)
-    task = load_task(Context(order, hardware, print))
-    objective = build_objective(order.spec.loss, task, hardware)
-    rows = task.train.rows[:4]
+    context = Context(launch, hardware, print)
+    data = load_data(context)
+    task = TASKS[data.task](data, context)
+    rows = data.train.indices[:4]
     # Texts are padded on the CPU, to a length that is read from real values.
     with nullcontext() if task.metadata.inputs.kind == "ngrams" else fake:
-        inputs, targets = task.train.source.load(rows, training=True)
+        inputs, targets = task.load(data.train.dataset, rows, training=True)
     with fake, torch.no_grad():
         with hardware.device:
             model = build_model(task.metadata)
         outputs = model(*inputs)
-        assert objective.loss_sum(outputs, targets).device == hardware.device
-        Tally(objective, task.train).add(0, outputs, targets)
+        assert task.loss_sum(outputs, targets).device == hardware.device
+        assert task.summarize(outputs, targets).device == hardware.device
 
 
-def test_a_whole_step_runs_on_meta(order, monkeypatch):
+def test_a_whole_step_runs_on_meta(launch, monkeypatch):
     # Meta has no fused optimizers.
     for name in ("SGD", "AdamW"):
         real = getattr(torch.optim, name)
         monkeypatch.setattr(
             torch.optim, name, lambda *args, fused, real=real, **options: real(*args, **options)
         )
-    hardware = MetaHardware()
-    task = load_task(Context(order, hardware, print))
-    objective = build_objective(order.spec.loss, task, hardware)
-    plain = build_model(task.metadata)
-    model = ParallelModel(plain, task.metadata, order.spec, "single", 1, hardware, RankGroup())
-    updater = Updater(model.plain, order.spec, "cpu")
-    loss, weight = model.backward(
-        task.train.source, task.train.rows[:8], 0, objective, updater.scaler.scale
-    )
-    assert all(weights.grad.is_meta for weights in model.plain.parameters())
+    context = Context(launch, MetaHardware(), print)
+    data = load_data(context)
+    task = TASKS[data.task](data, context)
+    model = initial_model(task.metadata, context)
+    strategy = STRATEGIES["single"](model, launch, context.hardware, RankGroup())
+    updater = Updater(strategy, launch.spec)
+    gradients = Gradients(launch.spec, task, strategy)
+    sums = gradients.compute(data.train.dataset, data.train.indices[:8], 0, updater.scaler.scale)
+    assert all(weights.grad.is_meta for weights in model.module.parameters())
     updater.step(0.1)
-    assert loss.is_meta
-    assert weight > 0
+    assert sums.loss.is_meta
+    assert sums.weight > 0
 
 
 def test_the_catalogue_lists_only_models_that_torchvision_has():

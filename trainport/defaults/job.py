@@ -14,8 +14,8 @@ from trainport.defaults.parallel import merged, resolve_parallel
 from trainport.defaults.parts import Data, given, refuse_other_options
 from trainport.defaults.script import revise_script
 from trainport.defaults.uploads import resolve_upload
+from trainport.kinds import TASKS, TaskName, default_task, validation_metrics
 from trainport.manifest import Manifest
-from trainport.metrics import validation_metrics
 from trainport.refusal import Refusal, suggest
 from trainport.resources import JobWarning, ModelInfo
 from trainport.script_spec import AnyResolved, ResolvedScriptJob
@@ -56,14 +56,13 @@ def resolve(
         data = resolve_custom_dataset(spec.dataset)
     else:
         data = resolve_built_in(spec.dataset)
-    task = data.task or spec.task or task_implied_by(spec.loss)
-    if spec.task not in (None, task):
-        raise Refusal("task", f"This dataset is for {data.task}. Remove `task`.")
+    task = _task(spec, data)
     model = resolve_model(spec.model, data, inherits_weights=parent is not None)
     info = MODELS[model.name]
     epochs = spec.epochs or info.defaults["epochs"]
     batch_size = spec.batch_size or info.defaults["batch_size"]
-    _check_early_stopping(spec, data)
+    _check_early_stopping(spec, task, data)
+    is_strict = spec.deterministic or "precision" in spec.model_fields_set
     filled = {
         "dataset": fit_image_size(data, model),
         "model": model,
@@ -75,6 +74,7 @@ def resolve(
         "epochs": epochs,
         "batch_size": batch_size,
         "micro_batch_size": _micro_batch_size(spec, batch_size),
+        "precision": spec.precision if is_strict else "tf32",
         "seed": drawn_seed if spec.seed is None else spec.seed,
     }
     resolved = ResolvedSpec.model_validate(dict(spec) | filled)
@@ -101,6 +101,16 @@ def revise(spec: AnyResolved, changes: ResumeRequest) -> AnyResolved:
     return spec.model_copy(update={"parallel": parallel})
 
 
+def _task(spec: JobSpec, data: Data) -> TaskName | None:
+    implied = task_implied_by(spec.loss)
+    if data.target is None:
+        return spec.task or implied
+    usual = default_task(data.target)
+    if spec.task and TASKS[spec.task].target != data.target:
+        raise Refusal("task", f"This dataset is for {usual}. Remove `task`.")
+    return spec.task or (implied if implied and TASKS[implied].target == data.target else usual)
+
+
 def _optimizer(optimizer: OptimizerSpec, model: ModelInfo) -> dict[str, Any]:
     base: dict[str, Any] = model.defaults["optimizer"]
     if optimizer.name:
@@ -121,11 +131,11 @@ def _micro_batch_size(spec: JobSpec, batch_size: int) -> int | None:
     if spec.micro_batch_size is None and spec.deterministic:
         return min(batch_size, max(2, math.ceil(batch_size / DETERMINISTIC_MICRO_BATCHES)))
     if spec.micro_batch_size and spec.micro_batch_size > batch_size:
-        raise Refusal("micro_batch_size", f"A piece is part of a batch. Give at most {batch_size}.")
+        raise Refusal("micro_batch_size", f"It is part of a batch, so give at most {batch_size}.")
     return spec.micro_batch_size
 
 
-def _check_early_stopping(spec: JobSpec, data: Data) -> None:
+def _check_early_stopping(spec: JobSpec, task: TaskName | None, data: Data) -> None:
     if spec.early_stopping is None or spec.early_stopping.metric == "loss":
         return
     metric = spec.early_stopping.metric
@@ -135,9 +145,9 @@ def _check_early_stopping(spec: JobSpec, data: Data) -> None:
             f"{metric} needs validation rows. Set dataset.validation to a fraction such as 0.1, "
             "or watch `loss`.",
         )
-    if data.kind == "custom":
+    if data.kind == "custom" or task is None:
         return  # The check of the code finds out what is measured.
-    measured = [*validation_metrics(len(data.classes) if data.classes else None), "val_loss"]
+    measured = [*validation_metrics(task, len(data.classes or ())), "val_loss"]
     if metric not in measured:
         raise Refusal(
             "early_stopping.metric", f"This job does not measure {metric}. {suggest('', measured)}"

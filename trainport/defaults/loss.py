@@ -4,14 +4,10 @@ from collections.abc import Sequence
 
 from trainport.defaults.custom import resolve_code
 from trainport.defaults.parts import CODE_OPTIONS, refuse_other_options
+from trainport.kinds import TASKS, TaskName, default_task
 from trainport.refusal import Refusal, suggest
-from trainport.spec import LossName, LossSpec, TaskName
+from trainport.spec import LossSpec
 
-# The first of each is the default.
-LOSSES: dict[TaskName, list[LossName]] = {
-    "classification": ["cross_entropy", "binary_cross_entropy"],
-    "regression": ["mse", "l1", "huber"],
-}
 _CROSS_ENTROPY_OPTIONS = ("name", "class_weights", "label_smoothing")
 
 Classes = Sequence[int | str] | None
@@ -19,8 +15,8 @@ Classes = Sequence[int | str] | None
 
 def task_implied_by(loss: LossSpec) -> TaskName | None:
     if loss.class_weights is not None or loss.label_smoothing is not None:
-        return "classification"
-    return next((task for task, names in LOSSES.items() if loss.name in names), None)
+        return default_task("class")
+    return next((task for task, kind in TASKS.items() if loss.name in kind.losses), None)
 
 
 def resolve_loss(loss: LossSpec, task: TaskName | None, classes: Classes) -> LossSpec:
@@ -31,9 +27,9 @@ def resolve_loss(loss: LossSpec, task: TaskName | None, classes: Classes) -> Los
     if task is None:
         refuse_other_options("loss", loss, [], "a built-in loss")
         return loss
-    name = loss.name or LOSSES[task][0]
-    if name not in LOSSES[task]:
-        raise Refusal("loss.name", f"{name} is not for {task}. {suggest('', LOSSES[task])}")
+    name = loss.name or TASKS[task].losses[0]
+    if name not in TASKS[task].losses:
+        raise Refusal("loss.name", f"{name} is not for {task}. {suggest('', TASKS[task].losses)}")
     if name == "binary_cross_entropy" and classes and len(classes) != 2:
         raise Refusal(
             "loss.name",

@@ -3,6 +3,7 @@
 import math
 from typing import Literal, TypeVar, cast
 
+from trainport.kinds import STRATEGIES, Strategy
 from trainport.refusal import Refusal
 from trainport.script_spec import AnyResolved
 from trainport.spec import (
@@ -12,7 +13,6 @@ from trainport.spec import (
     Precision,
     ResolvedParallel,
     ResolvedSpec,
-    Strategy,
 )
 
 Resolved = TypeVar("Resolved", bound=AnyResolved)
@@ -28,14 +28,17 @@ def resolve_parallel(parallel: ParallelSpec, job: JobSpec | None = None) -> Reso
                 "parallel.devices", f"device_ids names {len(ids)} devices. Remove `devices`."
             )
         devices = len(ids)
-    is_spread = parallel.strategy in ("dp", "ddp") or parallel.nodes > 1
+    kind = STRATEGIES.get(parallel.strategy)
+    is_spread = (kind and kind.many_devices) or parallel.nodes > 1
     devices = devices or ("all" if is_spread else 1)
     _check_nodes(parallel, devices)
-    if parallel.strategy == "single" and devices != 1:
-        raise Refusal("parallel.strategy", "single runs on one device. Use ddp or dp for more.")
-    if parallel.strategy == "dp" and job and (job.compile or job.deterministic):
-        wish = "compile" if job.compile else "deterministic"
-        raise Refusal("parallel.strategy", f"dp cannot run with `{wish}`. Use ddp.")
+    if kind and not kind.many_devices and devices != 1:
+        detail = f"{parallel.strategy} runs on one device. Use ddp or dp for more."
+        raise Refusal("parallel.strategy", detail)
+    for wish in kind.refuses if kind else ():
+        if getattr(job, wish, False):
+            detail = f"{parallel.strategy} cannot run with `{wish}`. Use ddp."
+            raise Refusal("parallel.strategy", detail)
     return ResolvedParallel.model_validate(dict(parallel) | {"devices": devices})
 
 
@@ -43,7 +46,7 @@ def merged(old: ParallelSpec, new: ParallelSpec) -> ParallelSpec:
     changed, kept = new.model_dump(exclude_unset=True), old.model_dump()
     if not changed.keys().isdisjoint(["strategy", "devices", "device_ids", "nodes"]):
         kept = old.model_dump(exclude={"devices", "device_ids", "nodes", "min_devices"})
-        if old.strategy == "single" or new.nodes > 1:
+        if not STRATEGIES[strategy_on(old, devices=2)].many_devices or new.nodes > 1:
             del kept["strategy"]
     return ParallelSpec.model_validate(kept | changed)
 
@@ -51,7 +54,7 @@ def merged(old: ParallelSpec, new: ParallelSpec) -> ParallelSpec:
 def _check_nodes(parallel: ParallelSpec, devices: int | Literal["all"]) -> None:
     nodes, least = parallel.nodes, parallel.min_devices
     for name, is_set in (("nodes", nodes > 1), ("min_devices", least is not None)):
-        if is_set and parallel.strategy in ("single", "dp"):
+        if is_set and not STRATEGIES[strategy_on(parallel, devices=2)].rank_per_device:
             detail = f"Only ddp can use {name}. Set the strategy to ddp, or remove {name}."
             raise Refusal(f"parallel.{name}", detail)
         if is_set and parallel.device_ids:
@@ -76,7 +79,7 @@ def strategy_on(parallel: ParallelSpec, devices: int) -> Strategy:
 
 def place(spec: Resolved, *, devices: int, accelerator: Accelerator, has_bf16: bool) -> Resolved:
     """Fill in what depends on the hardware. What an earlier placement decided stays."""
-    ranks = devices if strategy_on(spec.parallel, devices) == "ddp" else 1
+    ranks = STRATEGIES[strategy_on(spec.parallel, devices)].ranks(devices)
     best: Precision = "bf16" if has_bf16 else "fp16" if accelerator == "cuda" else "fp32"
     parallel = spec.parallel
     # A number stays as it was asked for, even while the job runs on fewer.
@@ -86,5 +89,8 @@ def place(spec: Resolved, *, devices: int, accelerator: Accelerator, has_bf16: b
     decided: dict[str, object] = {"parallel": parallel}
     if isinstance(spec, ResolvedSpec):
         decided["micro_batch_size"] = spec.micro_batch_size or math.ceil(spec.batch_size / ranks)
-        decided["precision"] = best if spec.precision == "auto" else spec.precision
+        # The GPUs that have bf16 are those that have TF32.
+        has_tf32 = has_bf16 and accelerator == "cuda"
+        on_these = {"auto": best, "tf32": "tf32" if has_tf32 else "fp32"}
+        decided["precision"] = on_these.get(spec.precision, spec.precision)
     return cast(Resolved, spec.model_copy(update=decided))

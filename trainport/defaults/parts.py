@@ -4,9 +4,10 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from trainport.kinds import Target
 from trainport.refusal import Refusal
 from trainport.resources import JobWarning
-from trainport.spec import DatasetSpec, Part, TaskName
+from trainport.spec import DatasetSpec, Part
 
 COMMON_DATASET_OPTIONS = ("name", "id", "limit", "validation")
 USUAL_VALIDATION = 0.1
@@ -28,11 +29,11 @@ class Data:
     warnings: list[JobWarning] = field(default_factory=list)
 
     @property
-    def task(self) -> TaskName | None:
+    def target(self) -> Target | None:
         """None for a custom dataset, as only its code can tell."""
         if self.kind == "custom" and self.classes is None:
             return None
-        return "regression" if self.classes is None else "classification"
+        return "number" if self.classes is None else "class"
 
 
 def given(part: Part) -> dict[str, Any]:

@@ -12,10 +12,11 @@ from trainport.defaults.parts import (
     refuse_other_options,
     some,
 )
+from trainport.kinds import TASKS, TaskName, default_task
 from trainport.manifest import Column, Manifest
 from trainport.refusal import Refusal
 from trainport.resources import JobWarning
-from trainport.spec import MAX_CLASSES, DatasetSpec, JobSpec, TaskName
+from trainport.spec import MAX_CLASSES, DatasetSpec, JobSpec
 
 MAX_INFERRED_CLASSES = 20
 _FEW_SINGLE_ROWS = 4
@@ -25,7 +26,7 @@ _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 def resolve_upload(spec: JobSpec, manifests: Mapping[str, Manifest]) -> Data:
     scaled = spec.dataset.scale_target
     data = _by_kind(spec.dataset.model_copy(update={"scale_target": None}), spec.task, manifests)
-    if data.task == "classification":
+    if data.target == "class":
         if scaled is not None:
             raise Refusal("dataset.scale_target", "This does not apply to classes. Remove it.")
         return data
@@ -56,9 +57,9 @@ def _table(
     dataset, warnings = choose_columns(dataset, manifest)
     target = find_column(manifest, "dataset.target", dataset.target)
     kind = "text" if dataset.text else "ratings" if dataset.user else "table"
-    if kind == "ratings" and task == "classification":
+    if kind == "ratings" and task and TASKS[task].target != "number":
         raise Refusal("task", "A rating is predicted as a number. Remove `task`.")
-    classes = target_classes(target, "regression" if kind == "ratings" else task)
+    classes = target_classes(target, default_task("number") if kind == "ratings" else task)
     other_target = None
     if other:
         for name in (target.name, *input_columns(dataset)):
@@ -89,7 +90,7 @@ def _arrays(
             )
         _check_labels(classes, other.arrays.y.values)
         if classes is None:
-            target_classes(other.arrays.y, "regression")
+            target_classes(other.arrays.y, default_task("number"))
     filled = dataset.model_copy(update={"validation": choose_validation(dataset, manifest.rows)})
     if len(shape) == 3 and shape[1] == shape[2]:
         return Data(filled, "arrays", classes, image_size=shape[1], row_shape=shape)
@@ -121,7 +122,7 @@ def target_classes(target: Column, task: TaskName | None) -> Sequence[int | str]
         raise refuse("has fewer than two different values. Choose another target.")
     is_number = target.type == "number"
     is_few = target.whole and target.distinct <= MAX_INFERRED_CLASSES
-    if task == "regression" or (task is None and is_number and not is_few):
+    if TASKS[task].target == "number" if task else is_number and not is_few:
         if not is_number:
             raise refuse("is not numbers, so it cannot be a rating or a regression's target.")
         return None

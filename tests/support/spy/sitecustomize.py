@@ -86,8 +86,8 @@ def watch_ranks():
                     act(inputs, passes)
                 passes += 1
 
-        for replica in loop.model._local.modules():
-            if acts and type(replica) is type(loop.model.plain):
+        for replica in loop.strategy.module.modules():
+            if acts and type(replica) is type(loop.strategy.model.module):
                 replica.register_forward_pre_hook(before_forward)
         return loop
 

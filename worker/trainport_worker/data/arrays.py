@@ -6,8 +6,8 @@ from torch import Tensor
 
 from trainport.manifest import X_FILE, Y_FILE
 from trainport.metadata import ArrayInputs, Inputs
-from trainport_worker.data.context import Context
-from trainport_worker.data.source import Feed, Store, mapped
+from trainport_worker.data.dataset import Feed, Store, mapped
+from trainport_worker.data.uploads import Upload
 from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.hardware import Hardware
 from trainport_worker.runtime.messages import LocalDataset
@@ -26,27 +26,30 @@ class ArrayFeed(Feed):
         return (self._rows.take(indices).float(),)
 
 
-def read_targets(data: LocalDataset, context: Context) -> pa.ChunkedArray:
-    targets = np.load(data.files[Y_FILE])
-    return pa.chunked_array([targets.astype(float) if targets.dtype.kind == "f" else targets])
+class Arrays(Upload):
+    names = ("arrays",)
 
+    def read_targets(self, upload: LocalDataset) -> pa.ChunkedArray:
+        targets = np.load(upload.files[Y_FILE])
+        return pa.chunked_array([targets.astype(float) if targets.dtype.kind == "f" else targets])
 
-def fit(data: LocalDataset, rows: Tensor, context: Context) -> Inputs:
-    return ArrayInputs(shape=_row_shape(data))
+    def fit(self, upload: LocalDataset, rows: Tensor) -> Inputs:
+        return ArrayInputs(shape=_row_shape(upload))
 
+    def training_feed(self, upload: LocalDataset, inputs: Inputs) -> Feed:
+        return ArrayFeed(mapped(upload.files[X_FILE]), self.context.hardware)
 
-def training_feed(data: LocalDataset, inputs: Inputs, context: Context) -> Feed:
-    return ArrayFeed(mapped(data.files[X_FILE]), context.hardware)
+    @staticmethod
+    def prediction_feed(upload: LocalDataset, inputs: Inputs, hardware: Hardware) -> Feed:
+        assert isinstance(inputs, ArrayInputs)
+        if (shape := _row_shape(upload)) != inputs.shape:
+            message = f"Each row has the shape {shape}. Give rows of the shape {inputs.shape}."
+            raise JobFailure("invalid_input", message)
+        return ArrayFeed(mapped(upload.files[X_FILE]), hardware)
 
-
-def prediction_feed(data: LocalDataset, inputs: Inputs, hardware: Hardware) -> Feed:
-    assert isinstance(inputs, ArrayInputs)
-    if _row_shape(data) != inputs.shape:
-        raise JobFailure(
-            "invalid_input",
-            f"Each row has the shape {_row_shape(data)}. Give rows of the shape {inputs.shape}.",
-        )
-    return ArrayFeed(mapped(data.files[X_FILE]), hardware)
+    def hash_rows(self, upload: LocalDataset) -> np.ndarray:
+        rows = np.asarray(np.load(upload.files[X_FILE], mmap_mode="r"))
+        return np.fromiter((hash(row.tobytes()) for row in rows), np.int64)
 
 
 def _row_shape(data: LocalDataset) -> list[int]:

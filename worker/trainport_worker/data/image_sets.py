@@ -1,7 +1,7 @@
-"""torchvision's datasets: downloaded and decoded once per worker, then memory-mapped."""
+"""torchvision's datasets: downloaded and decoded once into the cache, then memory-mapped."""
 
 import hashlib
-import shutil
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,10 @@ import torchvision
 from filelock import FileLock
 
 from trainport.catalogue import IMAGE_SETS
-from trainport.files import atomic
-from trainport_worker.data.context import Context
+from trainport.metadata import ImageInputs, Label
+from trainport_worker.data.dataset import FeedDataset, Store, Subset, mapped
 from trainport_worker.data.pixels import PixelFeed, image_inputs
-from trainport_worker.data.source import FeedSource, Source, Store, Subset, Task, mapped
+from trainport_worker.data.source import Data, DataSource
 from trainport_worker.data.split import split_rows
 from trainport_worker.runtime.errors import JobFailure, bounded_silence, is_disk_full
 
@@ -22,59 +22,57 @@ _CACHE_VERSION = 1
 _ROWS_FOR_STATISTICS = 10_000
 
 
-def load(context: Context) -> Task:
-    request, dataset, hardware = context.request, context.spec.dataset, context.hardware
-    name = str(dataset.name)
-    folder = _decoded(name, request.datasets_dir, request.cache.folder.parent)
-    mean, std = np.load(folder / "statistics.npy").tolist()
-    inputs = image_inputs(context, mean, std, stored_size=IMAGE_SETS[name].image_size)
+class ImageSets(DataSource):
+    names = IMAGE_SETS.keys()
 
-    def source(part: str) -> Source:
-        pixels = Store(mapped(folder / f"{part}-pixels.npy"), hardware)
+    def load(self) -> Data:
+        asked, name = self.spec.dataset, str(self.spec.dataset.name)
+        mean, std = np.load(self._cached("train", "statistics")).tolist()
+        inputs = image_inputs(self.context, mean, std, stored_size=IMAGE_SETS[name].image_size)
+        dataset = self._dataset("train", inputs)
+        train, validation = (
+            Subset(dataset, rows) for rows in split_rows(dataset.targets, self.spec)
+        )
+        if asked.validation == "held_out":
+            test = self._dataset("test", inputs)
+            validation = Subset(test, torch.arange(len(test.targets)))
+        classes: list[Label] = list(range(IMAGE_SETS[name].classes))
+        return Data(inputs, train, validation, str(self.spec.task), classes)
+
+    def _dataset(self, part: str, inputs: ImageInputs) -> FeedDataset:
+        asked, hardware = self.spec.dataset, self.context.hardware
+        pixels = Store(mapped(self._cached(part, "pixels")), hardware)
         # A mirrored digit is not that digit.
-        augmented, mirror = bool(dataset.augment), name != "mnist"
+        augmented, mirror = bool(asked.augment), asked.name != "mnist"
         feed = PixelFeed(pixels.take, inputs, hardware, augmented=augmented, mirror=mirror)
-        return FeedSource(feed, mapped(folder / f"{part}-labels.npy"), hardware)
+        return FeedDataset(feed, mapped(self._cached(part, "labels")), hardware)
 
-    training = source("train")
-    train_rows, validation_rows = split_rows(training.targets, context.spec)
-    validation = Subset(training, validation_rows)
-    if dataset.validation == "held_out":
-        test = source("test")
-        validation = Subset(test, torch.arange(len(test.targets)))
-    metadata = context.metadata(inputs, list(range(IMAGE_SETS[name].classes)))
-    return Task(metadata, Subset(training, train_rows), validation or None)
+    def _cached(self, part: str, array: str) -> Path:
+        request, name = self.context.request, str(self.spec.dataset.name)
 
+        def write(path: Path) -> None:
+            # One process at a time, as torchvision downloads and unpacks in place.
+            with FileLock(request.cache.folder.with_name(f"{name}.lock")):
+                decoded = _decode(name, request.datasets_dir, part)[array]
+            request.cache.make_room(decoded.nbytes)
+            with path.open("wb") as file:
+                np.save(file, decoded)
 
-def _decoded(name: str, root: Path, cache_dir: Path) -> Path:
-    origin = hashlib.sha256(bytes(root)).hexdigest()[:12]
-    folder = cache_dir / "image-sets" / f"{name}-{origin}-v{_CACHE_VERSION}"
-    # Written last, so it also marks the folder as whole.
-    statistics = folder / "statistics.npy"
-    if not statistics.exists():
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{folder}.lock"):
-            if not statistics.exists():
-                shutil.rmtree(folder, ignore_errors=True)
-                folder.mkdir()
-                _decode(name, root, folder)
-    return folder
+        origin = hashlib.sha256(bytes(request.datasets_dir)).hexdigest()[:12]
+        return request.cache.obtain(f"{name}-{origin}-{part}-{array}-v{_CACHE_VERSION}", 0, write)
 
 
-def _decode(name: str, root: Path, folder: Path) -> None:
-    for part in ("test", "train"):
-        dataset = fetch(name, root, train=part == "train")
-        pixels = np.asarray(dataset.data)
-        pixels = np.ascontiguousarray(pixels.reshape(*pixels.shape[:3], -1))
-        _save(folder / f"{part}-pixels.npy", pixels)
-        _save(folder / f"{part}-labels.npy", np.asarray(dataset.targets, dtype=np.int64))
+@lru_cache(maxsize=1)
+def _decode(name: str, root: Path, part: str) -> dict[str, np.ndarray]:
+    dataset = fetch(name, root, train=part == "train")
+    pixels = np.asarray(dataset.data)
+    pixels = np.ascontiguousarray(pixels.reshape(*pixels.shape[:3], -1))
     sample = pixels[:_ROWS_FOR_STATISTICS].reshape(-1, pixels.shape[-1]) / 255
-    _save(folder / "statistics.npy", np.stack([sample.mean(0), sample.std(0)]).round(4))
-
-
-def _save(path: Path, array: np.ndarray) -> None:
-    with atomic(path) as partial, partial.open("wb") as file:
-        np.save(file, array)
+    return {
+        "pixels": pixels,
+        "labels": np.asarray(dataset.targets, dtype=np.int64),
+        "statistics": np.stack([sample.mean(0), sample.std(0)]).round(4),
+    }
 
 
 def fetch(name: str, root: Path, *, train: bool) -> Any:

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -16,9 +18,9 @@ from torch import Tensor
 from trainport.images import BadImage, decode_image
 from trainport.manifest import IMAGES_FILE, INDEX_FILE
 from trainport.metadata import ImageInputs, Inputs
-from trainport_worker.data.context import Context
+from trainport_worker.data.dataset import Feed, ReadAhead, Store, mapped
 from trainport_worker.data.pixels import PixelFeed, image_inputs
-from trainport_worker.data.source import Feed, Store, mapped
+from trainport_worker.data.uploads import Upload
 from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.hardware import Hardware
 from trainport_worker.runtime.messages import LocalDataset
@@ -26,30 +28,51 @@ from trainport_worker.runtime.messages import LocalDataset
 _CACHE_VERSION = 1
 _IMAGES_PER_WRITE = 256
 _MAX_DECODING_THREADS = 16
+_MICRO_BATCHES_AHEAD = 4
+
+
+class ImageFiles:
+    """An upload's encoded images, in one file or in the folder that is read in place."""
+
+    def __init__(self, upload: LocalDataset) -> None:
+        self._upload = upload
+        self._index = pq.read_table(upload.files[INDEX_FILE], columns=["path", "offset", "size"])
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def read(self, row: int) -> bytes:
+        path, offset, length = (column[row].as_py() for column in self._index.columns)
+        folder = self._upload.folder
+        source: Path = folder / path if folder else self._upload.files[IMAGES_FILE]
+        with self.blaming(row), source.open("rb") as file:
+            file.seek(offset or 0)
+            return file.read(length)
+
+    @contextmanager
+    def blaming(self, row: int) -> Iterator[None]:
+        try:
+            yield
+        except (BadImage, OSError) as error:
+            path = self._index["path"][row].as_py()
+            raise JobFailure(
+                "dataset_unavailable",
+                f"The image {path!r} can no longer be read: {error}. Register the dataset again.",
+            ) from error
 
 
 class Decoder:
     """Decodes on several threads, as Pillow lets go of the GIL for it."""
 
-    def __init__(self, data: LocalDataset, inputs: ImageInputs) -> None:
-        self._data = data
+    def __init__(self, upload: LocalDataset, inputs: ImageInputs) -> None:
+        self._files = ImageFiles(upload)
         self._inputs = inputs
-        self._index = pq.read_table(data.files[INDEX_FILE], columns=["path", "offset", "size"])
         threads = min(len(os.sched_getaffinity(0)), _MAX_DECODING_THREADS)
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix="decode")
-        self._begun: dict[int, Future[np.ndarray]] = {}
-        self.shape = (len(self._index), inputs.crop_size, inputs.crop_size, 1 if inputs.grey else 3)
+        self.shape = (len(self._files), inputs.crop_size, inputs.crop_size, 1 if inputs.grey else 3)
 
-    def begin(self, indices: Tensor) -> None:
-        for row in indices.tolist():
-            if row not in self._begun:
-                self._begun[row] = self._threads.submit(self._decode, row)
-
-    def take(self, indices: Tensor) -> Tensor:
-        self.begin(indices)
-        return torch.from_numpy(
-            np.stack([self._begun.pop(row).result() for row in indices.tolist()])
-        )
+    def begin(self, rows: list[int]) -> Iterator[np.ndarray]:
+        return self._threads.map(self._decode, rows)
 
     def write_all(self, path: Path) -> None:
         # Not through a memory map, which would turn a full disk into SIGBUS.
@@ -57,68 +80,82 @@ class Decoder:
             header = {"descr": "|u1", "fortran_order": False, "shape": self.shape}
             np.lib.format.write_array_header_1_0(file, header)
             for indices in torch.arange(self.shape[0]).split(_IMAGES_PER_WRITE):
-                file.write(self.take(indices).numpy().data)
+                file.write(np.stack(list(self.begin(indices.tolist()))).data)
 
     def _decode(self, row: int) -> np.ndarray:
-        path, offset, length = (column[row].as_py() for column in self._index.columns)
-        folder, size = self._data.folder, self._inputs.crop_size
-        try:
-            with (folder / path if folder else self._data.files[IMAGES_FILE]).open("rb") as file:
-                file.seek(offset or 0)
-                image = decode_image(file.read(length), size)
-        except (BadImage, OSError) as error:
-            raise JobFailure(
-                "dataset_unavailable",
-                f"The image {path!r} can no longer be read: {error}. Register the dataset again.",
-            ) from error
+        size = self._inputs.crop_size
+        with self._files.blaming(row):
+            image = decode_image(self._files.read(row), size)
         square = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
         return np.atleast_3d(np.asarray(square.convert("L") if self._inputs.grey else square))
 
 
 class StreamingFeed(PixelFeed):
-    reads_ahead = True
-
     def __init__(
         self, decoder: Decoder, inputs: ImageInputs, hardware: Hardware, *, augmented: bool = False
     ) -> None:
-        super().__init__(
-            lambda rows: hardware.upload(decoder.take(rows)), inputs, hardware, augmented=augmented
+        super().__init__(self._take_decoded, inputs, hardware, augmented=augmented)
+        self._hardware = hardware
+        self._ahead = {
+            training: ReadAhead(decoder.begin, _MICRO_BATCHES_AHEAD) for training in (True, False)
+        }
+        self._is_training = False
+
+    def prefetch(self, upcoming: Iterator[Tensor], *, training: bool) -> None:
+        self._ahead[training].plan(upcoming)
+
+    def take(self, indices: Tensor, *, training: bool) -> tuple[Tensor, ...]:
+        self._is_training = training
+        return super().take(indices, training=training)
+
+    def _take_decoded(self, indices: Tensor) -> Tensor:
+        images = list(self._ahead[self._is_training].take(indices))
+        return self._hardware.upload(torch.from_numpy(np.stack(images)))
+
+
+class Images(Upload):
+    names = ("images",)
+
+    def read_targets(self, upload: LocalDataset) -> pa.ChunkedArray:
+        return _index_column(upload, "label")
+
+    def held_out(self, upload: LocalDataset) -> Tensor:
+        return torch.from_numpy(_index_column(upload, "split").to_numpy() == "validation")
+
+    def size_bytes(self, upload: LocalDataset) -> int:
+        return int(_index_column(upload, "size").to_numpy().sum())
+
+    def fit(self, upload: LocalDataset, rows: Tensor) -> Inputs:
+        channels = 1 if upload.manifest.images and upload.manifest.images.grey else 3
+        return image_inputs(self.context, mean=[0.5] * channels, std=[0.25] * channels)
+
+    def training_feed(self, upload: LocalDataset, inputs: Inputs) -> Feed:
+        assert isinstance(inputs, ImageInputs)
+        manifest, cache, hardware = (
+            upload.manifest,
+            self.context.request.cache,
+            self.context.hardware,
         )
-        self._decoder = decoder
+        decoder, augmented = Decoder(upload, inputs), bool(self.spec.dataset.augment)
+        size_bytes = int(np.prod(decoder.shape))
+        room_bytes = min(cache.limit_bytes - manifest.size_bytes, psutil.virtual_memory().total)
+        if size_bytes > room_bytes // 2:
+            print(f"Decoded, the images would take {size_bytes:,} bytes, so they are streamed.")
+            return StreamingFeed(decoder, inputs, hardware, augmented=augmented)
+        identity = (manifest.files, manifest.fingerprint, decoder.shape, _CACHE_VERSION)
+        key = f"decoded-{hashlib.sha256(repr(identity).encode()).hexdigest()}"
+        pixels = Store(mapped(cache.obtain(key, size_bytes, decoder.write_all)), hardware)
+        return PixelFeed(pixels.take, inputs, hardware, augmented=augmented)
 
-    def expect(self, indices: Tensor) -> None:
-        self._decoder.begin(indices)
+    @staticmethod
+    def prediction_feed(upload: LocalDataset, inputs: Inputs, hardware: Hardware) -> Feed:
+        assert isinstance(inputs, ImageInputs)
+        return StreamingFeed(Decoder(upload, inputs), inputs, hardware)
 
-
-def read_targets(data: LocalDataset, context: Context) -> pa.ChunkedArray:
-    return pq.read_table(data.files[INDEX_FILE], columns=["label"])["label"]
-
-
-def held_out(data: LocalDataset) -> Tensor:
-    splits = pq.read_table(data.files[INDEX_FILE], columns=["split"])["split"]
-    return torch.from_numpy(splits.to_numpy() == "validation")
-
-
-def fit(data: LocalDataset, rows: Tensor, context: Context) -> Inputs:
-    channels = 1 if data.manifest.images and data.manifest.images.grey else 3
-    return image_inputs(context, mean=[0.5] * channels, std=[0.25] * channels)
-
-
-def training_feed(data: LocalDataset, inputs: Inputs, context: Context) -> Feed:
-    assert isinstance(inputs, ImageInputs)
-    decoder, cache, hardware = Decoder(data, inputs), context.request.cache, context.hardware
-    augmented = bool(context.spec.dataset.augment)
-    size_bytes = int(np.prod(decoder.shape))
-    room_bytes = min(cache.limit_bytes - data.manifest.size_bytes, psutil.virtual_memory().total)
-    if size_bytes > room_bytes // 2:
-        print(f"Decoded, the images would take {size_bytes:,} bytes, so they are streamed.")
-        return StreamingFeed(decoder, inputs, hardware, augmented=augmented)
-    identity = (data.manifest.files, data.manifest.fingerprint, decoder.shape, _CACHE_VERSION)
-    key = f"decoded-{hashlib.sha256(repr(identity).encode()).hexdigest()}"
-    pixels = Store(mapped(cache.obtain(key, size_bytes, decoder.write_all)), hardware)
-    return PixelFeed(pixels.take, inputs, hardware, augmented=augmented)
+    def hash_rows(self, upload: LocalDataset) -> np.ndarray:
+        files = ImageFiles(upload)
+        return np.fromiter((hash(files.read(row)) for row in range(len(files))), np.int64)
 
 
-def prediction_feed(data: LocalDataset, inputs: Inputs, hardware: Hardware) -> Feed:
-    assert isinstance(inputs, ImageInputs)
-    return StreamingFeed(Decoder(data, inputs), inputs, hardware)
+def _index_column(upload: LocalDataset, name: str) -> pa.ChunkedArray:
+    return pq.read_table(upload.files[INDEX_FILE], columns=[name])[name]

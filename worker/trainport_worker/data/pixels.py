@@ -1,16 +1,19 @@
-"""From stored bytes to a model's input, a whole piece at a time."""
+"""From stored bytes to a model's input, a whole micro-batch at a time."""
 
+import json
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torchvision.models import get_model_weights
 
-from trainport.catalogue import TORCHVISION_MODELS
+from trainport.catalogue import INCEPTION_MODELS, TORCHVISION_MODELS, USUAL_IMAGE_SIZE
 from trainport.metadata import ImageInputs
-from trainport_worker.data.context import Context
-from trainport_worker.data.source import Feed
-from trainport_worker.models import huggingface, torchvision_classifier
+from trainport_worker.data.dataset import Feed
+from trainport_worker.runtime import hub
+from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.hardware import Hardware
 
 _SHIFT_SHARE = 1 / 8
@@ -87,13 +90,33 @@ def image_inputs(
     model, size = context.spec.model, context.spec.dataset.image_size
     grey = len(mean) == 1
     if model.name == "huggingface":
-        usual_size, mean, std = huggingface.image_settings(context.repository)
+        usual_size, mean, std = _hub_settings(context.repository)
         size = size or usual_size
     elif model.weights not in (None, "none"):
-        mean, std = torchvision_classifier.normalisation(model.name)
+        mean, std = _imagenet_normalisation(model.name)
     if len(mean) == 1 and (model.name in TORCHVISION_MODELS or model.repo):
         mean, std = mean * 3, std * 3
     assert size is not None
     return ImageInputs(
         channels=len(mean), size=size, crop_size=stored_size or size, mean=mean, std=std, grey=grey
     )
+
+
+def _hub_settings(folder: Path) -> tuple[int, list[float], list[float]]:
+    """The size, the mean and the standard deviation that the model was trained with."""
+    with hub.explained("read the repository's preprocessor_config.json. Is it a model for images?"):
+        settings = json.loads((folder / "preprocessor_config.json").read_bytes())
+        size = settings.get("crop_size") or settings.get("size") or USUAL_IMAGE_SIZE
+        if isinstance(size, dict):
+            size = size.get("height") or size["shortest_edge"]
+    if not settings.get("do_normalize", True):
+        return size, [0.0] * 3, [1.0] * 3
+    return size, settings.get("image_mean", [0.5] * 3), settings.get("image_std", [0.5] * 3)
+
+
+def _imagenet_normalisation(name: str) -> tuple[list[float], list[float]]:
+    if name in INCEPTION_MODELS:
+        # What torchvision's `transform_input` makes of the usual values.
+        return [0.5] * 3, [0.5] * 3
+    transforms = get_model_weights(name)["DEFAULT"].transforms()
+    return transforms.mean, transforms.std

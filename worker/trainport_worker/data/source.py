@@ -1,104 +1,41 @@
-"""The shapes in which data reaches the training loop."""
+"""The interface of a data source."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from trainport.metadata import ModelMetadata
-from trainport_worker.runtime.hardware import Hardware
+from trainport.kinds import TaskName
+from trainport.manifest import ColumnType, Spelling
+from trainport.metadata import Inputs, Label
+from trainport_worker.data.dataset import Subset
+from trainport_worker.runtime.context import Context
+from trainport_worker.runtime.registry import Kind
 
 
-def mapped(path: Path) -> Tensor:
-    """An `.npy` file as a tensor whose pages all ranks share."""
-    # Copy-on-write, only because torch has no read-only tensors.
-    return torch.from_numpy(np.load(path, mmap_mode="c"))
-
-
-class Store:
-    """A tensor with a row for each sample. It lives on the device if there is room."""
-
-    def __init__(self, rows: Tensor, hardware: Hardware) -> None:
-        self._hardware = hardware
-        self._resident = hardware.has_room_for(rows)
-        self._rows = rows.to(hardware.device) if self._resident else rows
-
-    def take(self, indices: Tensor) -> Tensor:
-        if self._resident:
-            return self._rows.index_select(0, self._hardware.upload(indices))
-        return self._hardware.upload(self._rows.index_select(0, indices))
-
-
-class Feed(ABC):
-    """Makes a model's arguments for some rows at once, in training and in prediction alike."""
-
-    reads_ahead = False
-
-    @abstractmethod
-    def take(self, indices: Tensor, *, training: bool) -> tuple[Tensor, ...]:
-        """`indices` are on the CPU, and the result is on the device.
-
-        Random draws come from torch's global generators, which are seeded for each piece.
-        """
-
-    def expect(self, indices: Tensor) -> None:  # noqa: B027
-        """For a feed that `reads_ahead`: these rows will soon be taken."""
-
-
-class Source(ABC):
-    """Rows as the loop takes them: a model's arguments, and the targets."""
-
-    reads_ahead = False
-    epoch = 1
-    """The epoch that is being trained."""
-
-    @property
-    @abstractmethod
-    def targets(self) -> Tensor:
-        """Of all rows, on the CPU: class indices, or numbers."""
-
-    @abstractmethod
-    def load(self, indices: Tensor, *, training: bool) -> tuple[tuple[Tensor, ...], Any]:
-        """`indices` are on the CPU, and the result is on the device."""
-
-    @abstractmethod
-    def expect(self, indices: Tensor) -> None:
-        """For a source that `reads_ahead`: these rows will soon be trained on."""
-
-
-class FeedSource(Source):
-    def __init__(self, feed: Feed, targets: Tensor, hardware: Hardware) -> None:
-        self.reads_ahead = feed.reads_ahead
-        self._feed = feed
-        self._cpu_targets = targets
-        self._targets = Store(targets, hardware)
-
-    @property
-    def targets(self) -> Tensor:
-        return self._cpu_targets
-
-    def load(self, indices: Tensor, *, training: bool) -> tuple[tuple[Tensor, ...], Tensor]:
-        return self._feed.take(indices, training=training), self._targets.take(indices)
-
-    def expect(self, indices: Tensor) -> None:
-        self._feed.expect(indices)
-
-
-@dataclass(frozen=True)
-class Subset:
-    source: Source
-    rows: Tensor
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-
-@dataclass(frozen=True)
-class Task:
-    metadata: ModelMetadata
+@dataclass
+class Data:
+    inputs: Inputs
+    """The preprocessing, as it was fitted on the training rows."""
     train: Subset
-    validation: Subset | None
+    validation: Subset
+    """It may be empty."""
+    task: TaskName
+    """The spec's, or else what the targets imply."""
+    classes: list[Label] | None = None
+    target_size: int = 1
+    """How many values a row's target has."""
+    has_fixed_shapes: bool = True
+    """Whether micro-batches differ only in their number of rows."""
+    columns: dict[str, ColumnType] = field(default_factory=dict)
+    spellings: dict[str, Spelling] = field(default_factory=dict)
+
+
+class DataSource(Kind, ABC):
+    """Its `names` are values of `dataset.name`, or kinds of upload."""
+
+    def __init__(self, context: Context) -> None:
+        self.context = context
+        self.spec = context.spec
+
+    @abstractmethod
+    def load(self) -> Data:
+        """Every rank calls it, and must get the same rows."""

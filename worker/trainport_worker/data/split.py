@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from trainport.defaults.parts import validation_rows
+from trainport.kinds import TASKS
 from trainport.spec import ResolvedSpec
 from trainport_worker.runtime.seeds import generator
 
@@ -16,7 +17,7 @@ def split_rows(targets: Tensor, spec: ResolvedSpec) -> tuple[Tensor, Tensor]:
     if isinstance(dataset.validation, float) and dataset.validation:
         shuffled = torch.randperm(count, generator=generator(spec.seed, "split"))
         size = validation_rows(count, dataset.validation)
-        if spec.task == "classification":
+        if spec.task and TASKS[spec.task].target == "class":
             held_out[_stratified(shuffled, targets, size)] = True
         else:
             held_out[shuffled[:size]] = True

@@ -5,11 +5,11 @@ import math
 import torch
 from torch import Tensor
 
-from trainport.metadata import ArrayInputs
+from trainport.metadata import ArrayInputs, Label
 from trainport.spec import DatasetSpec
 from trainport_worker.data.arrays import ArrayFeed
-from trainport_worker.data.context import Context
-from trainport_worker.data.source import FeedSource, Subset, Task
+from trainport_worker.data.dataset import FeedDataset, Subset
+from trainport_worker.data.source import Data, DataSource
 from trainport_worker.data.split import split_rows
 from trainport_worker.runtime.seeds import generator
 
@@ -25,11 +25,14 @@ def generate(dataset: DatasetSpec) -> tuple[Tensor, Tensor]:
     return inputs, scores.argmax(1) if dataset.classes else scores[:, 0]
 
 
-def load(context: Context) -> Task:
-    spec, hardware = context.spec, context.hardware
-    inputs, targets = generate(spec.dataset)
-    source = FeedSource(ArrayFeed(inputs, hardware), targets, hardware)
-    train, validation = split_rows(targets, spec)
-    classes = range(spec.dataset.classes or 0)
-    metadata = context.metadata(ArrayInputs(shape=[inputs.shape[1]]), list(classes) or None)
-    return Task(metadata, Subset(source, train), Subset(source, validation) or None)
+class Synthetic(DataSource):
+    names = ("synthetic",)
+
+    def load(self) -> Data:
+        spec, hardware = self.spec, self.context.hardware
+        inputs, targets = generate(spec.dataset)
+        dataset = FeedDataset(ArrayFeed(inputs, hardware), targets, hardware)
+        train, validation = (Subset(dataset, rows) for rows in split_rows(targets, spec))
+        classes: list[Label] = list(range(spec.dataset.classes or 0))
+        shape = ArrayInputs(shape=[inputs.shape[1]])
+        return Data(shape, train, validation, str(spec.task), classes or None)

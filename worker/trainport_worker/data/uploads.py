@@ -1,100 +1,121 @@
-"""From an upload to a task: targets, the split, and preprocessing fitted on the training rows."""
+"""What all uploads share: targets, the split, and preprocessing fitted on the training rows."""
 
-from typing import Protocol
+from abc import abstractmethod
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from trainport.defaults.columns import input_columns
 from trainport.defaults.uploads import target_classes
-from trainport.manifest import Manifest
-from trainport.metadata import Inputs, Label, ModelMetadata
-from trainport_worker.data import arrays, images, tables
-from trainport_worker.data.context import Context
-from trainport_worker.data.source import Feed, FeedSource, Source, Subset, Task
+from trainport.metadata import Inputs, Label
+from trainport_worker.data.dataset import Feed, FeedDataset, Subset
+from trainport_worker.data.source import Data, DataSource
 from trainport_worker.data.split import split_rows
-from trainport_worker.data.targets import fit_scale
-from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.hardware import Hardware
 from trainport_worker.runtime.messages import LocalDataset
+from trainport_worker.runtime.once import made_once
+
+# The search for twins reads every row once more.
+_MAX_ROWS_FOR_TWINS = 5_000_000
+_MAX_BYTES_FOR_TWINS = 2**30
+_TWIN_SHARE_WORTH_A_WARNING = 0.02
+# Among a handful of possible rows, twins are no accident of copying.
+_FEW_DISTINCT_ROWS = 20
 
 
-class Reader(Protocol):
-    """What the module for a kind of upload has."""
+class Upload(DataSource):
+    @abstractmethod
+    def read_targets(self, upload: LocalDataset) -> pa.ChunkedArray: ...
 
-    def read_targets(self, data: LocalDataset, context: Context) -> pa.ChunkedArray: ...
+    @abstractmethod
+    def fit(self, upload: LocalDataset, rows: Tensor) -> Inputs:
+        """The preprocessing for these training rows."""
 
-    def fit(self, data: LocalDataset, rows: Tensor, context: Context) -> Inputs: ...
+    @abstractmethod
+    def training_feed(self, upload: LocalDataset, inputs: Inputs) -> Feed: ...
 
-    def training_feed(self, data: LocalDataset, inputs: Inputs, context: Context) -> Feed: ...
+    @staticmethod
+    @abstractmethod
+    def prediction_feed(upload: LocalDataset, inputs: Inputs, hardware: Hardware) -> Feed: ...
 
-    def prediction_feed(self, data: LocalDataset, inputs: Inputs, hardware: Hardware) -> Feed: ...
+    @abstractmethod
+    def hash_rows(self, upload: LocalDataset) -> np.ndarray:
+        """An int64 for each row, which rows with the same inputs share."""
 
+    def held_out(self, upload: LocalDataset) -> Tensor:
+        """For each row, whether the upload itself sets it aside for validation."""
+        return torch.zeros(upload.manifest.rows, dtype=torch.bool)
 
-READERS: dict[str, Reader] = {"table": tables, "images": images, "arrays": arrays}
+    def size_bytes(self, upload: LocalDataset) -> int:
+        return upload.manifest.size_bytes
 
-
-def load(context: Context) -> Task:
-    spec, files = context.spec, context.request.files
-    data = files.dataset
-    assert data is not None
-    reader, classes = READERS[data.manifest.kind], _classes(data.manifest, context)
-    targets, labelled = _encode(reader.read_targets(data, context), classes)
-    held_out = images.held_out(data) if data.manifest.images else torch.zeros_like(labelled)
-    candidates = (labelled & ~held_out).nonzero().flatten()
-    train_rows, validation_rows = (
-        candidates[rows] for rows in split_rows(targets[candidates], spec)
-    )
-    if spec.dataset.validation == "held_out":
-        validation_rows = held_out.nonzero().flatten()
-    inputs = reader.fit(data, train_rows, context)
-    scale = None if classes else fit_scale(targets[train_rows], context)
-
-    def source(data: LocalDataset, targets: Tensor) -> Source:
-        if scale:
-            targets = ((targets - scale.mean) / scale.std).float()
-        return FeedSource(reader.training_feed(data, inputs, context), targets, context.hardware)
-
-    train = Subset(source(data, targets), train_rows)
-    validation = Subset(train.source, validation_rows)
-    if files.validation:
-        targets, labelled = _encode(reader.read_targets(files.validation, context), classes)
-        validation = Subset(source(files.validation, targets), labelled.nonzero().flatten())
-    metadata = context.metadata(inputs, classes, scale)
-    _describe_columns(metadata, data.manifest, context)
-    return Task(metadata, train, validation or None)
-
-
-def _describe_columns(metadata: ModelMetadata, manifest: Manifest, context: Context) -> None:
-    columns, parent = {column.name: column for column in manifest.columns}, context.parent
-    names = input_columns(context.spec.dataset)
-    metadata.columns = {name: columns[name].type for name in names}
-    metadata.spellings = {name: found for name in names if (found := columns[name].spelling)}
-    if parent is None:
-        return
-    if parent.columns != metadata.columns:
-        raise JobFailure(
-            "invalid_model",
-            f"The job of init_from had the column types {parent.columns}. Upload this dataset "
-            "with those `types`.",
+    def load(self) -> Data:
+        files, hardware = self.context.request.files, self.context.hardware
+        upload, other = files.dataset, files.validation
+        assert upload is not None
+        assert self.spec.task is not None
+        classes = self._classes(upload)
+        targets, labelled = _encode(self.read_targets(upload), classes)
+        held_out = self.held_out(upload)
+        candidates = (labelled & ~held_out).nonzero().flatten()
+        train_rows, validation_rows = (
+            candidates[rows] for rows in split_rows(targets[candidates], self.spec)
         )
-    for name in metadata.spellings.keys() & parent.spellings.keys():
-        own, theirs = metadata.spellings[name], parent.spellings[name]
-        if own.has_other_unit(theirs):
-            raise JobFailure(
-                "invalid_model",
-                f"The column {name!r} is in {own.unit!r}, and the job of init_from had it in "
-                f"{theirs.unit!r}. Convert it, and upload the dataset again.",
+        if self.spec.dataset.validation == "held_out":
+            validation_rows = held_out.nonzero().flatten()
+        inputs = self.fit(upload, train_rows)
+        dataset = FeedDataset(self.training_feed(upload, inputs), targets, hardware)
+        train, validation = Subset(dataset, train_rows), Subset(dataset, validation_rows)
+        if other:
+            targets, labelled = _encode(self.read_targets(other), classes)
+            dataset = FeedDataset(self.training_feed(other, inputs), targets, hardware)
+            validation = Subset(dataset, labelled.nonzero().flatten())
+        if validation and not files.checkpoint:
+            made_once(
+                self.context.request.scratch_dir / "twins",
+                lambda _: self._warn_of_twins(upload, train, other or upload, validation),
             )
-        metadata.spellings[name] = own.model_copy(update={"unit": own.unit or theirs.unit})
+        return Data(inputs, train, validation, self.spec.task, classes)
+
+    def _classes(self, upload: LocalDataset) -> list[Label] | None:
+        manifest, name = upload.manifest, self.spec.dataset.target or ""
+        target = manifest.arrays.y if manifest.arrays else manifest.column(name)
+        classes = target_classes(target, self.spec.task) if target else manifest.classes
+        return list(classes) if classes else None
+
+    def _warn_of_twins(
+        self, upload: LocalDataset, train: Subset, other: LocalDataset, validation: Subset
+    ) -> None:
+        if any(
+            each.manifest.rows > _MAX_ROWS_FOR_TWINS or self.size_bytes(each) > _MAX_BYTES_FOR_TWINS
+            for each in (upload, other)
+        ):
+            return
+        hashes = self.hash_rows(upload)
+        seen = pc.unique(_with_targets(hashes, train))
+        asked = _with_targets(hashes if other is upload else self.hash_rows(other), validation)
+        twins = pc.sum(pc.is_in(asked, seen)).as_py()
+        if twins >= _TWIN_SHARE_WORTH_A_WARNING * len(asked) and len(seen) > _FEW_DISTINCT_ROWS:
+            self.context.warn(
+                "duplicate_rows",
+                f"{twins:,} of the {len(asked):,} validation rows have a twin in training, with "
+                "the same inputs and target, so the scores may reward memory. Upload the data "
+                "without repeats; or split it yourself, with all copies of a row on one side, and "
+                "give the second upload as dataset.validation.",
+            )
 
 
-def _classes(manifest: Manifest, context: Context) -> list[Label] | None:
-    spec = context.spec
-    target = manifest.arrays.y if manifest.arrays else manifest.column(spec.dataset.target or "")
-    return list((target_classes(target, spec.task) if target else manifest.classes) or []) or None
+def mix(hashes: np.ndarray, more: np.ndarray) -> np.ndarray:
+    """One hash from two, which depends on their order. The product is meant to overflow."""
+    mixed: np.ndarray = (hashes ^ (hashes >> 29)) * 0x5851F42D4C957F2D + more
+    return mixed
+
+
+def _with_targets(hashes: np.ndarray, subset: Subset) -> pa.Array:
+    targets = subset.dataset.targets[subset.indices].numpy().view(np.int64)
+    return pa.array(mix(hashes[subset.indices.numpy()], targets))
 
 
 def _encode(targets: pa.ChunkedArray, classes: list[Label] | None) -> tuple[Tensor, Tensor]:

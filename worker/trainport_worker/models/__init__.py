@@ -1,41 +1,30 @@
-"""The networks. A model's name is its module's name, and the module has a `build(card)`.
+"""The networks: how each is built, and which of its weights train, decay and are saved."""
 
-A built-in model with a method `penalty(*inputs)` has that sum minimised too, unreported.
-"""
-
-import importlib
-import pkgutil
-from collections.abc import Callable
-
+import torch
 from torch import nn
 
 from trainport.metadata import ModelMetadata
-from trainport_worker.models import custom
-from trainport_worker.runtime.workspace import Workspace
+from trainport_worker.models.first_weights import load_first_weights
+from trainport_worker.models.model import Model
+from trainport_worker.runtime.context import Context
+from trainport_worker.runtime.registry import find_kinds
 
-# With `init_from`, these get a row for each new user, item or word.
-GROWING_MODELS = ("matrix_factorization", "ngram_bag")
-
-_MODULES = {
-    module.name: importlib.import_module(f"{__name__}.{module.name}")
-    for module in pkgutil.iter_modules(__path__)
-}
+MODELS = find_kinds(__name__, Model)  # type: ignore[type-abstract]
 
 
-def build_model(
-    metadata: ModelMetadata,
-    workspace: Workspace | None = None,
-    seed: Callable[[], None] = lambda: None,
-) -> nn.Module:
-    """The plain model, with fresh weights drawn from the global generators after `seed`."""
-    if workspace and metadata.model.name == "custom":
-        return custom.build(metadata, workspace, seed)
-    seed()
-    module = _MODULES.get(metadata.model.name, _MODULES["torchvision_classifier"])
-    model: nn.Module = module.build(metadata)
+def initial_model(metadata: ModelMetadata, context: Context) -> Model:
+    """The model as training first meets it: fresh, pretrained, or taken over from another job."""
+    kind, seed = MODELS[metadata.model.name], context.spec.seed
+    metadata.config = context.parent.config if context.parent else kind.read_config(context)
+    context.seed_everything(seed)
+    model = kind(metadata, seed, context.workspace)
+    if context.request.files.checkpoint is None:
+        load_first_weights(model, context)
+    if metadata.model.freeze:
+        model.freeze()
     return model
 
 
-def for_tensors(model: nn.Module, metadata: ModelMetadata) -> nn.Module:
-    """The model as one that takes its inputs as positional tensors."""
-    return custom.Calling(model, metadata) if metadata.model.name == "custom" else model
+def build_model(metadata: ModelMetadata) -> nn.Module:
+    """The plain network of a built-in model, with fresh weights."""
+    return MODELS[metadata.model.name](metadata, seed=torch.initial_seed()).module

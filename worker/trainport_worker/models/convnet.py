@@ -1,7 +1,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainport.metadata import ModelMetadata
+from trainport_worker.models.model import Model
 
 
 class ConvNet(nn.Module):
@@ -20,5 +20,8 @@ class ConvNet(nn.Module):
         return logits
 
 
-def build(metadata: ModelMetadata) -> nn.Module:
-    return ConvNet(metadata.shape[0], metadata.outputs)
+class ConvNetModel(Model):
+    names = ("convnet",)
+
+    def build(self) -> nn.Module:
+        return ConvNet(self.metadata.shape[0], self.metadata.outputs)

@@ -9,19 +9,32 @@ import torch
 from torch import Tensor, nn
 
 from trainport.metadata import CustomInputs, ModelMetadata, NgramInputs, RatingInputs
+from trainport_worker.models.model import Model
 from trainport_worker.runtime.errors import JobFailure
-from trainport_worker.runtime.workspace import Workspace
 
 
-def build(metadata: ModelMetadata, workspace: Workspace, seed: Callable[[], None]) -> nn.Module:
-    seed()
-    maker = workspace.find("model", metadata.model, _could_be_a_model)
-    seed()  # Again, whatever the import drew or seeded.
-    model = workspace.call("model", maker, metadata.model.args, _facts(metadata))
-    if not isinstance(model, nn.Module):
-        message = f"model.class gave a {type(model).__name__}. It must give a torch.nn.Module."
-        raise JobFailure("invalid_model", message)
-    return model
+class CustomModel(Model):
+    names = ("custom",)
+    may_skip_parameters = True
+    runs_users_code = True
+
+    def build(self) -> nn.Module:
+        assert self.workspace is not None
+        spec = self.metadata.model
+        maker = self.workspace.find("model", spec, _could_be_a_model)
+        self.reseed()  # Again, whatever the import drew or seeded.
+        model = self.workspace.call("model", maker, spec.args, _facts(self.metadata))
+        if not isinstance(model, nn.Module):
+            message = f"model.class gave a {type(model).__name__}. It must give a torch.nn.Module."
+            raise JobFailure("invalid_model", message)
+        return model
+
+    def as_called(self) -> nn.Module:
+        return Calling(self.module, self.metadata)
+
+    def place(self, device: torch.device, *, channels_last: bool) -> None:
+        # Users' models count on the usual layout, in `x.view(-1, n)` above all.
+        self.module.to(device)
 
 
 def _could_be_a_model(kind: type) -> bool:
@@ -86,4 +99,8 @@ def _accepts(model: nn.Module, inputs: CustomInputs) -> bool:
 
 def _plainly_laid_out(tensor: Tensor) -> Tensor:
     # Not `contiguous`, which leaves the strides of a single channel as they are.
-    return tensor.clone(memory_format=torch.contiguous_format) if tensor.dim() == 4 else tensor
+    if tensor.dim() != 4 or tensor.stride() == tuple(
+        math.prod(tensor.shape[n:]) for n in (1, 2, 3, 4)
+    ):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)

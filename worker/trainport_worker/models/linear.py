@@ -2,7 +2,7 @@ import math
 
 from torch import Tensor, nn
 
-from trainport.metadata import ModelMetadata
+from trainport_worker.models.model import Model
 
 
 class FlatLinear(nn.Linear):
@@ -12,5 +12,8 @@ class FlatLinear(nn.Linear):
         return super().forward(input.flatten(1))
 
 
-def build(metadata: ModelMetadata) -> nn.Module:
-    return FlatLinear(math.prod(metadata.shape), metadata.outputs)
+class LinearModel(Model):
+    names = ("linear",)
+
+    def build(self) -> nn.Module:
+        return FlatLinear(math.prod(self.metadata.shape), self.metadata.outputs)

@@ -1,6 +1,7 @@
 from torch import Tensor, nn
 
-from trainport.metadata import ModelMetadata, RatingInputs
+from trainport.metadata import RatingInputs
+from trainport_worker.models.model import Model
 
 _INITIAL_SPREAD = 0.01
 
@@ -8,9 +9,8 @@ _INITIAL_SPREAD = 0.01
 class MatrixFactorization(nn.Module):
     """Row 0 of each table stays zero, so a stranger gets the mean and the other side's bias."""
 
-    def __init__(self, users: int, items: int, factors: int, regularization: float) -> None:
+    def __init__(self, users: int, items: int, factors: int) -> None:
         super().__init__()
-        self._regularization = regularization
         self.user_factors = _table(users, factors, _INITIAL_SPREAD)
         self.item_factors = _table(items, factors, _INITIAL_SPREAD)
         self.user_bias = _table(users, 1, 0)
@@ -21,11 +21,6 @@ class MatrixFactorization(nn.Module):
         ratings: Tensor = match + self.user_bias(users) + self.item_bias(items)
         return ratings
 
-    def penalty(self, users: Tensor, items: Tensor) -> Tensor:
-        """For each rating, where weight decay is for each step, so it suits any data size."""
-        vectors: Tensor = self.user_factors(users).square() + self.item_factors(items).square()
-        return self._regularization * vectors.sum()
-
 
 def _table(rows: int, width: int, spread: float) -> nn.Embedding:
     table = nn.Embedding(1 + rows, width, padding_idx=0)
@@ -33,9 +28,18 @@ def _table(rows: int, width: int, spread: float) -> nn.Embedding:
     return table
 
 
-def build(metadata: ModelMetadata) -> nn.Module:
-    assert isinstance(metadata.inputs, RatingInputs)
-    users, items = len(metadata.inputs.users), len(metadata.inputs.items)
-    return MatrixFactorization(
-        users, items, metadata.model.factors or 1, metadata.model.regularization or 0
-    )
+class MatrixFactorizationModel(Model):
+    names = ("matrix_factorization",)
+
+    def build(self) -> nn.Module:
+        inputs = self.metadata.inputs
+        assert isinstance(inputs, RatingInputs)
+        factors = self.metadata.model.factors or 1
+        return MatrixFactorization(len(inputs.users), len(inputs.items), factors)
+
+    def penalty(self, *inputs: Tensor) -> Tensor:
+        """For each rating, where weight decay is for each step, so it suits any data size."""
+        assert isinstance(self.module, MatrixFactorization)
+        users, items = self.module.user_factors(inputs[0]), self.module.item_factors(inputs[1])
+        lengths: Tensor = users.square() + items.square()
+        return (self.metadata.model.regularization or 0) * lengths.sum()

@@ -2,18 +2,21 @@ import math
 
 from torch import nn
 
-from trainport.metadata import ModelMetadata
+from trainport_worker.models.model import Model
 
 
-def build(metadata: ModelMetadata) -> nn.Module:
-    layers: list[nn.Module] = [nn.Flatten()]
-    width = math.prod(metadata.shape)
-    for hidden in metadata.model.hidden or []:
-        layers.append(nn.Linear(width, hidden))
-        if metadata.model.batch_norm:
-            layers.append(nn.BatchNorm1d(hidden))
-        layers.append(nn.ReLU(inplace=True))
-        if metadata.model.dropout:
-            layers.append(nn.Dropout(metadata.model.dropout))
-        width = hidden
-    return nn.Sequential(*layers, nn.Linear(width, metadata.outputs))
+class MLPModel(Model):
+    names = ("mlp",)
+
+    def build(self) -> nn.Module:
+        spec, width = self.metadata.model, math.prod(self.metadata.shape)
+        layers: list[nn.Module] = [nn.Flatten()]
+        for hidden in spec.hidden or []:
+            layers.append(nn.Linear(width, hidden))
+            if spec.batch_norm:
+                layers.append(nn.BatchNorm1d(hidden))
+            layers.append(nn.ReLU(inplace=True))
+            if spec.dropout:
+                layers.append(nn.Dropout(spec.dropout))
+            width = hidden
+        return nn.Sequential(*layers, nn.Linear(width, self.metadata.outputs))

@@ -1,6 +1,7 @@
 from torch import Tensor, nn
 
-from trainport.metadata import ModelMetadata, NgramInputs
+from trainport.metadata import NgramInputs
+from trainport_worker.models.model import Model
 
 # With more classes than this, a weight for each class and n-gram would be too many.
 _WIDEST = 64
@@ -20,6 +21,9 @@ class NgramBag(nn.Module):
         return outputs
 
 
-def build(metadata: ModelMetadata) -> nn.Module:
-    assert isinstance(metadata.inputs, NgramInputs)
-    return NgramBag(len(metadata.inputs.vocabulary), metadata.outputs)
+class NgramBagModel(Model):
+    names = ("ngram_bag",)
+
+    def build(self) -> nn.Module:
+        assert isinstance(self.metadata.inputs, NgramInputs)
+        return NgramBag(len(self.metadata.inputs.vocabulary), self.metadata.outputs)

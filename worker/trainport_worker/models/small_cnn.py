@@ -1,7 +1,7 @@
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from trainport.metadata import ModelMetadata
+from trainport_worker.models.model import Model
 
 _LARGEST_GRID = 8
 
@@ -27,6 +27,9 @@ class SmallCNN(nn.Module):
         return logits
 
 
-def build(metadata: ModelMetadata) -> nn.Module:
-    channels, image_size, _ = metadata.shape
-    return SmallCNN(channels, image_size, metadata.outputs)
+class SmallCNNModel(Model):
+    names = ("small_cnn",)
+
+    def build(self) -> nn.Module:
+        channels, image_size, _ = self.metadata.shape
+        return SmallCNN(channels, image_size, self.metadata.outputs)

@@ -1,10 +1,9 @@
-"""Short tasks that need torch but no device. Each runs in a fresh fork, with capped memory."""
+"""Worker calls: short tasks that need torch but no device. Each has a fork with capped memory."""
 
 import resource
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -12,16 +11,14 @@ import torch
 from safetensors.torch import load_file
 
 from trainport.metadata import ModelMetadata
-from trainport_worker.models import build_model, for_tensors
-from trainport_worker.programs.check import check
+from trainport_worker.models import MODELS
+from trainport_worker.programs.check import dry_run
 from trainport_worker.programs.export import export
 from trainport_worker.programs.failures import explain
 from trainport_worker.programs.predict import predict
 from trainport_worker.runtime.channel import Channel
 from trainport_worker.runtime.errors import JobFailure
-from trainport_worker.runtime.hardware import Hardware
 from trainport_worker.runtime.messages import SUCCEEDED, JobRequest, ModelRequest
-from trainport_worker.runtime.seeds import seed_python
 from trainport_worker.runtime.workspace import Workspace
 
 MEMORY_BYTES = 8 * 2**30
@@ -41,7 +38,7 @@ def main_of_check(agent: socket.socket) -> None:
     request = JobRequest.model_validate_json(channel.read_line())
     with _reported(channel, request.scratch_dir, request.threads):
         _cap_memory(MEMORY_BYTES)
-        check(request, request.scratch_dir / "result")
+        (request.scratch_dir / "result").write_text(dry_run(request).model_dump_json(), "utf-8")
 
 
 @contextmanager
@@ -61,18 +58,14 @@ def _use_model(request: ModelRequest) -> None:
         raise JobFailure("invalid_model", "A newer Trainport made this model. Upgrade this worker.")
     workspace = Workspace(request.result.parent, request.bundles)
     # As in training, since a user's model may draw tensors that its state does not hold.
-    model = build_model(metadata, workspace, partial(_seed, (metadata.spec or {}).get("seed", 0)))
-    model.load_state_dict(load_file(request.weights))
-    model = for_tensors(model, metadata).eval().requires_grad_(False)
+    seed = (metadata.spec or {}).get("seed", 0)
+    trained = MODELS[metadata.model.name](metadata, seed, workspace)
+    trained.load_saved_state(load_file(request.weights))
+    model = trained.as_called().eval().requires_grad_(False)
     if request.kind == "predict":
         predict(model, metadata, request, workspace.blame)
     else:
         export(model, metadata, request.result)
-
-
-def _seed(seed: int) -> None:
-    Hardware().seed(seed)
-    seed_python(seed)
 
 
 def _cap_memory(more_bytes: int) -> None:

@@ -1,4 +1,4 @@
-"""One rank, from its order to its last word."""
+"""One rank, from its launch request to its outcome."""
 
 import importlib
 import math
@@ -11,22 +11,20 @@ from torch._dynamo.callback import on_compile_end, on_compile_start
 
 from trainport.protocol import Exited
 from trainport.resources import JobError
-from trainport_worker.data import load_task
-from trainport_worker.data.context import Context
-from trainport_worker.programs.code_check import check_code
+from trainport_worker.data import load_data
+from trainport_worker.models import initial_model
+from trainport_worker.programs.check import check_code
 from trainport_worker.programs.failures import explain
 from trainport_worker.runtime import rendezvous
 from trainport_worker.runtime.channel import Channel
+from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.errors import Diverged
 from trainport_worker.runtime.hardware import CudaHardware, Hardware
 from trainport_worker.runtime.messages import SUCCEEDED, Beat, Finished, RankRequest
-from trainport_worker.tasks.objectives import build_objective
-from trainport_worker.training.advice import Advisor
+from trainport_worker.strategies import STRATEGIES
+from trainport_worker.tasks import TASKS
 from trainport_worker.training.check_in import CheckIn
-from trainport_worker.training.checkpoint import Checkpoint
-from trainport_worker.training.initial_model import initial_model
 from trainport_worker.training.loop import Loop, Stopped
-from trainport_worker.training.parallel import ParallelModel
 from trainport_worker.training.reporter import Reporter
 from trainport_worker.training.saver import Saver
 from trainport_worker.training.state import RunState
@@ -46,60 +44,59 @@ def main(agent: socket.socket) -> None:
 
 
 def _prepare(request: RankRequest, channel: Channel) -> Loop:
-    spec = request.spec
-    hardware = _set_up(request, channel)
+    """The whole way from the launch to the first step."""
+    spec, check = request.spec, None
+
+    hardware = _open_devices(request, channel)
+    context = Context(request, hardware, channel.warn)
+
     with channel.busy():
-        context = Context(request, hardware, channel.warn)
-        task = load_task(context)
+        data = load_data(context)
+        task = TASKS[data.task](data, context)
         model = initial_model(task.metadata, context)
-    check = None
+    if not data.has_fixed_shapes:
+        hardware.expect_varying_shapes()
     if spec.runs_code:
-        objective, check = check_code(model, task, context)
+        task, check = check_code(model, task, data, context)
         print(f"Checked: the shapes {check.input_shapes} give {check.output_shapes}")
-    else:
-        objective = build_objective(spec.loss, task, hardware)
+
     group = rendezvous.join(request, hardware, channel)
-    parallel = ParallelModel(
-        model, task.metadata, spec, request.strategy, request.devices, hardware, group
-    )
-    updater = Updater(model, spec, hardware.device.type)
-    metadata = task.metadata.model_copy(
-        update={"job_id": request.job_id, "spec": spec.model_dump()}
-    )
-    saver = Saver(model, updater, metadata, request.scratch_dir, channel)
+    strategy = STRATEGIES[request.strategy](model, request, hardware, group)
+    updater = Updater(strategy, spec)
+
+    saver = Saver(strategy, updater, request, channel)
     state = RunState(epochs=spec.epochs)
     if request.files.checkpoint:
         with channel.busy():
-            checkpoint = Checkpoint.read(request.files.checkpoint)
-            saver.restore(checkpoint)
-        state = checkpoint.state
+            state = saver.restore(request.files.checkpoint)
         state.aim_for(spec.epochs, spec.early_stopping)
+
+    parameters = sum(weights.numel() for weights in model.module.parameters())
     print(
-        f"{spec.model.name}, {sum(weights.numel() for weights in model.parameters()):,} "
-        f"parameters, {len(task.train.rows):,} rows: {request.strategy} on {hardware.device} in "
-        f"{spec.precision}, pieces of up to {parallel.micro_batch_size} rows, "
-        f"from step {state.step}"
+        f"{spec.model.name}, {parameters:,} parameters, {len(data.train):,} rows: "
+        f"{request.strategy} on {hardware.device} in {spec.precision}, micro-batches of up to "
+        f"{spec.micro_batch_size} rows, from step {state.step}"
     )
-    steps_per_epoch = math.ceil(len(task.train.rows) / spec.batch_size)
-    reporter = Reporter(channel, state, steps_per_epoch, Advisor(spec, group.size, channel.warn))
+    steps_per_epoch = math.ceil(len(data.train) / spec.batch_size)
+    reporter = Reporter(channel, spec, state, steps_per_epoch, group.size)
     if group.is_leader:
         reporter.started(check)
     return Loop(
         spec=spec,
+        data=data,
         task=task,
-        objective=objective,
-        model=parallel,
+        strategy=strategy,
         updater=updater,
-        group=group,
         check_in=CheckIn(channel, group, follow_threads=not spec.deterministic),
         state=state,
         saver=saver,
         reporter=reporter,
+        steps_per_epoch=steps_per_epoch,
         stop_after_epoch=request.stop_after_epoch,
     )
 
 
-def _set_up(request: RankRequest, channel: Channel) -> Hardware:
+def _open_devices(request: RankRequest, channel: Channel) -> Hardware:
     deterministic = request.spec.deterministic
     torch.set_num_threads(1 if deterministic else request.threads)
     hardware = (
@@ -107,7 +104,7 @@ def _set_up(request: RankRequest, channel: Channel) -> Hardware:
         if request.accelerator == "cuda"
         else Hardware()
     )
-    hardware.configure(deterministic=deterministic)
+    hardware.configure(deterministic=deterministic, tf32=request.spec.precision == "tf32")
     if deterministic:
         _use_deterministic_kernels(channel)
     if request.spec.compile:
@@ -145,7 +142,7 @@ def _train(loop: Loop, channel: Channel) -> Finished:
         exited = Exited(outcome="stopped")
     except Diverged:
         exited = _diverged(loop)
-    if not loop.group.is_leader:
+    if not loop.strategy.group.is_leader:
         return SUCCEEDED
     with channel.busy():
         return _wrap_up(loop, exited)

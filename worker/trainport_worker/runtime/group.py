@@ -24,4 +24,11 @@ class RankGroup:
     def copy_from_leader_(self, tensors: Iterable[Tensor]) -> None:
         if self.size > 1:
             for tensor in tensors:
-                dist.broadcast(tensor, src=0)
+                # An expanded tensor holds one value along that axis, and can be written only so.
+                once = tuple(slice(None if stride else 1) for stride in tensor.stride())
+                stored = tensor.detach()[once]
+                # NCCL refuses any other layout.
+                contiguous = stored.contiguous()
+                dist.broadcast(contiguous, src=0)
+                if contiguous is not stored:
+                    stored.copy_(contiguous)

@@ -1,22 +1,16 @@
-"""A rank's devices. All that knows about CUDA is in this file."""
+"""A rank's devices. What is asked of CUDA, cuDNN and NCCL is asked here."""
 
 import ctypes
-import inspect
 import os
 import shutil
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 from torch._C._distributed_c10d import Store
-from torch.nn.parallel import DistributedDataParallel, data_parallel
-
-from trainport_worker.training.replicas import CpuReplicas
-from trainport_worker.training.small_maps import spare_padding
 
 _RESIDENT_SHARE_OF_FREE_MEMORY = 0.25
 _SHARED_MEMORY_FOR_NCCL_BYTES = 256 * 2**20
@@ -34,11 +28,14 @@ class Hardware:
     def __init__(self) -> None:
         self.device = torch.device("cpu")
 
-    def configure(self, *, deterministic: bool) -> None:
+    def configure(self, *, deterministic: bool, tf32: bool = False) -> None:
         _keep_freed_memory()
 
+    def expect_varying_shapes(self) -> None:
+        """The inputs' sizes will differ from one micro-batch to the next."""
+
     def seed(self, seed: int) -> None:
-        # `torch.manual_seed` also walks every other backend, which is too slow for each piece.
+        # `torch.manual_seed` also walks every other backend, too slowly for each micro-batch.
         torch.default_generator.manual_seed(seed)
 
     def now(self) -> Moment:
@@ -58,15 +55,6 @@ class Hardware:
         """Whether a whole dataset may stay on the device."""
         return False
 
-    def place(self, model: nn.Module, *, replicated: bool, as_it_is: bool) -> None:
-        layout = torch.preserve_format if as_it_is else torch.channels_last
-        model.to(self.device, memory_format=layout)  # type: ignore[call-overload]
-        if self.device.type == "cpu" and not as_it_is:
-            spare_padding(model)
-
-    def replicate(self, module: nn.Module, devices: int, api: str) -> nn.Module:
-        return CpuReplicas(module, devices)
-
     def join_group(self, store: Store, rank: int, world_size: int) -> None:
         dist.init_process_group(
             self.backend,
@@ -76,13 +64,6 @@ class Hardware:
             timeout=_NEVER,
             device_id=None if self.device.index is None else self.device,
         )
-
-    def distribute(self, module: nn.Module, *, find_unused: bool) -> DistributedDataParallel:
-        # Only piece 0 updates buffers, so there is nothing to send before each forward pass.
-        known = inspect.signature(DistributedDataParallel).parameters
-        sync = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
-        options: dict[str, Any] = {sync: False, "find_unused_parameters": find_unused}
-        return DistributedDataParallel(module, gradient_as_bucket_view=True, **options)
 
 
 class CudaHardware(Hardware):
@@ -95,7 +76,7 @@ class CudaHardware(Hardware):
         self.device = torch.device("cuda", index)
         self._warn = warn
 
-    def configure(self, *, deterministic: bool) -> None:
+    def configure(self, *, deterministic: bool, tf32: bool = False) -> None:
         if deterministic:
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
             # Under `warn_only`, the fused attention kernels keep a backward pass that varies.
@@ -104,11 +85,16 @@ class CudaHardware(Hardware):
             torch.backends.cuda.enable_cudnn_sdp(False)
         torch.cuda.set_device(self.device)
         torch.backends.cudnn.benchmark = not deterministic
-        torch.backends.cudnn.allow_tf32 = False
-        torch.backends.cuda.matmul.allow_tf32 = False
+        torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = tf32
+
+    def expect_varying_shapes(self) -> None:
+        # Both would plan anew for each shape, which takes longer than many steps.
+        torch.backends.cudnn.benchmark = False
+        torch.backends.cuda.enable_cudnn_sdp(False)
 
     def seed(self, seed: int) -> None:
         super().seed(seed)
+        # This also has cuDNN draw the dropout state of its recurrent layers anew.
         for generator in torch.cuda.default_generators:
             generator.manual_seed(seed)
 
@@ -130,15 +116,11 @@ class CudaHardware(Hardware):
         free_bytes, _ = torch.cuda.mem_get_info(self.device)
         return tensor.nbytes <= free_bytes * _RESIDENT_SHARE_OF_FREE_MEMORY
 
-    def place(self, model: nn.Module, *, replicated: bool, as_it_is: bool) -> None:
-        # DataParallel flattens the weights to copy them, which undoes channels-last.
-        super().place(model, replicated=replicated, as_it_is=as_it_is or replicated)
-
-    def replicate(self, module: nn.Module, devices: int, api: str) -> nn.Module:
-        wrapper = nn.DataParallel if api == "module" else FunctionalDataParallel
-        return wrapper(module, device_ids=list(range(devices)))
-
     def join_group(self, store: Store, rank: int, world_size: int) -> None:
+        # NCCL's watchdog would abort the process: after 8 minutes in a stuck call, which is sooner
+        # than the agent names the stall, and at a CUDA error, before the rank can report it.
+        os.environ.setdefault("TORCH_NCCL_ENABLE_MONITORING", "0")
+        os.environ.setdefault("TORCH_NCCL_RETHROW_CUDA_ERRORS", "0")
         free_bytes = shutil.disk_usage("/dev/shm").free
         if world_size > 1 and free_bytes < _SHARED_MEMORY_FOR_NCCL_BYTES:
             os.environ["NCCL_SHM_DISABLE"] = "1"
@@ -148,16 +130,6 @@ class CudaHardware(Hardware):
                 "may be slower. Give the worker more, for example with `--shm-size 2g`.",
             )
         super().join_group(store, rank, world_size)
-
-
-class FunctionalDataParallel(nn.Module):
-    def __init__(self, module: nn.Module, device_ids: Sequence[int]) -> None:
-        super().__init__()
-        self.module = module
-        self.device_ids = device_ids
-
-    def forward(self, *inputs: Tensor) -> Tensor:
-        return data_parallel(self.module, inputs, self.device_ids)
 
 
 def _keep_freed_memory() -> None:

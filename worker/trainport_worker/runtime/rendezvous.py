@@ -1,4 +1,4 @@
-"""How the ranks of `ddp` find each other."""
+"""How the ranks of a job find each other."""
 
 import os
 import socket
@@ -7,6 +7,7 @@ from datetime import timedelta
 
 from torch._C._distributed_c10d import FileStore, TCPStore
 
+from trainport.kinds import STRATEGIES
 from trainport.protocol import Exited
 from trainport.resources import JobError
 from trainport_worker.runtime.channel import Channel
@@ -24,7 +25,7 @@ def join(request: RankRequest, hardware: Hardware, channel: Channel) -> RankGrou
     group = RankGroup(request.rank, request.world_size)
     if request.network:
         _join_across_workers(request.network, group, hardware, channel)
-    elif request.strategy == "ddp":
+    elif STRATEGIES[request.strategy].rank_per_device:
         # The ranks share a machine, so they meet in a file and listen on loopback alone.
         listen_on("lo")
         store = FileStore(str(request.scratch_dir / "rendezvous"), group.size)
@@ -33,9 +34,10 @@ def join(request: RankRequest, hardware: Hardware, channel: Channel) -> RankGrou
 
 
 def listen_on(interface: str) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = interface
+    """An operator's own choice stands: the fast network is often not the service's."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     # Without the sign, NCCL takes the name as a prefix.
-    os.environ["NCCL_SOCKET_IFNAME"] = f"={interface}"
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
 
 
 def _join_across_workers(

@@ -84,7 +84,7 @@ class Workspace:
                 signature.bind(**arguments)
             except TypeError as error:
                 name = getattr(maker, "__name__", "The class")
-                message = f"{name}{signature} cannot be called: {error}. Mend {field}.args."
+                message = f"{name}{signature} cannot be called: {error}. Fix {field}.args."
                 raise JobFailure(_ERROR_CODES[field], message) from None
             return maker(**arguments)
 

@@ -1,114 +1,115 @@
-"""Finds the objective that fits what a model returns and what its dataset has for targets."""
+"""Users' own outputs and losses: sequences, images, vectors, or anything that their loss takes."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map
 
-from trainport.defaults.loss import LOSSES
 from trainport.metadata import ModelMetadata
-from trainport.metrics import validation_metrics
-from trainport.refusal import suggest
-from trainport_worker.data.context import Context
-from trainport_worker.data.custom.rows import tensors_of
-from trainport_worker.data.source import Task
+from trainport_worker.data.dataset import Dataset
+from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.errors import JobFailure
-from trainport_worker.tasks.objectives import Objective, build_objective, scorer_for
+from trainport_worker.tasks import regression
+from trainport_worker.tasks.task import Task
+
+Losses = Callable[[Any, Any], Any]
 
 _IGNORED_CLASS = -100
-_ELEMENT_LOSSES: dict[str, Callable[..., Tensor]] = {
-    "mse": F.mse_loss,
-    "l1": F.l1_loss,
-    "huber": F.huber_loss,
-    "binary_cross_entropy": F.binary_cross_entropy_with_logits,
-}
+_ELEMENT_LOSSES = regression.LOSSES | {"binary_cross_entropy": F.binary_cross_entropy_with_logits}
 
 
-class RowLosses(Objective):
-    """A loss that gives one value for each row. It has metrics only if it is given a `scorer`."""
+class OwnOutputs(Task):
+    """A loss with one value for each row. It stands in for the task that the spec names."""
 
-    def __init__(
-        self, losses: Callable[[Any, Any], Any], scorer: Objective | None, device: torch.device
-    ) -> None:
-        super().__init__(device)
-        self.has_metrics = scorer is not None
+    def __init__(self, named: Task, losses: Losses) -> None:
+        self.metadata, self.loss_name = named.metadata, named.loss_name
+        self._named = named
         self._losses = losses
-        self._scorer = scorer
 
     def loss_sum(self, outputs: Any, targets: Any) -> Tensor:
-        losses, rows = self._losses(outputs, targets), len(tensors_of(targets)[0])
+        losses, rows = self._losses(outputs, targets), len(tree_leaves(targets)[0])
         if not isinstance(losses, Tensor) or losses.shape not in ((rows,), (rows, 1)):
             found = f"the shape {tuple(losses.shape)}" if isinstance(losses, Tensor) else losses
             raise JobFailure(
                 "invalid_model",
                 f"The loss returned {found!s:.50}, where {(rows,)} was wanted: one value for each "
-                "row, so that pieces of any size add up. Use reduction='none', take the mean over "
-                "the other axes, and give outputs and targets one shape.",
+                "row, so that micro-batches of any size add up. Use reduction='none', take the "
+                "mean over the other axes, and give outputs and targets one shape.",
             )
         return losses.sum()
 
-    def summarize(self, outputs: Tensor) -> Tensor:
-        assert self._scorer is not None
-        return self._scorer.summarize(outputs)
+    def summarize(self, outputs: Any, targets: Any) -> Tensor:
+        if self.metadata.raw_outputs:
+            return torch.empty(len(tree_leaves(targets)[0]), 0)
+        return self._named.summarize(outputs, targets)
 
-    def metrics(self, summaries: Tensor, targets: Tensor) -> dict[str, float]:
-        assert self._scorer is not None
-        return self._scorer.metrics(summaries, targets)
+    def metrics(self, summaries: Tensor) -> dict[str, float]:
+        return {} if self.metadata.raw_outputs else self._named.metrics(summaries)
+
+    @staticmethod
+    def predictions(outputs: Any, metadata: ModelMetadata) -> Iterator[dict[str, Any]]:
+        """Each row's part of every tensor. A tensor that is not by row is left out, as null."""
+        rows = len(next(leaf for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)))
+
+        def part_of(row: int, leaf: Any) -> Any:
+            is_by_row = isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,)
+            return leaf[row].tolist() if is_by_row else None
+
+        return ({"prediction": tree_map(partial(part_of, row), outputs)} for row in range(rows))
 
 
-def fit_objective(outputs: Any, targets: Any, task: Task, context: Context) -> Objective:
-    """It also completes the card, which could not know what the model returns."""
-    loss, metadata, device = context.spec.loss, task.metadata, context.hardware.device
-    is_usual = _settle_outputs(outputs, targets, metadata, any_width=loss.name == "custom")
-    metadata.raw_outputs = not is_usual
-    name = loss.name or LOSSES[metadata.task][0]
-    objective: Objective
+class OwnTokens(OwnOutputs):
+    """A loss with one value for each token or pixel. Those count, and not the rows."""
+
+    def __init__(self, named: Task, losses: Losses) -> None:
+        def by_row(outputs: Any, targets: Tensor) -> Tensor:
+            scored = torch.where(targets == _IGNORED_CLASS, 0, losses(outputs, targets))
+            return scored.flatten(1).sum(1)
+
+        super().__init__(named, by_row)
+
+    def weight(self, dataset: Dataset, indices: Tensor) -> None:
+        return None
+
+    def loaded_weight(self, targets: Tensor) -> Tensor:
+        return (targets != _IGNORED_CLASS).sum()
+
+
+def fit_task(named: Task, outputs: Any, targets: Any, context: Context) -> Task:
+    """The task for what a user's model returns. It completes the metadata, which could not know."""
+    name, are_tensors = named.loss_name, isinstance(outputs, Tensor) and isinstance(targets, Tensor)
+    is_flat = are_tensors and outputs.dim() <= 2 and targets[0].numel() == 1
+    named.metadata.raw_outputs = not (is_flat and named.adopt_outputs(outputs[0].numel()))
     if name == "custom":
-        scorer = scorer_for(metadata, device) if is_usual else None
-        objective = RowLosses(_own_loss(context), scorer, device)
-    elif is_usual:
-        objective = build_objective(loss, task, context.hardware)
-    elif not isinstance(outputs, Tensor) or not isinstance(targets, Tensor):
+        losses = _own_loss(context)
+        is_by_token = named.metadata.raw_outputs and _has_tokens(targets)
+        if is_by_token and getattr(losses(outputs, targets), "shape", None) == targets.shape:
+            return OwnTokens(named, losses)
+        return OwnOutputs(named, losses)
+    if not named.metadata.raw_outputs:
+        return named
+    if not are_tensors:
         part, value = ("targets", targets) if isinstance(outputs, Tensor) else ("outputs", outputs)
         message = f"The {part} are a {type(value).__name__}, and {name} takes one tensor."
         raise JobFailure("invalid_model", f"{message} Give one, or use a custom loss.")
-    elif name == "cross_entropy" and _class_axis(outputs, targets):
-        objective = RowLosses(_over_places(loss.label_smoothing or 0.0), None, device)
-    elif name != "cross_entropy" and outputs.shape == targets.shape and targets[0].numel() > 1:
-        objective = RowLosses(_over_elements(_ELEMENT_LOSSES[name]), None, device)
-    else:
-        raise _misfit(name, outputs, targets, metadata)
-    _check_watched_metric(objective, metadata, context)
-    return objective
+    if name == "cross_entropy" and _class_axis(outputs, targets):
+        return OwnTokens(named, partial(_by_token, context.spec.loss.label_smoothing or 0.0))
+    if name in _ELEMENT_LOSSES and outputs.shape == targets.shape and targets[0].numel() > 1:
+        return OwnOutputs(named, partial(_by_row, _ELEMENT_LOSSES[name]))
+    raise _misfit(name, outputs, targets, named.metadata)
 
 
-def _settle_outputs(
-    outputs: Any, targets: Any, metadata: ModelMetadata, *, any_width: bool
-) -> bool:
-    """Whether each row has one target, and scores for the classes or else one number."""
-    if not (isinstance(outputs, Tensor) and isinstance(targets, Tensor)):
-        return False
-    if outputs.dim() > 2 or targets[0].numel() != 1:
-        return False
-    width = outputs[0].numel()
-    if metadata.task == "regression":
-        return width == 1
-    if metadata.classes is None and (width > 1 or any_width):
-        metadata.classes, metadata.outputs = list(range(max(2, width))), width
-    elif any_width and (width, len(metadata.classes or ())) == (1, 2):
-        metadata.outputs = 1
-    return metadata.classes is not None and width == metadata.outputs
-
-
-def _own_loss(context: Context) -> Callable[[Any, Any], Any]:
+def _own_loss(context: Context) -> Losses:
     workspace, part = context.workspace, context.spec.loss
     found = workspace.find("loss", part, _could_be_a_loss)
     if inspect.isfunction(found) and _takes_outputs_and_targets(found, part.args or {}):
         return lambda outputs, targets: found(outputs, targets, **part.args or {})
-    loss: Callable[[Any, Any], Any] = workspace.call("loss", found, part.args)
+    loss: Losses = workspace.call("loss", found, part.args)
     if isinstance(loss, nn.Module):
         if any(weights.requires_grad for weights in loss.parameters()):
             message = "The loss has parameters, and only the model's are trained. Move them there."
@@ -130,9 +131,13 @@ def _takes_outputs_and_targets(function: Callable[..., Any], args: dict[str, Any
     return sum(each.default is each.empty and each.name not in args for each in parameters) >= 2
 
 
+def _has_tokens(targets: Any) -> bool:
+    return isinstance(targets, Tensor) and targets.dim() > 1 and not targets.is_floating_point()
+
+
 def _class_axis(outputs: Tensor, targets: Tensor) -> int:
     """For a target at each place of a sequence or an image; 0 if the shapes do not fit."""
-    if targets.dim() < 2 or targets.is_floating_point():
+    if not _has_tokens(targets):
         return 0
     if outputs.shape[:1] + outputs.shape[2:] == targets.shape:
         # Where both fit, images have their classes first and sequences last.
@@ -140,20 +145,13 @@ def _class_axis(outputs: Tensor, targets: Tensor) -> int:
     return -1 if outputs.shape[:-1] == targets.shape else 0
 
 
-def _over_places(smoothing: float) -> Callable[[Tensor, Tensor], Tensor]:
-    def losses(outputs: Tensor, targets: Tensor) -> Tensor:
-        scores = outputs.movedim(_class_axis(outputs, targets), 1)
-        each = F.cross_entropy(scores, targets.long(), reduction="none", label_smoothing=smoothing)
-        counted = (targets != _IGNORED_CLASS).flatten(1).sum(1)
-        return each.flatten(1).sum(1) / counted.clamp(min=1)
-
-    return losses
+def _by_token(smoothing: float, outputs: Tensor, targets: Tensor) -> Tensor:
+    scores = outputs.movedim(_class_axis(outputs, targets), 1)
+    return F.cross_entropy(scores, targets.long(), reduction="none", label_smoothing=smoothing)
 
 
-def _over_elements(loss: Callable[..., Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda outputs, targets: (
-        loss(outputs, targets.float(), reduction="none").flatten(1).mean(1)
-    )
+def _by_row(loss: Callable[..., Tensor], outputs: Tensor, targets: Tensor) -> Tensor:
+    return loss(outputs, targets.float(), reduction="none").flatten(1).mean(1)
 
 
 def _misfit(name: str, outputs: Tensor, targets: Tensor, metadata: ModelMetadata) -> JobFailure:
@@ -168,13 +166,3 @@ def _misfit(name: str, outputs: Tensor, targets: Tensor, metadata: ModelMetadata
         f"The model returned the shape {tuple(outputs.shape)}, where {name} wanted {wanted}. "
         f"{advice}",
     )
-
-
-def _check_watched_metric(objective: Objective, metadata: ModelMetadata, context: Context) -> None:
-    stopping = context.spec.early_stopping
-    measured = ["loss", "val_loss"]
-    if objective.has_metrics:
-        measured += validation_metrics(len(metadata.classes) if metadata.classes else None)
-    if stopping and stopping.metric not in measured:
-        message = f"This job does not measure {stopping.metric}, its early_stopping.metric."
-        raise JobFailure("invalid_model", f"{message} {suggest('', measured)}")

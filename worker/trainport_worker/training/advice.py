@@ -33,11 +33,11 @@ class Advisor:
         if self._has_spoken or self._seconds < _WORTH_A_WORD_SECONDS:
             return
         batch_size = self._spec.batch_size
-        pieces = -(-batch_size // (self._spec.micro_batch_size or batch_size))
-        if pieces < self._ranks:
+        count = -(-batch_size // (self._spec.micro_batch_size or batch_size))
+        if count < self._ranks:
             self._say(
                 "idle_devices",
-                f"A batch is cut into {pieces} piece{'s' * (pieces > 1)}, so only {pieces} of "
+                f"A batch is cut into {count} micro-batch{'es' * (count > 1)}, so only {count} of "
                 f"{self._ranks} devices do useful work. Use fewer devices, or pause the job and "
                 f"resume it with micro_batch_size {max(1, batch_size // self._ranks)}, which "
                 "changes what BatchNorm and dropout see.",

@@ -1,4 +1,4 @@
-"""Makes BatchNorm behave the same however a batch's pieces are dealt to the ranks."""
+"""Makes BatchNorm behave the same however a batch's micro-batches are dealt to the ranks."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager

@@ -8,11 +8,11 @@ import time
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
 
 from trainport_worker.runtime.channel import Channel
 from trainport_worker.runtime.group import RankGroup
 from trainport_worker.runtime.messages import Beat, Control
+from trainport_worker.training.gradients import LocalSums
 
 _INTERVAL_SECONDS = 0.2
 
@@ -21,6 +21,7 @@ _INTERVAL_SECONDS = 0.2
 class Agreement:
     global_loss: float
     """The sum of all ranks' losses since the last meeting."""
+    global_weight: float
     stop: bool
 
 
@@ -30,31 +31,31 @@ class CheckIn:
         self._group = group
         self._follow_threads = follow_threads
         self._stop = False
-        self._local_loss: Tensor | float = 0.0
+        self._local = LocalSums()
         self._steps = 0
         self._steps_allowed = 1
         self._met_at = self._beat_at = time.monotonic()
 
-    def count_step(self, local_loss: Tensor | float = 0.0) -> bool:
+    def count_step(self, local: LocalSums) -> bool:
         """Whether it is time to meet."""
-        self._local_loss = self._local_loss + local_loss
+        self._local = self._local.plus(local)
         self._steps += 1
         return self._steps >= self._steps_allowed
 
     def meet(self) -> Agreement:
         """Every rank must enter. It waits for the device."""
         self._read_control()
-        local_loss = float(self._local_loss)
+        local = [float(part) for part in self._local]
         now = time.monotonic()
         steps_allowed = self._pace(now - self._met_at) if self._group.is_leader else 0
-        votes = torch.tensor([local_loss, self._stop, steps_allowed], dtype=torch.float64)
-        global_loss, stop, steps_allowed = self._group.sum_(votes).tolist()
-        self._local_loss, self._steps, self._steps_allowed = 0.0, 0, int(steps_allowed)
+        votes = torch.tensor([*local, self._stop, steps_allowed], dtype=torch.float64)
+        global_loss, global_weight, stop, steps_allowed = self._group.sum_(votes).tolist()
+        self._local, self._steps, self._steps_allowed = LocalSums(), 0, int(steps_allowed)
         self._met_at = now
         if self._group.is_leader and now - self._beat_at > _INTERVAL_SECONDS / 2:
             self._beat_at = now
             self._channel.send(Beat())
-        return Agreement(global_loss, stop=bool(stop))
+        return Agreement(global_loss, global_weight, stop=bool(stop))
 
     def _pace(self, seconds: float) -> int:
         if self._steps == 0:

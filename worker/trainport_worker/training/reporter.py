@@ -4,6 +4,7 @@ import time
 
 from trainport.protocol import EpochEnded, Progressed, Started
 from trainport.resources import Check, Epoch, Progress
+from trainport.spec import ResolvedSpec
 from trainport_worker.runtime.channel import Channel
 from trainport_worker.training.advice import Advisor
 from trainport_worker.training.state import RunState
@@ -15,11 +16,16 @@ _PROGRESS_SHARE_OF_AGE = 1 / 60
 
 class Reporter:
     def __init__(
-        self, channel: Channel, state: RunState, steps_per_epoch: int, advisor: Advisor
+        self,
+        channel: Channel,
+        spec: ResolvedSpec,
+        state: RunState,
+        steps_per_epoch: int,
+        ranks: int,
     ) -> None:
         self._channel = channel
         self._state = state
-        self._advisor = advisor
+        self._advisor = Advisor(spec, ranks, channel.warn)
         self._steps = state.epochs * steps_per_epoch
         self._first_step = state.step
         self._started_at = self._reported_at = time.monotonic()

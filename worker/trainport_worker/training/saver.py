@@ -5,12 +5,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from safetensors.torch import save_file
-from torch import Tensor, nn
+from torch import Tensor
 
-from trainport.metadata import ModelMetadata
 from trainport_worker.runtime.channel import Channel
 from trainport_worker.runtime.errors import Diverged, is_disk_full
-from trainport_worker.runtime.messages import CheckpointWritten
+from trainport_worker.runtime.messages import CheckpointWritten, RankRequest
+from trainport_worker.strategies.strategy import Strategy
 from trainport_worker.training.checkpoint import Checkpoint, Tensors, snapshot
 from trainport_worker.training.state import RunState
 from trainport_worker.training.updater import Updater
@@ -18,17 +18,12 @@ from trainport_worker.training.updater import Updater
 
 class Saver:
     def __init__(
-        self,
-        model: nn.Module,
-        updater: Updater,
-        metadata: ModelMetadata,
-        folder: Path,
-        channel: Channel,
+        self, strategy: Strategy, updater: Updater, request: RankRequest, channel: Channel
     ) -> None:
-        self._model = model
+        self._strategy = strategy
         self._updater = updater
-        self._metadata = metadata
-        self._folder = folder
+        self._request = request
+        self._folder = request.scratch_dir
         self._channel = channel
         self._best_weights: Tensors = {}
         self._numbers = itertools.count()
@@ -39,15 +34,17 @@ class Saver:
     def is_writing(self) -> bool:
         return self._writing is not None and not self._writing.done()
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        self._model.load_state_dict(checkpoint.weights)
+    def restore(self, path: Path) -> RunState:
+        checkpoint = Checkpoint.read(path)
+        self._strategy.load_weights(checkpoint.weights)
         self._updater.restore(checkpoint.optimizer)
         self._updater.scaler.load_state_dict(checkpoint.scaler)
         if checkpoint.state.best_epoch:
             self._best_weights = checkpoint.best_weights or checkpoint.weights
+        return checkpoint.state
 
     def keep_as_best(self) -> None:
-        self._best_weights = snapshot(self._model.state_dict())
+        self._best_weights = snapshot(self._strategy.weights())
 
     def save_checkpoint(self, state: RunState) -> None:
         """Training waits only for the copy, not for the disk."""
@@ -72,16 +69,22 @@ class Saver:
                 paths.append(self._folder / name)
                 save_file(weights, paths[-1], {"format": "pt"})
         if paths:
-            metadata = self._metadata.model_copy(
-                update={"epoch": state.best_epoch or state.epochs_done}
-            )
+            facts = {
+                "job_id": self._request.job_id,
+                "spec": self._request.spec.model_dump(),
+                "epoch": state.best_epoch or state.epochs_done,
+            }
+            metadata = self._strategy.model.metadata.model_copy(update=facts)
             paths.append(self._folder / "model.json")
             paths[-1].write_text(metadata.model_dump_json(indent=2), encoding="utf-8")
         return paths
 
     def _finite_weights(self) -> Tensors:
         # A loss is taken before its step, so the weights can be ruined while it still looks fine.
-        weights, trained = snapshot(self._model.state_dict()), dict(self._model.named_parameters())
+        weights, trained = (
+            snapshot(self._strategy.weights()),
+            self._strategy.model.trained_parameters(),
+        )
         if not all(_is_finite(weights[name]) for name in trained.keys() & weights.keys()):
             raise Diverged
         return weights

@@ -1,6 +1,7 @@
 """The learning rate as a pure function of the step, so that a resume has no state to restore."""
 
 import math
+from typing import assert_never
 
 from trainport.spec import ResolvedSpec
 
@@ -21,11 +22,16 @@ def learning_rate(spec: ResolvedSpec, step: int, steps_per_epoch: int) -> float:
         return peak * _ease(1, _ONE_CYCLE_END, (step - top) / max(steps - 1 - top, 1))
     if step < warmup:
         return peak * (step + 1) / warmup
-    if schedule.name == "cosine":
-        return peak * _ease(1, 0, (step - warmup) / (steps - warmup))
-    if schedule.gamma and schedule.step_epochs:
-        return peak * schedule.gamma ** (step // steps_per_epoch // schedule.step_epochs)
-    return peak
+    match schedule.name:
+        case "constant":
+            return peak
+        case "cosine":
+            return peak * _ease(1, 0, (step - warmup) / (steps - warmup))
+        case "step":
+            assert schedule.gamma is not None
+            assert schedule.step_epochs is not None
+            return peak * schedule.gamma ** (step // steps_per_epoch // schedule.step_epochs)
+    assert_never(schedule.name)
 
 
 def _ease(start: float, end: float, share: float) -> float:

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from trainport.metrics import as_cost
+from trainport.kinds import as_cost
 from trainport.resources import Epoch
 from trainport.spec import EarlyStoppingSpec
 

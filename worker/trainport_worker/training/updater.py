@@ -1,27 +1,40 @@
 """Turns a batch's gradient into new weights: unscale, clip, step."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from trainport.spec import ResolvedOptimizer, ResolvedSpec
+from trainport_worker.strategies.strategy import Strategy
+
+Groups = list[dict[str, Any]]
 
 
 class Updater:
-    def __init__(self, model: nn.Module, spec: ResolvedSpec, device_type: str) -> None:
-        self._parameters = {
-            name: weights for name, weights in model.named_parameters() if weights.requires_grad
-        }
-        self._optimizer = _build_optimizer(list(self._parameters.values()), spec.optimizer)
+    def __init__(self, strategy: Strategy, spec: ResolvedSpec) -> None:
+        self._strategy = strategy
+        self._parameters = strategy.model.trained_parameters()
+        decayed: dict[bool, list[nn.Parameter]] = {}
+        for name, weights in self._parameters.items():
+            decayed.setdefault(strategy.model.decays(name), []).append(weights)
+        groups = [
+            {"params": parameters, "weight_decay": spec.optimizer.weight_decay * decays}
+            for decays, parameters in decayed.items()
+        ]
+        self._optimizer = _OPTIMIZERS[spec.optimizer.name](groups, spec.optimizer)
         self._max_grad_norm = spec.max_grad_norm
-        self.scaler = torch.amp.GradScaler(device_type, enabled=spec.precision == "fp16")
+        self.scaler = torch.amp.GradScaler(strategy.device.type, enabled=spec.precision == "fp16")
         # It sets itself up at its first loss, and a rank may be dealt none before its first step.
         self.scaler.scale(next(iter(self._parameters.values())).new_zeros(()))
 
     def step(self, lr: float) -> None:
-        self._optimizer.param_groups[0]["lr"] = lr
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
         if self._max_grad_norm:
             self.scaler.unscale_(self._optimizer)
-            nn.utils.clip_grad_norm_(self._parameters.values(), self._max_grad_norm)
+            self._strategy.clip_gradients(self._max_grad_norm)
         self.scaler.step(self._optimizer)
         self.scaler.update()
         for weights in self._parameters.values():
@@ -45,17 +58,18 @@ class Updater:
             self._optimizer.state[weights][key] = torch.empty_like(like).copy_(saved)
 
 
-def _build_optimizer(
-    parameters: list[nn.Parameter], spec: ResolvedOptimizer
-) -> torch.optim.Optimizer:
-    if spec.name != "sgd":
-        adam = torch.optim.AdamW if spec.name == "adamw" else torch.optim.Adam
-        return adam(parameters, spec.lr, weight_decay=spec.weight_decay, fused=True)
-    momentum = spec.momentum or 0
-    sgd = torch.optim.SGD(parameters, spec.lr, momentum, weight_decay=spec.weight_decay, fused=True)
-    if momentum:
+def _sgd(groups: Groups, spec: ResolvedOptimizer) -> torch.optim.Optimizer:
+    sgd = torch.optim.SGD(groups, spec.lr, spec.momentum or 0, fused=True)
+    if spec.momentum:
         # Left to itself, fused SGD keeps uninitialised memory as momentum if the scaler skips the
         # first step, and raises if one parameter's first gradient comes later than the others'.
-        for weights in parameters:
+        for weights in (weights for group in groups for weights in group["params"]):
             sgd.state[weights]["momentum_buffer"] = torch.zeros_like(weights)
     return sgd
+
+
+_OPTIMIZERS: dict[str, Callable[[Groups, ResolvedOptimizer], torch.optim.Optimizer]] = {
+    "sgd": _sgd,
+    "adam": lambda groups, spec: torch.optim.Adam(groups, spec.lr, fused=True),
+    "adamw": lambda groups, spec: torch.optim.AdamW(groups, spec.lr, fused=True),
+}

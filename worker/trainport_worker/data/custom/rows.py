@@ -12,6 +12,7 @@ from trainport_worker.runtime.errors import JobFailure
 
 Nest = Tensor | tuple[Tensor, ...] | dict[str, Tensor]
 """An `x` or a `y`, of one row or of a batch."""
+Stack = Callable[[list[Tensor]], Tensor]
 
 
 def as_pair(row: Any) -> tuple[Nest, Nest]:
@@ -25,15 +26,15 @@ def as_pair(row: Any) -> tuple[Nest, Nest]:
     return _as_nest(row[0], "x"), _as_nest(row[1], "y")
 
 
-def stack(rows: Sequence[Any], name: str) -> Nest:
+def collate(rows: Sequence[Any], name: str, stack: Stack) -> Nest:
     first = rows[0]
     if any(_layout(row) != _layout(first) for row in rows):
         raise JobFailure("user_code", f"The rows' {name} differ in their parts. Yield them alike.")
     if isinstance(first, Tensor):
-        return _stack(list(rows), name)
+        return stack(_alike(list(rows), name))
     if isinstance(first, dict):
-        return {key: _stack([row[key] for row in rows], name) for key in first}
-    return tuple(_stack(list(parts), name) for parts in zip(*rows, strict=True))
+        return {key: stack(_alike([row[key] for row in rows], name)) for key in first}
+    return tuple(stack(_alike(list(parts), name)) for parts in zip(*rows, strict=True))
 
 
 def tensors_of(nest: Nest) -> tuple[Tensor, ...]:
@@ -90,7 +91,7 @@ def _as_tensor(value: Any, name: str) -> Tensor:
     return tensor.float() if tensor.dtype == torch.float64 else tensor
 
 
-def _stack(tensors: list[Tensor], name: str) -> Tensor:
+def _alike(tensors: list[Tensor], name: str) -> list[Tensor]:
     for other in tensors:
         if other.shape != tensors[0].shape:
             raise JobFailure(
@@ -99,7 +100,7 @@ def _stack(tensors: list[Tensor], name: str) -> Tensor:
                 f"{tuple(other.shape)} in another. Make them one size, or give the dataset a "
                 "method `collate_fn(rows)` that pads them and returns (x, y).",
             )
-    return torch.stack(tensors)
+    return tensors
 
 
 def _layout(nest: Nest) -> object:

@@ -1,7 +1,7 @@
 """Numbers, times and categories as one vector for each row.
 
-A row is stored with one value for each feature, and widened only when its piece is taken. So a
-category of a thousand values costs four bytes a row, not four thousand.
+A row is stored with one value for each feature, and widened only when its micro-batch is taken.
+So a category of a thousand values costs four bytes a row, not four thousand.
 """
 
 import math
@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from trainport.metadata import CategoryFeature, NumberFeature, TableInputs
-from trainport_worker.data.context import Context
-from trainport_worker.data.source import Feed, Store
+from trainport_worker.data.dataset import Feed, Store
 from trainport_worker.data.tables.unknown import unknown_share, warn_of_unknown
+from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.hardware import Hardware
 
 MAX_CATEGORY_VALUES = 1000

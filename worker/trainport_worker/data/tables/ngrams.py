@@ -12,12 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from trainport.catalogue import GROWING_MODELS
 from trainport.metadata import NgramInputs
-from trainport_worker.data.context import Context
-from trainport_worker.data.source import Feed
+from trainport_worker.data.dataset import Feed
 from trainport_worker.data.tables import ragged
 from trainport_worker.data.tables.unknown import warn_of_unknown
-from trainport_worker.models import GROWING_MODELS
+from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.hardware import Hardware
 
 MAX_VOCABULARY = 200_000

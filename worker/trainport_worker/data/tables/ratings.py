@@ -5,11 +5,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from torch import Tensor
 
+from trainport.catalogue import GROWING_MODELS
 from trainport.metadata import RatingInputs
-from trainport_worker.data.context import Context
-from trainport_worker.data.source import Feed, Store
+from trainport_worker.data.dataset import Feed, Store
 from trainport_worker.data.tables.unknown import unknown_share, warn_of_unknown
-from trainport_worker.models import GROWING_MODELS
+from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.hardware import Hardware
 
 

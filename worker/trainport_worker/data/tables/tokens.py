@@ -7,16 +7,27 @@ import pyarrow as pa
 from torch import Tensor
 
 from trainport.metadata import TokenInputs
-from trainport_worker.data.context import Context
-from trainport_worker.data.source import Feed
+from trainport_worker.data.dataset import Feed
 from trainport_worker.data.tables import ragged
-from trainport_worker.models import huggingface
+from trainport_worker.runtime import hub
+from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.hardware import Hardware
+
+MAX_TOKENS = 512
 
 
 def fit(training_rows: pa.Table, context: Context) -> TokenInputs:
-    tokenizer, pad_id = huggingface.read_tokenizer(context.repository)
-    return TokenInputs(column=training_rows.column_names[0], tokenizer=tokenizer, pad_id=pad_id)
+    tokenizer = hub.read_tokenizer(context.repository)
+    config = hub.configure(hub.read_config(context.repository)).get_text_config()
+    positions = getattr(config, "max_position_embeddings", MAX_TOKENS)
+    backend, pad_id = tokenizer.backend_tokenizer, tokenizer.pad_token_id
+    backend.enable_truncation(min(MAX_TOKENS, tokenizer.model_max_length, positions))
+    backend.no_padding()
+    return TokenInputs(
+        column=training_rows.column_names[0],
+        tokenizer=json.loads(backend.to_str()),
+        pad_id=(tokenizer.eos_token_id or 0) if pad_id is None else pad_id,
+    )
 
 
 def inherit(inputs: TokenInputs, training_rows: pa.Table, context: Context) -> TokenInputs:
@@ -24,7 +35,7 @@ def inherit(inputs: TokenInputs, training_rows: pa.Table, context: Context) -> T
 
 
 def encode(table: pa.Table, inputs: TokenInputs) -> list[np.ndarray]:
-    tokenizer = huggingface.require("tokenizers").Tokenizer.from_str(json.dumps(inputs.tokenizer))
+    tokenizer = hub.require("tokenizers").Tokenizer.from_str(json.dumps(inputs.tokenizer))
     return ragged.pack(
         # A row with nothing to attend to would give NaN.
         encoded.ids or [inputs.pad_id]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainport_worker.data.context import Context
+from trainport_worker.runtime.context import Context
 
 _WORTH_A_WARNING = 0.01
 

@@ -1,4 +1,4 @@
-"""What lies between the loop and the plain model, whatever the strategy."""
+"""Mixed precision, as a wrapper that goes inside whatever a strategy puts around a model."""
 
 from typing import Any
 
@@ -6,12 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from trainport.metadata import ModelMetadata
-from trainport.spec import ResolvedSpec
-from trainport_worker.models import for_tensors
-from trainport_worker.runtime.hardware import Hardware
-
-_HALF_TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16}
+_AUTOCAST_TYPES = {"fp32": None, "tf32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class WithPrecision(nn.Module):
@@ -29,10 +24,7 @@ class WithPrecision(nn.Module):
         return tree_map_only(Tensor, lambda t: t.float() if t.dtype == self._dtype else t, outputs)
 
 
-def as_called(
-    model: nn.Module, metadata: ModelMetadata, spec: ResolvedSpec, hardware: Hardware
-) -> nn.Module:
-    module = for_tensors(model, metadata)
-    if spec.precision in _HALF_TYPES:
-        return WithPrecision(module, hardware.device.type, _HALF_TYPES[spec.precision])
-    return module
+def in_precision(module: nn.Module, precision: str, device: torch.device) -> nn.Module:
+    # A job that is checked while it waits has no device yet.
+    dtype = _AUTOCAST_TYPES["fp32" if precision == "auto" else precision]
+    return WithPrecision(module, device.type, dtype) if dtype else module

@@ -21,9 +21,9 @@ class ExchangeMeter:
     So whatever the exchange does while gradients are still being computed costs nothing here.
     """
 
-    def __init__(self, model: nn.Module, hardware: Hardware) -> None:
-        self.samples = 0
-        self._trained = [weights for weights in model.parameters() if weights.requires_grad]
+    def __init__(self, trained: list[nn.Parameter], hardware: Hardware) -> None:
+        self._samples = 0
+        self._trained = trained
         self._hardware = hardware
         self._waited_seconds = 0.0
         self._steps = -_WARM_UP_STEPS
@@ -39,19 +39,21 @@ class ExchangeMeter:
 
     @contextmanager
     def sample(self) -> Iterator[None]:
-        self._note_gradient()  # A rank without a piece waits from the start.
+        self._note_gradient()  # A rank without a micro-batch waits from the start.
         with ExitStack() as hooks:
             for weights in self._trained:
                 hooks.enter_context(weights.register_post_accumulate_grad_hook(self._note_gradient))
             yield
         assert self._last_gradient is not None
         self._waited_seconds += self._hardware.seconds_since(self._last_gradient)
-        self.samples += 1
+        self._samples += 1
         self._sampled_at, self._next_step = time.monotonic(), self._steps + _LEAST_STEPS_APART
 
     def share_of(self, step_seconds: float) -> float | None:
         """From all samples so far, as a short epoch may have none of its own."""
-        return min(1, self._waited_seconds / self.samples / step_seconds) if self.samples else None
+        return (
+            min(1, self._waited_seconds / self._samples / step_seconds) if self._samples else None
+        )
 
     def _note_gradient(self, *_: object) -> None:
         self._last_gradient = self._hardware.now()

@@ -1,4 +1,4 @@
-"""Adds up the pieces' gradients so that their order and their ranks leave no trace."""
+"""Adds up micro-batches' gradients so that their order and their ranks leave no trace."""
 
 import torch
 from torch import nn
@@ -12,19 +12,19 @@ class ExactGradientSum:
     It takes the place of DDP's reducer, whose buckets would round each rank's part to fp32.
     """
 
-    def __init__(self, model: nn.Module, group: RankGroup) -> None:
-        self._parameters = [weights for weights in model.parameters() if weights.requires_grad]
+    def __init__(self, trained: list[nn.Parameter], group: RankGroup) -> None:
+        self._parameters = trained
         self._group = group
         sizes = [weights.numel() for weights in self._parameters]
         device = self._parameters[0].device
         self._flat = torch.zeros(sum(sizes), dtype=torch.float64, device=device)
         self._sums = [
-            part.as_strided(weights.shape, weights.stride())
+            part.as_strided(weights.shape, torch.empty_like(weights, device="meta").stride())
             for part, weights in zip(self._flat.split(sizes), self._parameters, strict=True)
         ]
         self._used = [False] * len(sizes)
 
-    def take_piece(self) -> None:
+    def take_micro_batch(self) -> None:
         for index, weights in enumerate(self._parameters):
             if weights.grad is not None:
                 self._sums[index].add_(weights.grad)
@@ -34,7 +34,7 @@ class ExactGradientSum:
     def finish(self) -> None:
         """Give each parameter the whole batch's gradient. Every rank must enter."""
         self._group.sum_(self._flat)
-        # A gradient that no piece made stays absent, since a zero would set off weight decay.
+        # A gradient that no micro-batch made stays absent, since a zero would set off weight decay.
         used = self._group.sum_(torch.tensor(self._used, dtype=torch.int32)).tolist()
         for weights, total, is_used in zip(self._parameters, self._sums, used, strict=True):
             if is_used:

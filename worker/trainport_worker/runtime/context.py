@@ -1,20 +1,19 @@
-"""What a task has to go by while it prepares its data."""
+"""What the parts of a job have to go by while they are set up."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from trainport.metadata import Inputs, Label, ModelMetadata, TargetScale
-from trainport.spec import TaskName
-from trainport_worker.models import huggingface
+from trainport.metadata import Inputs, ModelMetadata
+from trainport_worker.runtime import hub
 from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.hardware import Hardware
 from trainport_worker.runtime.messages import JobRequest
 from trainport_worker.runtime.seeds import seed_python
 from trainport_worker.runtime.workspace import Workspace
 
-Kind = TypeVar("Kind", bound=Inputs)
+SomeInputs = TypeVar("SomeInputs", bound=Inputs)
 
 
 class Context:
@@ -28,12 +27,12 @@ class Context:
         self.workspace = Workspace(request.scratch_dir, request.files.bundles)
         path = request.files.parent_metadata
         self.parent = ModelMetadata.model_validate_json(path.read_bytes()) if path else None
-        """The card of `init_from`."""
+        """The model metadata of `init_from`."""
 
     @cached_property
     def repository(self) -> Path:
         """The files of a `huggingface` model."""
-        return huggingface.locate(self.spec.model, self.request.data_root)
+        return hub.locate(self.spec.model, self.request.data_root)
 
     @property
     def has_new_target(self) -> bool:
@@ -46,7 +45,7 @@ class Context:
         self.hardware.seed(seed)
         seed_python(seed)
 
-    def inherited(self, kind: type[Kind]) -> Kind | None:
+    def inherited(self, kind: type[SomeInputs]) -> SomeInputs | None:
         """The preprocessing of `init_from`, without which its weights would mean nothing."""
         if self.parent is None:
             return None
@@ -57,25 +56,3 @@ class Context:
                 "of another kind. Remove init_from.",
             )
         return self.parent.inputs
-
-    def metadata(
-        self,
-        inputs: Inputs,
-        classes: Sequence[Label] | None,
-        target: TargetScale | None = None,
-        *,
-        task: TaskName | None = None,
-    ) -> ModelMetadata:
-        spec, config, task = self.spec, None, task or self.spec.task
-        assert task is not None
-        if spec.model.name == "huggingface":
-            config = self.parent.config if self.parent else huggingface.read_config(self.repository)
-        return ModelMetadata(
-            model=spec.model,
-            task=task,
-            outputs=len(classes) if classes and spec.loss.name != "binary_cross_entropy" else 1,
-            classes=list(classes) if classes else None,
-            target=target or TargetScale(),
-            config=config,
-            inputs=inputs,
-        )

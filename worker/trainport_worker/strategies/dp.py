@@ -1,16 +1,56 @@
-"""DataParallel for CPU slots, where torch's own class silently runs the module just once."""
+"""DataParallel: one process, with a thread for each device."""
 
 import copy
+import math
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parallel import data_parallel
 from torch.utils._pytree import tree_map
+
+from trainport_worker.strategies.strategy import Strategy
+
+
+class DataParallel(Strategy):
+    names = ("dp",)
+
+    def place(self) -> None:
+        # On GPUs the weights are flattened to be copied, which undoes channels-last.
+        self.model.place(self.device, channels_last=self.device.type == "cpu")
+
+    def wrap(self, module: nn.Module) -> nn.Module:
+        devices = self.request.devices
+        if self.device.type == "cpu":
+            return CpuReplicas(module, devices)
+        api: dict[str, Callable[..., nn.Module]] = {
+            "module": nn.DataParallel,
+            "functional": FunctionalDataParallel,
+        }
+        return api[self.request.spec.parallel.dp_api](module, device_ids=list(range(devices)))
+
+    def smallest_forward(self, rows: int) -> int:
+        return (rows - 1) % math.ceil(rows / self.request.devices) + 1
+
+    def exchange_share(self, step_seconds: float) -> float | None:
+        # On GPUs the gradients are gathered inside autograd; on a CPU they are shared.
+        return 0.0 if self.device.type == "cpu" or self.request.devices == 1 else None
+
+
+class FunctionalDataParallel(nn.Module):
+    def __init__(self, module: nn.Module, device_ids: list[int]) -> None:
+        super().__init__()
+        self.module = module
+        self.device_ids = device_ids
+
+    def forward(self, *inputs: Tensor) -> Tensor:
+        return data_parallel(self.module, inputs, self.device_ids)
 
 
 class CpuReplicas(nn.Module):
-    """Scatters a batch, runs a thread for each replica, and gathers the outputs.
+    """DataParallel for CPU slots, where torch's own class silently runs the module just once.
 
     The replicas share their parameters, so the gradients add up by themselves. Each has its own
     buffers, and as in DataParallel only the first one's updates last.

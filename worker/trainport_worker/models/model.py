@@ -1,0 +1,88 @@
+"""The interface of a model."""
+
+from abc import ABC, abstractmethod
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainport.metadata import ModelMetadata
+from trainport_worker.models.small_maps import spare_padding
+from trainport_worker.runtime.context import Context
+from trainport_worker.runtime.registry import Kind
+from trainport_worker.runtime.seeds import seed_python
+from trainport_worker.runtime.workspace import Workspace
+
+
+class Model(Kind, ABC):
+    """A network, and all that training must know of it beyond `forward`."""
+
+    may_skip_parameters = False
+    """Whether a forward pass may leave some of the trained parameters unused."""
+    runs_users_code = False
+
+    def __init__(
+        self, metadata: ModelMetadata, seed: int, workspace: Workspace | None = None
+    ) -> None:
+        self.metadata = metadata
+        self.workspace = workspace
+        self._seed = seed
+        self.reseed()
+        self.module = self.build()
+        """Plain and unwrapped, so that its weights keep their names."""
+
+    @classmethod
+    def read_config(cls, context: Context) -> dict[str, Any] | None:
+        """What `build` needs beyond the spec and the data. It finds it in `metadata.config`."""
+        return None
+
+    @abstractmethod
+    def build(self) -> nn.Module:
+        """With fresh weights, drawn from the global generators."""
+
+    def pretrained_state(self, context: Context) -> dict[str, Tensor] | None:
+        """Published weights to start from."""
+        return None
+
+    def as_called(self) -> nn.Module:
+        """The module as one that takes a batch's inputs as positional tensors."""
+        return self.module
+
+    def place(self, device: torch.device, *, channels_last: bool) -> None:
+        layout = torch.channels_last if channels_last else torch.preserve_format
+        self.module.to(device, memory_format=layout)  # type: ignore[call-overload]
+        if device.type == "cpu":
+            spare_padding(self.module)
+
+    def penalty(self, *inputs: Tensor) -> Tensor | None:
+        """A sum over the rows that is minimised along with the loss, and not reported."""
+        return None
+
+    def trained_parameters(self) -> dict[str, nn.Parameter]:
+        return {name: each for name, each in self.module.named_parameters() if each.requires_grad}
+
+    def decays(self, name: str) -> bool:
+        """Whether weight decay applies to this trained parameter."""
+        return True
+
+    def saved_state(self) -> dict[str, Tensor]:
+        """What checkpoints and artifacts hold."""
+        return self.module.state_dict()
+
+    def load_saved_state(self, state: dict[str, Tensor]) -> None:
+        self.module.load_state_dict(state)
+
+    def head(self) -> tuple[str, nn.Module]:
+        """The last layer that has a weight for each output, and its name."""
+        kinds = nn.Linear | nn.Conv2d | nn.Embedding
+        layers = [pair for pair in self.module.named_modules() if isinstance(pair[1], kinds)]
+        return layers[-1] if layers else ("", self.module)
+
+    def freeze(self) -> None:
+        """Train only the head."""
+        self.module.requires_grad_(False)
+        self.head()[1].requires_grad_(True)
+
+    def reseed(self) -> None:
+        torch.default_generator.manual_seed(self._seed)
+        seed_python(self._seed)

@@ -1,0 +1,46 @@
+"""Scores the validation rows: each of them once, on whichever rank."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from trainport_worker.data.dataset import Subset
+from trainport_worker.strategies.strategy import Strategy
+from trainport_worker.tasks.task import Task
+
+
+@torch.no_grad()
+def validate(
+    subset: Subset, task: Task, strategy: Strategy, rows_at_once: int, between: Callable[[], None]
+) -> dict[str, float]:
+    """The loss and the metrics, the same on every rank. All must enter, and all call `between`."""
+    dataset, group = subset.dataset, strategy.group
+    group.copy_from_leader_(strategy.model.module.buffers())
+    strategy.module.eval()
+    chunks = subset.indices.split(rows_at_once)
+    dataset.prefetch(iter(chunks[group.rank :: group.size]), training=False)
+    weight = task.weight(dataset, subset.indices)
+    local_sums = torch.zeros(2, dtype=torch.float64, device=strategy.device)
+    local_summaries: list[Tensor] = []
+    for first in range(0, len(chunks), group.size):
+        if first + group.rank < len(chunks):
+            inputs, targets = task.load(dataset, chunks[first + group.rank], training=False)
+            outputs = strategy.module(*inputs)
+            local_sums[0] += task.loss_sum(outputs, targets)
+            if weight is None:
+                local_sums[1] += task.loaded_weight(targets)
+            local_summaries.append(task.summarize(outputs, targets))
+        between()
+
+    # From here on it waits for the device. Only the leader is sure to have seen a summary.
+    width = torch.tensor([local_summaries[0].shape[1] if group.is_leader else 0])
+    global_loss, counted, columns = group.sum_(torch.cat([local_sums.cpu(), width])).tolist()
+    # A row is zero on all ranks but the one that saw it, so a sum gathers them.
+    summaries = torch.zeros(len(subset), int(columns))
+    places = summaries.split(rows_at_once)[group.rank :: group.size]
+    for place, summary in zip(places, local_summaries, strict=True):
+        place.copy_(summary)
+    if columns:
+        group.sum_(summaries)
+    return {"val_loss": global_loss / (weight or counted or 1)} | task.metrics(summaries)
