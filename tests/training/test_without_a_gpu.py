@@ -8,7 +8,20 @@ import torch
 import torchvision
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from tests.support.uploads import coloured_images, houses, ratings, reviews, to_csv, zipped
+from tests.support.workers import write_fashion_mnist
+from trainport.catalogue import MODELS
+from trainport.defaults import place, resolve
+from trainport.metadata import ImageInputs, ModelMetadata
+from trainport.spec import JobSpec
+from trainport_service.ingest import IngestRequest, run_ingest
+from trainport_worker.data import load_data
+from trainport_worker.models import build_model, initial_model
+from trainport_worker.runtime.cache import Cache
 from trainport_worker.runtime.context import Context
+from trainport_worker.runtime.group import RankGroup
+from trainport_worker.runtime.hardware import CudaHardware, Hardware
+from trainport_worker.runtime.messages import LocalDataset, LocalFiles, RankRequest
 from trainport_worker.strategies import STRATEGIES
 from trainport_worker.tasks import TASKS
 from trainport_worker.training.gradients import Gradients
