@@ -41,12 +41,12 @@ _ROUTES = (
     groups,
     datasets,
     files,
+    operations,
     cluster,
     sync,
     protocol,
     worker_calls,
     webhooks,
-    operations,
     dashboard,
 )
 

@@ -8,6 +8,8 @@ from sqlalchemy.exc import DBAPIError
 
 from trainport.resources import FieldError
 
+HOW_TO_FREE_SPACE = "Delete jobs, datasets or files, or free some space there."
+
 _NO_ROOM = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG}
 # SQLite says FULL only for ENOSPC. A quota or a limit on file size is a failed write.
 _NO_ROOM_IN_SQLITE = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.SQLITE_IOERR_SHMSIZE}

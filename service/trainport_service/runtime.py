@@ -49,7 +49,7 @@ class Runtime:
             allows_code=settings.allow_code,
         )
         self.data_root = settings.data_root
-        # Two lines, so that a prediction never waits behind hours of reading.
+        # Two limiters, so that a prediction never waits behind hours of reading.
         self.upload_limiter = Limiter("uploads of datasets")
         self.call_limiter = Limiter("predictions and exports")
         self.calls = WorkerCalls(self.signals)
@@ -59,7 +59,7 @@ class Runtime:
         self._readers = ThreadPoolExecutor(READERS, "read")
         self._batcher = Batcher(self.store, self._writer)
         self._is_remote = database.backend.is_remote
-        self._chores: list[Callable[[Runtime], Awaitable[None]]] = [Runtime._remove_held]
+        self._chores: list[Callable[[Runtime], Awaitable[None]]] = [Runtime._tend_disk]
         if self._is_remote:
             self.keep_running(Runtime._watch_database)
 
@@ -73,6 +73,7 @@ class Runtime:
         with self._writer, self._readers:
             await self.write(uploads.fail_unfinished)
             supervisor = asyncio.create_task(self._keep_time(healthy=await self._try_pass(True)))
+            await self._loop.run_in_executor(self._writer, self.store.refill_reserve)
             chores = [asyncio.create_task(self._persist(chore)) for chore in self._chores]
             try:
                 yield
@@ -188,10 +189,11 @@ class Runtime:
             with suppress(DatabaseAway):
                 await self._loop.run_in_executor(self._writer, self.store.check_database)
 
-    async def _remove_held(self) -> None:
+    async def _tend_disk(self) -> None:
         while True:
             await asyncio.sleep(1)
             await asyncio.to_thread(self.store.storage.remove_held)
+            await self._loop.run_in_executor(self._writer, self.store.refill_reserve)
 
     async def _keep_time(self, healthy: bool) -> None:
         tick = min(MAX_TICK_SECONDS, self.store.leases.seconds / 10)

@@ -20,6 +20,7 @@ from trainport_service.upkeep import backup_hold
 logger = logging.getLogger(__name__)
 
 BLOCK_BYTES = 2**20
+MIN_FREE_BYTES = 2**20
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,10 @@ def folder_of(data_dir: Path, installation: str) -> Path:
 def installation_folders(data_dir: Path) -> list[Path]:
     """Not `lost+found` and the like."""
     return sorted((data_dir / "files").glob("[0-9a-f]" * 8))
+
+
+def is_full(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free < MIN_FREE_BYTES
 
 
 def is_file_id(name: str) -> bool:

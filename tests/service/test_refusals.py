@@ -116,7 +116,7 @@ def test_a_flood_of_mistakes_gets_a_short_answer(service, refused):
         ("/v1/jobs?limit=1001", "limit", "1000"),
         ("/v1/jobs?after=3", "after", "job_"),
         ("/v1/models?after=nothing", "after", "not in this list"),
-        ("/healthz?x=1", "x", "takes none"),
+        ("/v1/me?x=1", "x", "takes none"),
         ("/v1/jobs/{id}?wait=nan", "wait", "finite"),
         ("/v1/jobs/{id}?wait=61", "wait", "60"),
         ("/v1/jobs/{id}/metrics?format=cvs", "format", "Did you mean 'csv'?"),

@@ -25,8 +25,9 @@ class ClusterCalls(Calls):
     def models(self) -> list[ModelInfo]:
         return list(self._pages("/v1/models", Page[ModelInfo], "name"))
 
-    def health(self) -> Health:
-        return self._call("GET", "/healthz", Health)
+    def health(self, *, live: bool = False) -> Health:
+        """Raises if the database is away or the disk is full. With `live`, any answer will do."""
+        return self._call("GET", "/healthz", Health, params={"live": live or None})
 
     def me(self) -> Me:
         """Whose key this client has, and what it may do."""

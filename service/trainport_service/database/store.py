@@ -13,15 +13,16 @@ from trainport_service import events, queue
 from trainport_service.cluster import workers
 from trainport_service.cluster.leases import Clock, Leases
 from trainport_service.data import uploads
+from trainport_service.database import reserve
 from trainport_service.database.backends import DatabaseAway
 from trainport_service.database.change import Change
 from trainport_service.database.opening import Database
-from trainport_service.errors import CannotStart
+from trainport_service.errors import CannotStart, is_disk_full
 from trainport_service.groups import life
 from trainport_service.jobs import results
 from trainport_service.scheduling.dispatch import Outlook, dispatch
 from trainport_service.signals import EVERYTHING, Topic
-from trainport_service.storage import Storage, folder_of, installation_folders
+from trainport_service.storage import Storage, folder_of, installation_folders, is_full
 from trainport_service.tables import InstallationRow, JobRow
 from trainport_service.webhooks import deliveries
 
@@ -32,7 +33,7 @@ Result = TypeVar("Result")
 
 
 class Store:
-    """Its methods block. Only `read` and `is_pass_due` may run beside another."""
+    """Its methods block. Only `read` and those that begin with `is_` may run beside another."""
 
     outlook: Outlook
     _queued_jobs: int
@@ -48,6 +49,8 @@ class Store:
         allows_code: bool = True,
     ) -> None:
         self._database = database
+        self._data_dir = data_dir
+        self._reserve = database.backend.reserve
         self._allows_code = allows_code
         self._clock = clock
         self._wake = wake
@@ -74,6 +77,29 @@ class Store:
         **kwargs: Arguments.kwargs,
     ) -> Result:
         """Commit an action together with its events and the starts that it makes possible."""
+        try:
+            return self._commit(action, *args, **kwargs)
+        except DBAPIError as error:
+            if not (self._reserve and reserve.is_allowed.get() and is_disk_full(error)):
+                raise
+        with self._reserve.lent():
+            return self._commit(action, *args, **kwargs)
+
+    def refill_reserve(self) -> None:
+        if self._reserve:
+            self._reserve.refill()
+
+    def is_disk_full(self) -> bool:
+        """That of the files, or that of an SQLite database, which may be another."""
+        beside_database = [self._reserve.path.parent] if self._reserve else []
+        return any(map(is_full, [self._data_dir / "files", *beside_database]))
+
+    def _commit(
+        self,
+        action: Callable[Concatenate[Change, Arguments], Result],
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
         with (
             self._available(),
             Session(self._database.writer, expire_on_commit=False) as session,

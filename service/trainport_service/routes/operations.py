@@ -1,17 +1,23 @@
-"""The service itself: who calls it, its metrics and its upkeep."""
+"""The service itself: who calls it, its health, its metrics and its upkeep."""
 
 import time
 from datetime import UTC, datetime, timedelta
+from typing import Annotated
 
-from fastapi import APIRouter, Request, Response
+from fastapi import APIRouter, Query, Request, Response
 from fastapi.responses import PlainTextResponse
+from sqlmodel import select
 
 from trainport.operations import Me, Pruned, PruneRequest
+from trainport.resources import Health
+from trainport.version import __version__
 from trainport_service.access import Admin, Caller
+from trainport_service.errors import HOW_TO_FREE_SPACE, Rejection
 from trainport_service.jobs import pruning
-from trainport_service.routes.common import Service
+from trainport_service.routes.common import Service, refusals
 from trainport_service.routes.strict import StrictRoute
 from trainport_service.scheduling.quotas import quotas
+from trainport_service.tables import InstallationRow
 
 PRUNE_SECONDS = 5
 
@@ -28,6 +34,30 @@ async def get_me(service: Service, caller: Caller) -> Me:
         allow_code=caller.allow_code and service.settings.allow_code,
         max_devices=limits.get(caller.owner),
     )
+
+
+@router.get(
+    "/healthz",
+    responses=refusals(
+        {503: "`database_unavailable`.", 507: "`disk_full`: only reading and deleting work."}
+    ),
+)
+async def check_health(
+    service: Service,
+    live: Annotated[
+        bool,
+        Query(
+            description="Only ask whether the process answers. This is for a check that restarts "
+            "the service or takes its traffic away, since neither frees a disk."
+        ),
+    ] = False,
+) -> Health:
+    """Answers with 200 when the database answers and the disk has room."""
+    if not live:
+        await service.read(lambda session: session.exec(select(InstallationRow.id)).one())
+        if service.store.is_disk_full():
+            raise Rejection(507, "disk_full", f"The service's disk is full. {HOW_TO_FREE_SPACE}")
+    return Health(version=__version__)
 
 
 @router.get("/metrics", response_class=PlainTextResponse)

@@ -10,6 +10,7 @@ from fastapi.routing import APIRoute
 
 from trainport.protocol import MAX_REPORT_BATCH_BYTES, ReportBatch
 from trainport.refusal import Refusal, suggest
+from trainport_service.database import reserve
 from trainport_service.errors import Rejection
 from trainport_service.web import strict_json
 from trainport_service.web.validation import dotted
@@ -23,8 +24,11 @@ class StrictRoute(APIRoute):
         parameters = _query_names(self.dependant)
         body_type = self.body_field.field_info.annotation if self.body_field else None
         limit = MAX_REPORT_BATCH_BYTES if body_type is ReportBatch else MAX_JSON_BYTES
+        # A job must have ended before it, or what it uses, can be deleted.
+        frees_space = self.methods == {"DELETE"} or self.path.endswith(("/cancel", "/prune"))
 
         async def handle_strictly(request: Request) -> Response:
+            reserve.is_allowed.set(frees_space)
             _check_query(request, parameters)
             if body_type:
                 request = _JsonRequest(request, await _read(request, limit))
@@ -72,7 +76,7 @@ async def read_json_body(request: Request, limit: int, advice: str) -> bytes:
     return body
 
 
-async def _read(request: Request, limit: int, mend: str = "Send less.") -> bytes:
+async def _read(request: Request, limit: int, advice: str = "Send less.") -> bytes:
     body = bytearray()
     if int(request.headers.get("content-length", 0)) <= limit:
         async for chunk in request.stream():
@@ -81,4 +85,4 @@ async def _read(request: Request, limit: int, mend: str = "Send less.") -> bytes
                 break
         else:
             return bytes(body)
-    raise Rejection(413, "too_large", f"The body may have at most {limit // 2**20} MiB. {mend}")
+    raise Rejection(413, "too_large", f"The body may have at most {limit // 2**20} MiB. {advice}")

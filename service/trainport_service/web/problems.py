@@ -13,7 +13,7 @@ from starlette.routing import compile_path
 
 from trainport.refusal import Refusal
 from trainport.resources import FieldError, Problem
-from trainport_service.errors import Rejection, is_disk_full, quoted
+from trainport_service.errors import HOW_TO_FREE_SPACE, Rejection, is_disk_full, quoted
 from trainport_service.web.validation import explain, invalid
 
 MEDIA_TYPE = "application/problem+json"
@@ -50,7 +50,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
         case ClientDisconnect():
             rejection = Rejection(400, "incomplete_body", "The body broke off. Send it again.")
         case _ if is_disk_full(error):
-            detail = "The service's disk is full, so nothing was changed. Free some space there."
+            detail = f"The service's disk is full, so nothing was changed. {HOW_TO_FREE_SPACE}"
             rejection = Rejection(507, "disk_full", detail)
         case _:
             raise error

@@ -6,6 +6,7 @@ from typing import Protocol
 from sqlalchemy import Connection, Engine
 from sqlalchemy.exc import DBAPIError
 
+from trainport_service.database.reserve import Reserve
 from trainport_service.errors import CannotStart, Rejection
 
 
@@ -23,6 +24,8 @@ class Backend(Protocol):
     """For messages. It holds no password."""
     is_remote: bool
     """Whether it can go away and come back while the service runs."""
+    reserve: Reserve | None
+    """None if the database looks after its own disk."""
 
     def engines(
         self, readers: int, *, alone: bool

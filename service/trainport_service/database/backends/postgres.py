@@ -26,6 +26,7 @@ from sqlalchemy.dialects.postgresql.base import PGDDLCompiler, PGTypeCompiler
 from sqlalchemy.exc import ArgumentError, DBAPIError
 
 from trainport_service.database.backends import DatabaseAway
+from trainport_service.database.reserve import Reserve
 from trainport_service.errors import CannotStart, Rejection
 
 _SERVICE_LOCK = int.from_bytes(b"trainpor")
@@ -46,6 +47,7 @@ _SESSION = """
 
 class Postgres:
     is_remote = True
+    reserve: Reserve | None = None
 
     def __init__(self, url: URL) -> None:
         if "@" in f"{url.host}{url.database}{list(url.query)}":

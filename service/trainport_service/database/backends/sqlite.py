@@ -1,4 +1,4 @@
-"""SQLite: one file, and a lock file beside it."""
+"""SQLite: one file, with a lock file and a reserve beside it."""
 
 import sqlite3
 from collections.abc import Iterator
@@ -9,7 +9,9 @@ from filelock import FileLock, Timeout
 from sqlalchemy import URL, Connection, Engine, create_engine, event
 from sqlalchemy.exc import DBAPIError
 
+from trainport_service.database.reserve import Reserve
 from trainport_service.errors import CannotStart
+from trainport_service.storage import is_full
 
 
 class Sqlite:
@@ -18,6 +20,7 @@ class Sqlite:
     def __init__(self, path: Path) -> None:
         self.path = path.resolve()
         self.name = str(self.path)
+        self.reserve: Reserve | None = Reserve(self.path)
 
     @contextmanager
     def engines(self, readers: int, *, alone: bool) -> Iterator[tuple[Engine, Engine]]:
@@ -26,6 +29,8 @@ class Sqlite:
                 self.path.parent.mkdir(parents=True, exist_ok=True)
                 if alone:
                     stack.enter_context(FileLock(f"{self.path}.lock", timeout=0))
+                if alone and self.reserve and is_full(self.path.parent):
+                    self.reserve.release()  # Even to read, SQLite makes two more files.
                 # It holds secrets. SQLite gives its other files the mode of this one.
                 with suppress(FileExistsError):
                     self.path.touch(0o600, exist_ok=False)
