@@ -42,10 +42,12 @@ class Key(Grant):
 
 
 class KeyOrder(BaseModel):
-    """What `trainport keys` asks of `service.keys`."""
+    """What `trainport keys` asks of `trainport_service.keys`."""
 
     action: Literal["create", "list", "revoke"]
     grant: Grant | None = None
+    lifts_quota: bool = False
+    """Else a new key without a limit takes over its owner's."""
     sha256: str | None = None
     key_id: str | None = None
     owner: str | None = None

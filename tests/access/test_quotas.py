@@ -1,5 +1,6 @@
 """The limit that keys put on their owner's devices."""
 
+from tests.cli.commands import call
 from tests.support.cluster import TINY_JOB, on, wait_until
 
 
@@ -31,3 +32,16 @@ def test_the_newest_limit_among_an_owners_keys_counts_and_takes_effect_at_once(t
     team.revoke(raised)
     team.revoke(limited.key)
     wait_until(lambda: running() == 4, "the limit to be lifted")
+
+
+def test_a_replaced_key_hands_on_its_quota_unless_that_is_lifted(team):
+    def replace(old, *flags):
+        place = ["--data-dir", team.data_dir]
+        new = call("keys", "create", "ines", *flags, *place, env=on_its_database).stdout.strip()
+        team.revoke(old)
+        return new, team.calling_with(new).get("/v1/me").json()["max_devices"]
+
+    on_its_database = {"TRAINPORT_DATABASE_URL": team.service.settings.get("database_url", "")}
+    key, quota = replace(team.new_key("ines", max_devices=2))
+    assert quota == 2
+    assert replace(key, "--no-quota")[1] is None

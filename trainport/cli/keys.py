@@ -56,13 +56,18 @@ def create(
             metavar="N",
             min=1,
             max=1_000_000,
-            help="The most devices that the owner's jobs hold at once.",
+            help="The most devices that the owner's jobs hold at once. By default as before.",
         ),
     ] = None,
+    no_quota: Annotated[
+        bool, flag("--no-quota", help="Do not give it the quota that the owner has now.")
+    ] = False,
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     """Print a new key. From the first one on, the service answers only to keys."""
+    if max_devices and no_quota:
+        raise Failure("Give --max-devices or --no-quota, not both.")
     if role == "worker" and (allow_code or max_devices):
         say(err, "A worker's key submits no jobs, so --allow-code and --max-devices are left out.")
         allow_code, max_devices = False, None
@@ -73,12 +78,12 @@ def create(
             "OWNER must be 1 to 64 letters, digits and . _ @ + -, and begin with a letter or digit."
         ) from None
     secret = new_secret()
-    order = KeyOrder(action="create", grant=grant, sha256=digest(secret))
+    order = KeyOrder(action="create", grant=grant, lifts_quota=no_quota, sha256=digest(secret))
     report, place = _send(order, data_dir, database_url)
     print(secret)
     say(err, f"Made {report.keys[0].id} for {owner} ({role}) in {place}. It is shown only once.")
     if role != "worker" and owner in report.quotas:
-        source = "" if max_devices else " It comes from another key, and ends with that one."
+        source = " It ends once the keys that have one are revoked." if no_quota else ""
         say(err, _quota_of(owner, report) + source)
 
 

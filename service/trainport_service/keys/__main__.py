@@ -29,7 +29,7 @@ def main() -> int:
 def _report(settings: ServiceSettings, order: KeyOrder) -> KeyReport:
     backend = backend_of(settings)
     if order.action != "create" and isinstance(backend, Sqlite) and _is_absent(backend):
-        refuse_files_of_another(settings)
+        refuse_files_of_another(settings, None)
         # An empty database in a mistyped folder would pass for the service's, with `backup` too.
         return KeyReport(keys=[], quotas={})
     with (
@@ -52,7 +52,11 @@ def _carry_out(session: Session, order: KeyOrder) -> KeyReport:
     if order.action == "create":
         assert order.grant
         assert order.sha256
-        found = [keys.create(session, order.grant, order.sha256)]
+        grant = order.grant
+        if not (grant.max_devices or order.lifts_quota or grant.role == "worker"):
+            # Or replacing a key would set its owner free.
+            grant.max_devices = quotas(session.connection()).get(grant.owner)
+        found = [keys.create(session, grant, order.sha256)]
     elif order.action == "revoke":
         found = keys.revoke(session, key_id=order.key_id, sha256=order.sha256, owner=order.owner)
     else:
