@@ -1,7 +1,7 @@
 """Opens the database: for the one service that may run on it, or for a program beside that."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,12 +12,14 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import Connection, Engine, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
+from sqlmodel import select
 
 from trainport.settings import ServiceSettings
 from trainport_service.database.backends import Backend
 from trainport_service.database.backends.sqlite import Sqlite
 from trainport_service.errors import CannotStart
-from trainport_service.storage import installation_folders
+from trainport_service.storage import folder_of, installation_folders
+from trainport_service.tables import InstallationRow, JobRow
 
 READERS = 4
 """The threads that read. One more connection is the event loop's own."""
@@ -39,10 +41,12 @@ class Database:
 def open_database(settings: ServiceSettings) -> Iterator[Database]:
     """For the service: shuts out a second one, and brings the schema up to date."""
     with _opened(settings, alone=True) as database:
-        with _explained(database.backend), database.backend.migrating(database.writer) as link:
-            if schema_of(link) is None:
-                refuse_files_of_another(settings)
-            migrate(link)
+        with (
+            _explained(database.backend),
+            database.backend.migrating(database.writer) as connection,
+        ):
+            refuse_files_of_another(settings, connection)
+            migrate(connection)
         yield database
 
 
@@ -52,16 +56,23 @@ def visit_database(settings: ServiceSettings) -> Iterator[Database]:
 
     It makes the tables if there are none. It never changes a schema, as a service may be using it.
     """
-    with _opened(settings, alone=False) as database, _explained(database.backend):
+    with connect(settings, alone=False) as database:
         with database.backend.migrating(database.writer) as connection:
-            if schema_of(connection) is None:
-                refuse_files_of_another(settings)
+            schema = schema_of(connection)
+            # With a URL, the data folder need not be the service's.
+            if schema is None or settings.database_url is None:
+                refuse_files_of_another(settings, connection)
+            if schema is None:
                 migrate(connection)
-            elif schema_of(connection) != newest_schema():
+            elif schema != newest_schema():
                 raise CannotStart(
                     f"{database.backend.name} has the schema of an older release. Start the "
                     "service of this release once, which upgrades it."
                 )
+            folder = _folder_of(settings, connection)
+        if schema is None:  # So that the first start, too, notices if the URL is forgotten.
+            with suppress(OSError):
+                folder.mkdir(parents=True)
         yield database
 
 
@@ -72,29 +83,38 @@ def connect(settings: ServiceSettings, *, alone: bool) -> Iterator[Database]:
         yield database
 
 
-def refuse_files_of_another(settings: ServiceSettings) -> None:
-    """For a database with no tables. Made beside another's files, it would pass for that one:
-    open to all, with keys that do not work, and with backups that hold nothing."""
-    files = settings.data_dir / "files"
-    if installation_folders(settings.data_dir):
+def refuse_files_of_another(settings: ServiceSettings, connection: Connection | None) -> None:
+    """The wrong database would pass for the service's: open to all, with keys that do not work,
+    and with backups that hold nothing. `connection` is None for one that does not exist."""
+    others = installation_folders(settings.data_dir)
+    if connection and schema_of(connection) and (own := _folder_of(settings, connection)) in others:
+        # Release 0.1.0 let two databases share a folder. Its default one may be a stray.
+        if settings.database_url or connection.scalar(select(JobRow.id).limit(1)):
+            return
+        others.remove(own)
+    if others:
         raise CannotStart(
-            f"{files} belongs to a database, and this one is empty. Give the --database-url that "
-            "the service had, or none if it had none. To begin afresh, give another --data-dir; "
-            "`trainport backup` and `restore` bring the old content there."
+            f"{others[0]} belongs to another database. Give the --database-url that the service "
+            "had, or none if it had none; or give another --data-dir to begin afresh. If that "
+            "database was made by mistake, as when the URL is forgotten, remove this folder."
         )
+
+
+def _folder_of(settings: ServiceSettings, connection: Connection) -> Path:
+    return folder_of(settings.data_dir, connection.scalars(select(InstallationRow.id)).one())
 
 
 def backend_of(settings: ServiceSettings) -> Backend:
     if settings.database_url is None:
         return Sqlite(settings.data_dir / "service.db")
-    mend = (
+    advice = (
         "Give --database-url as postgresql://USER:PASSWORD@HOST/NAME or sqlite:////path/to/file.db"
         ", or leave it out."
     )
     try:
         url = make_url(settings.database_url)
     except (ArgumentError, ValueError):
-        raise CannotStart(f"The database URL is not a URL. {mend}") from None
+        raise CannotStart(f"The database URL is not a URL. {advice}") from None
     if url.get_backend_name() in ("postgresql", "postgres"):
         if find_spec("psycopg") is None:
             raise CannotStart("PostgreSQL needs an extra: pip install 'trainport[postgres]'.")
@@ -102,9 +122,9 @@ def backend_of(settings: ServiceSettings) -> Backend:
 
         return Postgres(url)
     if url.get_backend_name() != "sqlite":
-        raise CannotStart(f"{url.get_backend_name()} is not supported. {mend}")
+        raise CannotStart(f"{url.get_backend_name()} is not supported. {advice}")
     if not url.database or url.database == ":memory:" or url.query:
-        raise CannotStart(f"An SQLite database must be a plain file, with no options. {mend}")
+        raise CannotStart(f"An SQLite database must be a plain file, with no options. {advice}")
     return Sqlite(Path(url.database).expanduser())
 
 

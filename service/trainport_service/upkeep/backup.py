@@ -14,6 +14,7 @@ from trainport_service.database.opening import (
     backend_of,
     connect,
     newest_schema,
+    refuse_files_of_another,
     schema_of,
 )
 from trainport_service.database.store import recorded_files
@@ -23,35 +24,37 @@ from trainport_service.tables import InstallationRow, Row
 from trainport_service.upkeep import backup_hold, rows
 from trainport_service.upkeep.contents import FORMAT, Contents, Part, copy, filling
 
-_MEND = "Give the --data-dir and --database-url that the service has."
+_ADVICE = "Give the --data-dir and --database-url that the service has."
 
 
 def back_up(settings: ServiceSettings, target: Path) -> Contents:
     data_dir, backend = settings.data_dir, backend_of(settings)
     if isinstance(backend, Sqlite) and not backend.path.is_file():
-        raise CannotStart(f"There is no database {backend.path}. {_MEND}")
+        raise CannotStart(f"There is no database {backend.path}. {_ADVICE}")
     if not data_dir.is_dir():
-        raise CannotStart(f"There is no folder {data_dir}. {_MEND}")
+        raise CannotStart(f"There is no folder {data_dir}. {_ADVICE}")
     if target.resolve().is_relative_to(data_dir.resolve() / "files"):
         raise CannotStart(f"The service clears out {data_dir / 'files'}. Give another folder.")
     with (
         connect(settings, alone=False) as database,
         filling(target, "Give a new folder for each backup."),
     ):
-        contents = _copy_all(database, data_dir, target)
+        contents = _copy_all(database, settings, target)
         sync_to_disk(target / "files")
         contents.write(target)
     return contents
 
 
-def _copy_all(database: Database, data_dir: Path, target: Path) -> Contents:
+def _copy_all(database: Database, settings: ServiceSettings, target: Path) -> Contents:
+    data_dir = settings.data_dir
     (target / "tables").mkdir()
     with backup_hold.hold(data_dir) as snapshot_is_taken:
         with Session(database.reader) as session:
             connection = session.connection()
             revision = schema_of(connection)
             if revision is None:
-                raise CannotStart(f"{database.backend.name} has no tables. {_MEND}")
+                raise CannotStart(f"{database.backend.name} has no tables. {_ADVICE}")
+            refuse_files_of_another(settings, connection)
             installation = session.exec(select(InstallationRow.id)).one()
             taken_at = datetime.now(UTC)
             snapshot_is_taken()
@@ -61,7 +64,7 @@ def _copy_all(database: Database, data_dir: Path, target: Path) -> Contents:
             is_current = revision == newest_schema()
             recorded = recorded_files(session) if is_current else None
             if not folder.exists() and recorded != set():
-                raise CannotStart(f"The database's files, {folder}, are not there. {_MEND}")
+                raise CannotStart(f"The database's files, {folder}, are not there. {_ADVICE}")
             tables = {
                 table.name: rows.dump(connection, table, rows.path_of(target, table.name))
                 for table in rows.tables_in(connection)
