@@ -24,6 +24,13 @@ class FileRequest(Resource):
     name: Name | None = None
     """A name for people to read. By default the file's own."""
 
+    @field_validator("name")
+    @classmethod
+    def _not_blank(cls, name: str | None) -> str | None:
+        if name and not "".join(filter(str.isprintable, name)).strip():
+            raise ValueError("This is blank. Give a name, or leave it out for the file's own")
+        return name
+
 
 class DatasetRequest(ReadOptions, FileRequest):
     """A dataset's name and place, and how to read it."""
@@ -52,8 +59,9 @@ class PredictRows(PredictOptions):
     """Rows to predict for."""
 
     inputs: Annotated[list[Any], Field(min_length=1, max_length=MAX_JSON_ROWS)]
-    """For a table or ratings, objects by column, with null for a gap. For text, those or bare
-    strings. For arrays, nested lists of numbers. For images, base64 strings or data URLs."""
+    """For a table or ratings, objects by column, with null for a missing value. For text, those
+    or bare strings. For arrays, nested lists of numbers. For images, base64 strings or data
+    URLs."""
 
 
 class PredictFile(ReadOptions, PredictOptions):
@@ -80,7 +88,7 @@ class DatasetColumn(Resource):
     type: ColumnType
     """How it was understood."""
     missing: int
-    """The number of gaps."""
+    """The number of missing values."""
     distinct: int
     """The number of different values. From 100,000 on it is a lower bound."""
     identifier: bool
@@ -118,9 +126,9 @@ class DatasetError(Resource):
     code: str
     """`invalid_data`, `disk_full` or `interrupted`. More may be added."""
     message: str
-    """What is wrong and how to mend it."""
+    """What is wrong and how to fix it."""
     field: str = "file"
-    """The option that would mend it, or else `file`."""
+    """The option that would fix it, or else `file`."""
 
 
 class _Upload(Resource):

@@ -14,6 +14,7 @@ from trainport.spec import (
     Code,
     DatasetSpec,
     FileId,
+    JobId,
     JobSpec,
     Name,
     ParallelSpec,
@@ -77,6 +78,8 @@ class ScriptSpec(Strict):
     """Its arguments, one for each word. No shell reads them."""
     env: Annotated[dict[Variable, Word], Field(max_length=200)] = {}
     """More environment variables. Their values are never shown again."""
+    env_from: JobId | None = OPTION
+    """A job of your own, from which each value of `env` that is given as `[hidden]` is taken."""
     requirements: Annotated[list[Requirement], Field(max_length=500)] = []
     """Lines as in a `requirements.txt`. pip installs them on top of the worker's own packages, in
     an environment that later jobs reuse."""

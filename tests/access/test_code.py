@@ -3,6 +3,7 @@
 from tests.access.conftest import Team
 from tests.service.samples import ARRAY_METADATA
 from tests.support.cluster import TINY_JOB
+from trainport_service.jobs.inputs import shown_spec
 
 CODE_JOB = TINY_JOB | {"model": {"name": "custom", "code": "class Net: ...", "class": "Net"}}
 
@@ -53,3 +54,28 @@ def test_queued_code_waits_while_the_service_allows_none(tmp_path):
         job = team.job(job_id)
     assert job["status"] == "queued"
     assert "Start it with --allow-code" in job["status_reason"]
+
+
+def test_only_its_owner_can_run_a_script_again_with_its_hidden_env(tmp_path, refused):
+    with Team(tmp_path, allow_code=True) as team:
+        worker = team.fake(online=False)
+        worker.offer["allows_code"] = True
+        jo = team.member("jo", allow_code=True)
+        script = {"code": "pass", "env": {"TOKEN": "hunter-two", "MODE": "slow"}}
+        first = jo.post("/v1/jobs", json={"script": script}).json()
+        worker.exit(worker.take())
+        spec = shown_spec(first["id"], first["spec"])
+        spec["script"]["env"]["MODE"] = "fast"
+
+        for other in (team.member("kim", allow_code=True), team.http):
+            problem = refused(other.post("/v1/jobs", json=spec), 422, "invalid_request")
+            assert problem["errors"][0]["field"] == "script.env.TOKEN"
+        again = {"json": spec, "headers": {"Idempotency-Key": "again"}}
+        replies = [jo.post("/v1/jobs?dry_run=true", json=spec), jo.post("/v1/jobs", **again)]
+        jo.delete(f"/v1/jobs/{first['id']}")
+        replies.append(jo.post("/v1/jobs", **again))
+        assert [reply.status_code for reply in replies] == [200, 201, 201]
+        assert replies[1].json()["id"] == replies[2].json()["id"]
+        assert not any("hunter-two" in reply.text for reply in replies)
+        assert worker.take().env == {"TOKEN": "hunter-two", "MODE": "fast"}
+        refused(jo.post("/v1/jobs", json=spec), 422, "invalid_request")

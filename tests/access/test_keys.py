@@ -144,3 +144,28 @@ def test_the_first_key_takes_a_worker_that_has_none_offline_at_once(tmp_path):
         service.http.headers["Authorization"] = f"Bearer {service.new_key('ada')}"
         wait_until(lambda: service.worker()["status"] == "offline", "the worker to be shut out")
         assert service.job(service.submit(TINY_JOB))["status"] == "queued"
+
+
+@pytest.mark.parametrize("path", ["/v1/datasets", "/v1/files"])
+def test_an_upload_with_a_key_is_made_once_for_each_owner(team, refused, meanwhile, path):
+    def send(caller, content=TABLE, **fields):
+        file, key = {"file": ("t.csv", content)}, {"Idempotency-Key": "once"}
+        return caller.post(path, files=file, data=fields, headers=key)
+
+    ada = team.member("ada")
+    first, second = (sent.result() for sent in [meanwhile(send, ada), meanwhile(send, ada)])
+    assert (first.status_code, second.status_code, first.json()) == (201, 201, second.json())
+    refused(send(ada, TABLE.replace(b"red", b"tan")), 422, "idempotency_key_reused")
+    refused(send(ada, name="another"), 422, "idempotency_key_reused")
+    assert len(team.files()) == len(team.get(path)["data"]) == 1
+    assert send(team.member("bob")).json()["owner"] == "bob"
+    ada.delete(first.headers["Location"])
+    assert send(ada).json()["id"] != first.json()["id"]
+
+
+def test_a_failed_dataset_is_read_again_when_its_upload_is_repeated(team):
+    upload = {"files": {"file": ("t.zip", b"PK\3\4")}, "headers": {"Idempotency-Key": "once"}}
+    first = team.call("POST", "/v1/datasets?wait=0", **upload).json()["id"]
+    assert team.get(f"/v1/datasets/{first}", wait=60)["status"] == "failed"
+    second = team.call("POST", "/v1/datasets?wait=0", **upload).json()["id"]
+    assert [dataset["id"] for dataset in team.get("/v1/datasets")["data"]] == [second] != [first]

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.client.stand_ins import Exchange, serving
-from trainport import Client, ServiceUnreachable, TrainportError
+from trainport import Client, TrainportError
 from trainport.client.forms import BLOCK_BYTES, Form
 
 
@@ -84,22 +84,6 @@ def test_a_file_that_changes_on_the_way_is_not_stored(client, tmp_path, size):
 def test_a_path_without_data_is_refused(client, tmp_path, name, message):
     with pytest.raises(TrainportError, match=message):
         client.upload_dataset(tmp_path / name)
-
-
-@pytest.mark.parametrize("method", ["upload_dataset", "register_dataset", "upload_file"])
-def test_an_upload_whose_reply_is_lost_is_not_repeated(tmp_path, method):
-    def answer(exchange):
-        if exchange.command == "GET":
-            exchange.reply(200, b'{"data": []}')
-
-    (tmp_path / "a.csv").write_text("a\n1\n")
-    with (
-        serving(answer) as server,
-        Client(server.url) as client,
-        pytest.raises(ServiceUnreachable, match=r"Look in `trainport (dataset|file)s`"),
-    ):
-        getattr(client, method)(tmp_path / "a.csv")
-    assert sum(request.startswith("POST") for request in server.requests) == 1
 
 
 def test_an_upload_that_is_cut_on_the_way_starts_again(cluster, tmp_path, monkeypatch):

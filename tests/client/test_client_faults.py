@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from tests.client.stand_ins import serving, unused_port
+from tests.service.samples import TABLE
 from tests.support.cluster import TINY_JOB
 from trainport import Client, ServiceUnreachable, TrainportError
 
@@ -52,6 +53,15 @@ def test_a_submit_whose_reply_is_lost_queues_one_job(cluster, spoil):
         job = client.submit(TINY_JOB | {"tags": [tag]})
         client.wait(job.id)
         assert [listed.id for listed in client.jobs(tag=tag)] == [job.id]
+
+
+@pytest.mark.parametrize("kind", ["dataset", "file"])
+def test_an_upload_whose_reply_is_lost_is_made_once(cluster, tmp_path, kind):
+    path = tmp_path / uuid.uuid4().hex
+    path.write_bytes(TABLE)
+    with meddling(cluster, "POST", lose) as client:
+        made = getattr(client, f"upload_{kind}")(path)
+        assert [each for each in getattr(client, f"{kind}s")() if each.name == path.name] == [made]
 
 
 def test_a_callers_own_key_makes_repeated_submits_one_job(client):

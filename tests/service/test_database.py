@@ -1,18 +1,28 @@
 """The schema, and which databases the service takes."""
 
+import json
+import shutil
+import tarfile
+
 import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
-from sqlalchemy import inspect, update
+from sqlalchemy import delete, inspect, update
 from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm.exc import StaleDataError
 
+from tests.contracts.record import RELEASES
+from tests.contracts.test_releases import assert_holds
 from tests.service.bench import Bench
 from trainport.settings import ServiceSettings
 from trainport_service import queue
-from trainport_service.database.opening import connect, open_database, visit_database
+from trainport_service.data import uploads
+from trainport_service.database.opening import connect, migrate, open_database, visit_database
 from trainport_service.errors import CannotStart
-from trainport_service.tables import JobRow, Row
+from trainport_service.tables import InstallationRow, JobRow, Row
+from trainport_service.upkeep import rows
+from trainport_service.upkeep.backup import back_up
+from trainport_service.upkeep.restore import restore
 
 
 @pytest.fixture(params=["sqlite", "postgres"])
@@ -128,12 +138,62 @@ def test_a_url_that_cannot_be_used_is_refused_and_never_shown(url, advice):
     assert "secret" not in message
 
 
-def test_another_database_on_the_same_folder_sweeps_no_files_of_the_first(tmp_path):
-    other = f"sqlite:///{tmp_path}/other.db"
-    with Bench(tmp_path / "elsewhere", database_url=other):
+def test_a_url_that_is_forgotten_at_the_first_start_is_noticed(tmp_path):
+    with visit_database(ServiceSettings(data_dir=tmp_path, database_url=f"sqlite:///{tmp_path}/a")):
         pass
-    with Bench(tmp_path):
-        (folder,) = (tmp_path / "files").iterdir()
-        (folder / "weights").touch()
-    with Bench(tmp_path, database_url=other):
-        assert (folder / "weights").exists()
+    for opener in (open_database, visit_database):
+        assert "--database-url" in refusal(opener, data_dir=tmp_path)
+
+
+def test_a_stray_database_is_named_and_never_passes_for_the_right_one(tmp_path):
+    data, url = tmp_path / "data", f"sqlite:///{tmp_path}/right.db"
+    with Bench(tmp_path / "elsewhere", database_url=url), Bench(data):
+        (stray,), (right,) = (
+            (place / "files").iterdir() for place in (data, tmp_path / "elsewhere")
+        )
+    assert str(stray) in refusal(data_dir=data, database_url=url)
+    with visit_database(ServiceSettings(data_dir=data, database_url=url)):
+        assert list((data / "files").iterdir()) == [stray]
+
+    (data / "files" / right.name).mkdir()  # As release 0.1.0 went on.
+    (stray / "weights").touch()
+    with Bench(data, database_url=url):
+        assert (stray / "weights").exists()
+    for opener in (open_database, visit_database):
+        assert right.name in refusal(opener, data_dir=data)
+    with pytest.raises(CannotStart, match=right.name):
+        back_up(ServiceSettings(data_dir=data), tmp_path / "backup")
+
+
+def test_a_default_database_with_jobs_still_opens_beside_anothers_folder(tmp_path):
+    with Bench(tmp_path) as bench:
+        job_id = bench.submit()
+    (tmp_path / "files" / "0a1b2c3d").mkdir()
+    with Bench(tmp_path) as bench:
+        assert bench.job(job_id).status == "queued"
+
+
+@pytest.mark.parametrize("source", ["data folder", "backup"])
+def test_the_first_releases_uploads_outlive_the_migrations(place, tmp_path, source):
+    with tarfile.open(RELEASES / "0.1.0" / "data.tar.xz") as archive:
+        archive.extractall(tmp_path / "old", filter="data")
+    settings = ServiceSettings(**place())
+    if source == "backup":
+        restore(settings, tmp_path / "old" / "backup")
+    else:
+        shutil.copytree(tmp_path / "old" / "service", settings.data_dir)
+        if settings.database_url:  # The same rows, as that release would have had them there.
+            with connect(settings, alone=True) as old, old.writer.begin() as connection:
+                migrate(connection, "0001")
+                connection.execute(delete(InstallationRow))
+                for table in rows.tables_in(connection):
+                    rows.load(connection, table, rows.path_of(tmp_path / "old/backup", table.name))
+    replies = json.loads((RELEASES / "0.1.0" / "expected.json").read_text())["replies"]
+    with Bench(settings.data_dir, database_url=settings.database_url) as bench:
+        datasets = bench.store.read(uploads.datasets, None, 100)
+        assert len(datasets) == 2
+        for dataset in datasets:
+            assert_holds(dataset.model_dump(mode="json"), replies[f"/v1/datasets/{dataset.id}"], "")
+        sent = uploads.Sent("ada", "table", "key", "hash")
+        first, _ = bench.store.write(uploads.add_dataset, sent, None)
+        assert bench.store.write(uploads.add_dataset, sent, None) == (first, False)

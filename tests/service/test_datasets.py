@@ -135,6 +135,7 @@ BAD_FORMS = {
     "bad type": (FILE + part(b"types", b"a:numbr") + END, 422, "'number'"),
     "deep option": (FILE + part(b"types", b'{"a":' * 100_000) + END, 422, "nested"),
     "half a character": (FILE + part(b"columns", rb'["\ud800"]') + END, 422, "not text"),
+    "blank name": (FILE + part(b"name", " \u00a0\u200b".encode()) + END, 422, "blank"),
     "not utf-8": (FILE + part(b"name", b"\xff") + END, 422, "UTF-8"),
     "huge option": (part(b"name", b"x" * 2**21) + FILE + END, 413, "1 MiB"),
 }

@@ -133,7 +133,7 @@ def with_body(body: object) -> dict[str, Any]:
 
 
 def with_key(request: dict[str, Any], idempotency_key: str | None) -> dict[str, Any]:
-    """A submit that is safe to repeat."""
+    """A submit or an upload that is safe to repeat."""
     key = {"Idempotency-Key": (idempotency_key or uuid.uuid4().hex).encode()}
     return request | {"headers": request["headers"] | key}
 

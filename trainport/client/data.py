@@ -1,21 +1,22 @@
 """The calls for users' own datasets, files and code."""
 
 import tempfile
+import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Unpack
 
-from trainport.client.base import HELD_SECONDS, Calls, StrPath, path_of, with_body
-from trainport.client.connection import Interruption, Model, persist
+from trainport.client.base import HELD_SECONDS, Calls, StrPath, path_of, with_body, with_key
+from trainport.client.connection import Model, persist
 from trainport.client.forms import BLOCK_BYTES, Form, OnProgress, Reading, given
 from trainport.data_resources import Dataset, File
-from trainport.errors import ServiceUnreachable, TrainportError
+from trainport.errors import TrainportError
 from trainport.files import sha256_of
 from trainport.resources import FieldError, Page
 
 DATASETS_PAGE_SIZE = 100
-# Once a file has arrived, the service syncs and hashes it before it answers.
+# Once a file has arrived, the service syncs it before it answers.
 STORED_BYTES_PER_SECOND = 10**7
 LISTING_SECONDS = 300
 
@@ -27,6 +28,7 @@ class DataCalls(Calls):
         *,
         name: str | None = None,
         on_progress: OnProgress | None = None,
+        idempotency_key: str | None = None,
         **reading: Unpack[Reading],
     ) -> Dataset:
         """Send a file or a folder, and return the dataset once it is ready.
@@ -34,25 +36,21 @@ class DataCalls(Calls):
         Of a folder, hidden files are left out and links are followed.
         """
         form = Form(path, {"name": name, **reading}, on_progress)
-        return self._once_read(self._send("dataset", Dataset, form, wait=0))
+        return self._once_read(self._send("dataset", Dataset, form, idempotency_key, wait=0))
 
     def register_dataset(
-        self, path: StrPath, *, name: str | None = None, **reading: Unpack[Reading]
+        self,
+        path: StrPath,
+        *,
+        name: str | None = None,
+        idempotency_key: str | None = None,
+        **reading: Unpack[Reading],
     ) -> Dataset:
         """The same for a `path` under the service's `--data-root`, which is not sent."""
         body = with_body(given({"path": str(path), "name": name, **reading}))
-        self._check_access("dataset")
-        try:
-            dataset = self._connection.read(
-                "POST",
-                "/v1/datasets",
-                Dataset,
-                params={"wait": 0},
-                held_seconds=LISTING_SECONDS,
-                **body,
-            )
-        except Interruption as interruption:
-            raise _unknown_outcome("dataset") from interruption.error
+        options = {"params": {"wait": 0}, "held_seconds": LISTING_SECONDS}
+        request = with_key(body, idempotency_key) | options
+        dataset = self._call("POST", "/v1/datasets", Dataset, **request)
         return self._once_read(dataset)
 
     def dataset(self, dataset_id: str) -> Dataset:
@@ -66,12 +64,17 @@ class DataCalls(Calls):
         self._delete(path_of("dataset", dataset_id))
 
     def upload_file(
-        self, path: StrPath, *, name: str | None = None, on_progress: OnProgress | None = None
+        self,
+        path: StrPath,
+        *,
+        name: str | None = None,
+        on_progress: OnProgress | None = None,
+        idempotency_key: str | None = None,
     ) -> File:
         """Send a file that jobs use as it is, such as weights to start from."""
         if Path(path).expanduser().is_dir():
             raise TrainportError("invalid_path", f"{path} is a folder. Name one file in it.")
-        return self._send("file", File, Form(path, {"name": name}, on_progress))
+        return self._send("file", File, Form(path, {"name": name}, on_progress), idempotency_key)
 
     def file(self, file_id: str) -> File:
         return self._call("GET", path_of("file", file_id), File)
@@ -101,32 +104,19 @@ class DataCalls(Calls):
             file = next(same, None) or self.upload_file(packed, name=name, on_progress=on_progress)
         return {**spec, **{key: part | {"bundle": file.id} for key, part in parts.items()}}
 
-    def _send(self, kind: str, model: type[Model], form: Form, **params: Any) -> Model:
-        """Repeated only while the service cannot have had the whole form, so it makes just one."""
-
-        def attempt() -> Model:
-            held = form.size / STORED_BYTES_PER_SECOND
-            try:
-                return self._connection.read(
-                    "POST",
-                    f"/v1/{kind}s",
-                    model,
-                    params=params,
-                    held_seconds=held,
-                    **form.request(),
-                )
-            except Interruption as interruption:
-                if form.was_sent:
-                    raise _unknown_outcome(kind) from interruption.error
-                raise
-
-        if form.size > BLOCK_BYTES:
-            self._check_access(kind)
-        return persist(attempt, self._retry_seconds)
-
-    def _check_access(self, kind: str) -> None:
-        """Wait out an absence, and learn of a wrong key, before something long or unrepeatable."""
-        self._call("GET", f"/v1/{kind}s", Page[Any], params={"limit": 1})
+    def _send(
+        self, kind: str, model: type[Model], form: Form, key: str | None, **params: Any
+    ) -> Model:
+        path, key = f"/v1/{kind}s", key or uuid.uuid4().hex
+        if form.size > BLOCK_BYTES:  # To learn of a wrong API key before it is all sent.
+            self._call("GET", path, Page[Any], params={"limit": 1})
+        options = {"params": params, "held_seconds": form.size / STORED_BYTES_PER_SECOND}
+        return persist(
+            lambda: self._connection.read(
+                "POST", path, model, **with_key(form.request(), key), **options
+            ),
+            self._retry_seconds,
+        )
 
     def _once_read(self, dataset: Dataset) -> Dataset:
         path = path_of("dataset", dataset.id)
@@ -148,11 +138,3 @@ class DataCalls(Calls):
             fault = FieldError(field=field, message=error.message)
             raise TrainportError("invalid_request", f"{field}: {error.message}", [fault], 422)
         return dataset
-
-
-def _unknown_outcome(kind: str) -> ServiceUnreachable:
-    return ServiceUnreachable(
-        "outcome_unknown",
-        f"The service's reply was lost, so it may have the {kind} or not. "
-        f"Look in `trainport {kind}s` before you send it again.",
-    )

@@ -57,8 +57,6 @@ class Form:
         )
         self._on_progress = on_progress
         self.size = sum(len(p) if isinstance(p, bytes) else p.size for p in self._pieces())
-        self.was_sent = False
-        """Whether its last byte has left, before which the service keeps nothing of it."""
 
     def request(self) -> dict[str, Any]:
         kind = f"multipart/form-data; boundary={self._boundary}"
@@ -94,7 +92,6 @@ class Form:
                     block.clear()
                     self._report(sent)
                 block += chunk
-        self.was_sent = True
         yield bytes(block)
         self._report(self.size)
 

@@ -26,7 +26,9 @@ def resolve_script(job: ScriptJobSpec) -> ResolvedScriptJob:
     if job.dataset:
         _check_dataset(job.dataset)
     filled = {
-        "script": script.model_copy(update={"env": dict.fromkeys(script.env, HIDDEN)}),
+        "script": script.model_copy(
+            update={"env": dict.fromkeys(script.env, HIDDEN), "env_from": None}
+        ),
         "parallel": _parallel(job.parallel),
     }
     return ResolvedScriptJob.model_validate(dict(job) | filled)
@@ -73,7 +75,10 @@ def _check_env(env: dict[str, str]) -> None:
         if _SET_FOR_IT.fullmatch(name):
             raise Refusal(f"script.env.{name}", "Trainport sets this itself. Remove it.")
         if value == HIDDEN:
-            detail = "This is how a job shows a value that it hides. Give the real one again."
+            detail = (
+                "This is how a job shows a value that it hides. Give the real one again, or name "
+                "a job of your own that has it in script.env_from."
+            )
             raise Refusal(f"script.env.{name}", detail)
 
 

@@ -29,20 +29,19 @@ async def read_file(request: IngestRequest) -> Manifest:
         ) from error
 
 
-async def read_dataset(
+def begin(
     service: Runtime, dataset_id: str, request: IngestRequest, held: AsyncExitStack, by_path: bool
 ) -> None:
-    """`held` has the dataset's place in the line and its scratch folder, and is closed here."""
-    task = asyncio.current_task()
-    assert task is not None
-    service.readings[dataset_id] = task
-    try:
+    """`held` has the dataset's place in the limiter and its scratch folder, and is closed here."""
+
+    async def read() -> None:
         try:
             await _store(service, dataset_id, request, held, by_path)
         except Exception as error:
             await _record_failure(service, dataset_id, _explain(error))
-    finally:
-        del service.readings[dataset_id]
+
+    task = service.readings[dataset_id] = asyncio.create_task(read())
+    task.add_done_callback(lambda _: service.readings.pop(dataset_id))
 
 
 async def _store(

@@ -1,7 +1,8 @@
 """The records of users' datasets and files."""
 
-from dataclasses import asdict
-from typing import Any
+import hashlib
+from dataclasses import asdict, dataclass
+from typing import Any, Self, TypeVar
 
 from sqlalchemy import select as select_columns
 from sqlmodel import Session, col, select
@@ -13,14 +14,17 @@ from trainport.data_resources import (
     DatasetError,
     DatasetFacts,
     File,
+    FileRequest,
 )
 from trainport.manifest import Column, Manifest
 from trainport.resources import ENDED
 from trainport_service.database.change import Change
 from trainport_service.database.ids import next_id
-from trainport_service.errors import Rejection, no_such
+from trainport_service.errors import Rejection, key_reused, no_such
 from trainport_service.storage import Upload
 from trainport_service.tables import DatasetRow, InputRow, JobRow, UserFileRow
+
+Uploaded = TypeVar("Uploaded", DatasetRow, UserFileRow)
 
 # Without the manifest, which may run to megabytes.
 _DATASETS = select_columns(
@@ -28,16 +32,34 @@ _DATASETS = select_columns(
 )
 
 
-def add_dataset(change: Change, owner: str, name: str, path: str | None) -> str:
-    row = DatasetRow(
-        id=next_id(change, DatasetRow, "ds"),
-        owner=owner,
-        name=name,
-        path=path,
-        created_at=change.now,
-    )
-    change.session.add(row)
-    return row.id
+@dataclass(frozen=True)
+class Sent:
+    """Who sent what. These are columns of `UploadRow`."""
+
+    owner: str
+    name: str
+    idempotency_key: str | None
+    request_sha256: str
+
+    @classmethod
+    def of(
+        cls, owner: str, key: str | None, asked: FileRequest, filename: str, sha256: str
+    ) -> Self:
+        # Without defaults, so that an option of a later release does not change it.
+        request = filename + sha256 + asked.model_dump_json(exclude_defaults=True)
+        return cls(owner, asked.name or filename, key, hashlib.sha256(request.encode()).hexdigest())
+
+
+def add_dataset(change: Change, sent: Sent, path: str | None) -> tuple[str, bool]:
+    """The dataset's id, and whether it is new. To repeat one that has failed is to try again."""
+    if earlier := _sent_before(change.session, DatasetRow, sent):
+        if earlier.status != "failed":
+            return earlier.id, False
+        delete_dataset(change, earlier.id)
+        change.session.flush()
+    dataset_id = next_id(change, DatasetRow, "ds")
+    change.session.add(DatasetRow(id=dataset_id, path=path, created_at=change.now, **asdict(sent)))
+    return dataset_id, True
 
 
 def complete_dataset(
@@ -88,15 +110,13 @@ def datasets(session: Session, after: str | None, limit: int) -> list[Dataset]:
     return [_describe(row) for row in session.connection().execute(query)]
 
 
-def add_file(change: Change, owner: str, name: str, upload: Upload) -> File:
-    row = UserFileRow(
-        id=next_id(change, UserFileRow, "file"),
-        owner=owner,
-        name=name,
-        created_at=change.now,
-        **asdict(upload),
-    )
-    change.session.add(row)
+def add_file(change: Change, sent: Sent, upload: Upload) -> File:
+    if row := _sent_before(change.session, UserFileRow, sent):
+        change.obsolete_files.append(upload.file_id)
+    else:
+        file_id = next_id(change, UserFileRow, "file")
+        row = UserFileRow(id=file_id, created_at=change.now, **asdict(sent), **asdict(upload))
+        change.session.add(row)
     return File.model_validate(row, from_attributes=True)
 
 
@@ -127,6 +147,16 @@ def file_ids(session: Session) -> list[str]:
         *(file_id for by_name in of_datasets for file_id in by_name.values()),
         *session.exec(select(UserFileRow.file_id)),
     ]
+
+
+def _sent_before(session: Session, table: type[Uploaded], sent: Sent) -> Uploaded | None:
+    if sent.idempotency_key is None:
+        return None
+    same_key = select(table).filter_by(owner=sent.owner, idempotency_key=sent.idempotency_key)
+    earlier = session.exec(same_key).first()
+    if earlier and earlier.request_sha256 != sent.request_sha256:
+        raise key_reused(earlier.id)
+    return earlier
 
 
 def _newest_first(

@@ -1,4 +1,4 @@
-"""What a job reads: datasets, bundles, a file of weights, and the model of its `init_from`."""
+"""What a job reads: datasets, bundles, weights, and what it takes over from another job."""
 
 import secrets
 from collections.abc import Callable
@@ -17,6 +17,7 @@ from trainport.refusal import Refusal
 from trainport.resources import JobWarning
 from trainport.script_spec import (
     ANY_RESOLVED,
+    HIDDEN,
     AnyJob,
     AnyResolved,
     ResolvedScriptJob,
@@ -84,6 +85,33 @@ def check_script(
     spec = resolve_script(submitted)
     _look_up(session, spec, storage, root)
     return CheckedScript(spec)
+
+
+def shown_spec(job_id: str, spec: dict[str, Any]) -> dict[str, Any]:
+    """A job's spec with no value of `env` in it, which its owner can still submit as it is."""
+    if not spec.get("script", {}).get("env"):
+        return spec
+    hidden = {"env": dict.fromkeys(spec["script"]["env"], HIDDEN), "env_from": job_id}
+    return spec | {"script": spec["script"] | hidden}
+
+
+def with_hidden_env(
+    session: Session, owner: str, submitted: ScriptJobSpec, key: str | None
+) -> ScriptJobSpec:
+    """Fill in the values from `env_from`. Not even an admin gets another's: code can print them."""
+    script = submitted.script
+    if not script.env_from or HIDDEN not in script.env.values():
+        return submitted
+    own = select(col(JobRow.submitted_spec)).where(JobRow.owner == owner)
+    # A repeat finds them in the job that it made, as the one that it names may be gone by now.
+    source = session.exec(own.where(JobRow.idempotency_key == key)).first() if key else None
+    source = source or session.exec(own.where(JobRow.id == script.env_from)).first() or {}
+    known = source.get("script", {}).get("env", {})
+    env = {
+        name: known.get(name, HIDDEN) if value == HIDDEN else value
+        for name, value in script.env.items()
+    }
+    return submitted.model_copy(update={"script": script.model_copy(update={"env": env})})
 
 
 def _look_up(

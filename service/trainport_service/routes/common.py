@@ -3,11 +3,12 @@
 from collections.abc import Coroutine, Iterator
 from typing import Annotated, Any, BinaryIO
 
-from fastapi import Depends, Path, Query, Request
+from fastapi import Depends, Header, Path, Query, Request
 from fastapi.responses import StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from trainport.protocol import MAX_CALL_SECONDS
+from trainport.spec import Name
 from trainport_service.data.limiter import MAX_UNDER_WAY
 from trainport_service.database.store import Result
 from trainport_service.ingest.limits import MAX_BYTES
@@ -32,6 +33,14 @@ async def _runtime(request: Request) -> Runtime:
 Service = Annotated[Runtime, Depends(_runtime)]
 JobId = Annotated[str, Path(description="The job's id.")]
 Limit = Annotated[int, Query(ge=1, le=MAX_PAGE, description="The most items in the page.")]
+IdempotencyKey = Annotated[
+    Name | None,
+    Header(
+        alias="Idempotency-Key",
+        description="Any text of your own. The same key with the same body returns what the first "
+        "call made, so the call is safe to repeat.",
+    ),
+]
 
 
 async def _existing_job(service: Service, job_id: JobId) -> str:

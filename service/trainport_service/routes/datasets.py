@@ -1,7 +1,7 @@
 """Users' own data."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path as FilePath
 from typing import Annotated
 
@@ -17,7 +17,14 @@ from trainport_service.data.limiter import MAX_UNDER_WAY
 from trainport_service.database.pages import page
 from trainport_service.errors import Rejection
 from trainport_service.ingest import IngestRequest
-from trainport_service.routes.common import UPLOAD_REFUSALS, Limit, Service, refusals, wait_query
+from trainport_service.routes.common import (
+    UPLOAD_REFUSALS,
+    IdempotencyKey,
+    Limit,
+    Service,
+    refusals,
+    wait_query,
+)
 from trainport_service.routes.forms import (
     HOW_TO_SEND,
     documented,
@@ -46,7 +53,8 @@ _NO_SUCH_DATASET = refusals({404: "`not_found`: there is no such dataset."})
     | UPLOAD_REFUSALS
     | refusals(
         {
-            422: "`invalid_request`: the data or an option is at fault. Nothing was kept.",
+            422: "`invalid_request`: the data or an option is at fault. Nothing was kept. Or "
+            "`idempotency_key_reused`.",
             429: f"`busy`: {MAX_UNDER_WAY} datasets are being received or read.",
         }
     ),
@@ -58,7 +66,12 @@ _NO_SUCH_DATASET = refusals({404: "`not_found`: there is no such dataset."})
     ),
 )
 async def create_dataset(
-    service: Service, caller: Caller, request: Request, response: Response, wait: Wait = 30
+    service: Service,
+    caller: Caller,
+    request: Request,
+    response: Response,
+    wait: Wait = 30,
+    key: IdempotencyKey = None,
 ) -> Dataset:
     """Upload a `file`, or name a `path` under the service's `--data-root`.
 
@@ -69,14 +82,14 @@ async def create_dataset(
     async with AsyncExitStack() as stack:
         stack.enter_context(service.upload_limiter.place())
         folder = await stack.enter_async_context(service.store.storage.scratch())
-        name, path, work = await _receive(service, request, folder)
-        dataset_id = await service.write(uploads.add_dataset, caller.owner, name, path)
-        read = reading.read_dataset(service, dataset_id, work, stack.pop_all(), path is not None)
-        task = asyncio.create_task(read)
+        sent, path, work = await _receive(service, request, folder, caller.owner, key)
+        dataset_id, is_new = await service.write(uploads.add_dataset, sent, path)
+        if is_new:
+            reading.begin(service, dataset_id, work, stack.pop_all(), path is not None)
     dataset = await _show(service, dataset_id, wait)
     if error := dataset.error:
-        await task
-        await service.write(uploads.delete_dataset, dataset_id)
+        with suppress(Rejection):  # A repeat of this request may have been first.
+            await service.write(uploads.delete_dataset, dataset_id)
         if error.code == "disk_full":
             raise Rejection(507, error.code, error.message)
         raise Refusal("path" if path and error.field == "file" else error.field, error.message)
@@ -122,13 +135,13 @@ async def delete_dataset(service: Service, caller: Caller, dataset_id: DatasetId
 
 
 async def _receive(
-    service: Runtime, request: Request, folder: FilePath
-) -> tuple[str, str | None, IngestRequest]:
-    """The dataset's name, its path below the data root, and what there is to read."""
-    source, filename, path = folder / "upload", None, None
+    service: Runtime, request: Request, folder: FilePath, owner: str, key: str | None
+) -> tuple[uploads.Sent, str | None, IngestRequest]:
+    """What was sent, its path below the data root, and what there is to read."""
+    source, filename, sha256, path = folder / "upload", None, "", None
     if is_form(request):
         form = await receive_form(request, source, DatasetRequest)
-        filename, fields = form.filename, form.fields
+        filename, sha256, fields = form.filename, form.sha256, form.fields
     else:
         fields = strict_json.parse(await read_json_body(request, MAX_JSON_BYTES, HOW_TO_SEND))
     asked = validated(DatasetRequest, fields)
@@ -141,7 +154,7 @@ async def _receive(
         raise Refusal("file", f"This is required, or else a `path`. {HOW_TO_SEND}")
     options = ReadOptions.model_validate(asked.model_dump(include=set(ReadOptions.model_fields)))
     work = IngestRequest(source=source, filename=filename, output=folder, options=options)
-    return asked.name or filename, path, work
+    return uploads.Sent.of(owner, key, asked, filename, sha256), path, work
 
 
 async def _show(service: Runtime, dataset_id: str, wait: float) -> Dataset:

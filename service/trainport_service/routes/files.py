@@ -6,13 +6,18 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 
 from trainport.data_resources import File, FileRequest
-from trainport.files import sha256_of
 from trainport.refusal import Refusal
 from trainport.resources import Page
 from trainport_service.access import Caller
 from trainport_service.data import uploads
 from trainport_service.database.pages import page
-from trainport_service.routes.common import UPLOAD_REFUSALS, Limit, Service, refusals
+from trainport_service.routes.common import (
+    UPLOAD_REFUSALS,
+    IdempotencyKey,
+    Limit,
+    Service,
+    refusals,
+)
 from trainport_service.routes.forms import HOW_TO_SEND, Form, documented, is_form, receive_form
 from trainport_service.routes.strict import StrictRoute
 from trainport_service.storage import Upload
@@ -33,7 +38,11 @@ _NO_SUCH_FILE = refusals({404: "`not_found`: there is no such file."})
     openapi_extra=documented(FileRequest),
 )
 async def create_file(
-    service: Service, caller: Caller, request: Request, response: Response
+    service: Service,
+    caller: Caller,
+    request: Request,
+    response: Response,
+    key: IdempotencyKey = None,
 ) -> File:
     """Upload a file. The id of a safetensors file can be a job's `model.weights`."""
     storage = service.store.storage
@@ -42,12 +51,12 @@ async def create_file(
         form = await receive_form(request, path, FileRequest) if is_form(request) else Form()
         if form.filename is None:
             raise Refusal("file", f"This is required. {HOW_TO_SEND}")
-        name = validated(FileRequest, form.fields).name or form.filename
+        asked = validated(FileRequest, form.fields)
+        sent = uploads.Sent.of(caller.owner, key, asked, form.filename, form.sha256)
         if not (size := path.stat().st_size):
             raise Refusal("file", "The file is empty. Check that it was saved.")
-        sha256 = await asyncio.to_thread(sha256_of, path)
-        upload = Upload(await asyncio.to_thread(storage.adopt, path), sha256, size)
-    file = await service.record([upload.file_id], uploads.add_file, caller.owner, name, upload)
+        upload = Upload(await asyncio.to_thread(storage.adopt, path), form.sha256, size)
+    file = await service.record([upload.file_id], uploads.add_file, sent, upload)
     response.headers["Location"] = f"{router.prefix}/{file.id}"
     return file
 

@@ -1,6 +1,7 @@
 """Receives a multipart form whose `file` goes straight to its place on disk."""
 
 import asyncio
+import hashlib
 import logging
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -30,6 +31,7 @@ logging.getLogger("python_multipart").setLevel(logging.ERROR)
 class Form:
     filename: str | None = None
     """None if no file came."""
+    sha256: str = ""
     fields: dict[str, Any] = field(default_factory=dict)
 
 
@@ -62,6 +64,7 @@ async def receive_form(request: Request, path: Path, options: type[BaseModel]) -
         raise _malformed("it ends before its closing boundary")
     if parts.is_bare_text:
         await asyncio.to_thread(_refuse_a_path, path)
+    parts.form.sha256 = parts.digest.hexdigest()
     return parts.form
 
 
@@ -94,6 +97,7 @@ def documented(
 class _Parts:
     def __init__(self, boundary: bytes, file: BinaryIO, known: list[str]) -> None:
         self.form = Form()
+        self.digest = hashlib.sha256()
         self.is_complete = False
         self.is_bare_text = False
         """Whether `file` came without a file's name."""
@@ -139,7 +143,8 @@ class _Parts:
 
     def _take(self, data: bytes, start: int, end: int) -> None:
         if self._name == "file":
-            self._file.write(memoryview(data)[start:end])
+            self._file.write(content := memoryview(data)[start:end])
+            self.digest.update(content)
         else:
             self._count(end - start)
             self._value += data[start:end]

@@ -2,31 +2,22 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Body, Header, Query, Request, Response
+from fastapi import APIRouter, Body, Query, Request, Response
 
 from trainport.resources import DryRun, Job
-from trainport.script_spec import AnyJob
-from trainport.spec import Name, ResolvedSpec
+from trainport.script_spec import AnyJob, ScriptJobSpec
+from trainport.spec import ResolvedSpec
 from trainport_service import queue
 from trainport_service.access import Caller
 from trainport_service.access.code import CODE_REFUSAL
-from trainport_service.jobs import views
+from trainport_service.jobs import inputs, views
 from trainport_service.jobs.admission import Admission
-from trainport_service.routes.common import Service, refusals, while_connected
+from trainport_service.routes.common import IdempotencyKey, Service, refusals, while_connected
 from trainport_service.routes.strict import StrictRoute
 from trainport_service.web.openapi import JOB_EXAMPLES
 from trainport_service.worker_calls import checks
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"], route_class=StrictRoute)
-
-IdempotencyKey = Annotated[
-    Name | None,
-    Header(
-        alias="Idempotency-Key",
-        description="Any text of your own. The same key with the same body returns what the first "
-        "call made, so the call is safe to repeat.",
-    ),
-]
 
 
 @router.post(
@@ -61,11 +52,13 @@ async def submit_job(
 ) -> Response:
     """Queue a job. It starts at once if devices are free; if not, `status_reason` says why."""
     admission.permit.check_submit(submitted)
+    owner, key = caller.owner, idempotency_key
+    if isinstance(submitted, ScriptJobSpec):
+        submitted = await service.read(inputs.with_hidden_env, owner, submitted, key)
     if dry_run:
         checked = await service.read(admission.check_any, submitted)
         shown = await while_connected(request, checks.dry_run(service, checked))
         return Response(shown.model_dump_json(), media_type="application/json")
-    owner, key = caller.owner, idempotency_key
     # A repeat is answered before the check, as the job's dataset may be gone by now.
     job_id = key and await service.glance(queue.submitted_before, owner, submitted, key)
     if not job_id:

@@ -3,14 +3,7 @@
 from typing import Any
 
 from pydantic import TypeAdapter
-from sqlalchemy import (
-    Column,
-    Dialect,
-    ForeignKeyConstraint,
-    MetaData,
-    Text,
-    TypeDecorator,
-)
+from sqlalchemy import Column, Dialect, ForeignKeyConstraint, MetaData, Text, TypeDecorator
 from sqlmodel import Field, SQLModel
 
 Json = dict[str, Any]

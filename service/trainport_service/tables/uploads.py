@@ -2,11 +2,7 @@
 
 from datetime import datetime
 
-from sqlalchemy import (
-    BigInteger,
-    Index,
-    String,
-)
+from sqlalchemy import BigInteger, Index, String
 from sqlmodel import Field
 
 from trainport.data_resources import DatasetError, DatasetFacts, DatasetStatus
@@ -30,10 +26,14 @@ class UploadRow(Row):
     owner: str
     name: str
     created_at: datetime
+    idempotency_key: str | None = None
+    request_sha256: str | None = None
+    """Of the content and the options, which a request with the same key must repeat."""
 
 
 class DatasetRow(UploadRow, table=True):
     __tablename__ = "datasets"
+    __table_args__ = (Index("ix_datasets_key", "owner", "idempotency_key", unique=True),)
 
     status: DatasetStatus = Field(default="processing", sa_type=String)
     error: DatasetError | None = document(DatasetError, nullable=True)
@@ -48,6 +48,7 @@ class DatasetRow(UploadRow, table=True):
 
 class UserFileRow(UploadRow, table=True):
     __tablename__ = "files"
+    __table_args__ = (Index("ix_files_key", "owner", "idempotency_key", unique=True),)
 
     file_id: str
     sha256: str
