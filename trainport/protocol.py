@@ -8,8 +8,8 @@
     POST /v1/workers/calls/{id}/failure                  JobError -> 204
     GET  the `url` of a StoredFile                         the file
 
-Every call is safe to repeat. A write to an assignment or errand that has ended gets 409, save a
-repeat of reports that were already taken. A file that does not match its `sha256` gets 400, and
+Every call is safe to repeat. A write to an assignment or worker call that has ended gets 409, save
+a repeat of reports that were already taken. A file that does not match its `sha256` gets 400, and
 one that the service has no room for gets 507.
 
 A job on several workers has an assignment for each, and these nodes learn of each other through
@@ -21,7 +21,15 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from trainport.manifest import Manifest
-from trainport.resources import Check, Epoch, JobError, JobWarning, Progress, Resource
+from trainport.resources import (
+    Check,
+    Epoch,
+    JobError,
+    JobWarning,
+    Progress,
+    Resource,
+    WorkerProblem,
+)
 from trainport.script_spec import AnyResolved
 from trainport.spec import MAX_DEVICES, Accelerator, Name, Strategy
 
@@ -50,10 +58,12 @@ class DeviceOffer(Resource):
     """The model of the GPU or CPU."""
     memory_bytes: Count | None = None
     """A GPU's memory."""
+    is_slice: bool = False
+    """It is a MIG slice, which cannot share a job with another device."""
 
 
 class WorkerOffer(Resource):
-    """Who a worker is and what it has. It stays the same for as long as the worker runs."""
+    """Who a worker is, what it has, and what is wrong with it."""
 
     name: Name
     """Unique among the workers that are online."""
@@ -77,6 +87,13 @@ class WorkerOffer(Resource):
     """The optional parts that are installed: `huggingface`, `onnx`."""
     allows_code: bool = False
     """Whether it runs users' code."""
+    problems: Annotated[list[WorkerProblem], Field(max_length=MAX_DEVICES + 1)] = []
+    """Why it takes no work now, or some of its devices take none."""
+
+    def problem_of(self, device: int | None) -> WorkerProblem | None:
+        """What keeps work from this device, or with None from the worker as a whole."""
+        names = None, f"{self.accelerator}:{device}"
+        return next((problem for problem in self.problems if problem.device in names), None)
 
 
 class DeviceUsage(Resource):
@@ -130,9 +147,9 @@ class SyncRequest(Resource):
     running: Ids = []
     """The assignments that the worker has begun and whose exit the service has yet to take."""
     stopping: Ids = []
-    """The assignments and errands that are stopping or being killed, and need no second order."""
+    """The assignments and calls that are stopping or being killed, and need no second order."""
     calls: Ids = []
-    """The errands that it has begun and whose end the service has yet to take."""
+    """The worker calls that it has begun and whose end the service has yet to take."""
     sees: Annotated[dict[str, bool], Field(max_length=1000)] = {}
     """For each path of the last reply's `look_for`, whether it is under the worker's data root."""
     nodes: Annotated[dict[Name, NodeStates], Field(max_length=MAX_DEVICES)] = {}
@@ -249,7 +266,7 @@ class WorkerCall(Resource):
     """
 
     id: str
-    """Names the errand in its writes."""
+    """Names the worker call in its writes."""
     kind: Literal["predict", "export", "check"]
     """What to do."""
     metadata: StoredFile | None = None
@@ -277,11 +294,11 @@ class SyncReply(Resource):
     """To be stopped with a checkpoint. Never one of `stopping`."""
     kill: list[str] = []
     """No longer this worker's: to be ended at once, with nothing reported. Never one of
-    `stopping`, whose next write is refused instead. Errands that nobody awaits are among them."""
+    `stopping`, whose next write is refused instead. Calls that nobody awaits are among them."""
     nodes: dict[str, list[NodeState]] = {}
     """Those of the request's `nodes` in which another node has changed."""
     calls: list[WorkerCall] = []
-    """The worker's errands that are not among the request's."""
+    """The worker's worker calls that are not among the request's."""
     look_for: list[str] = []
     """The folders, under the data root, that queued jobs read in place. A call whose `sees` does
     not answer for all of them is not held."""
@@ -342,7 +359,16 @@ class Logged(Resource):
     """Whole lines, each with its newline."""
 
 
-Outcome = Literal["succeeded", "stopped", "failed", "crashed", "out_of_memory"]
+Outcome = Literal[
+    "succeeded",
+    "stopped",
+    "failed",
+    "crashed",
+    "out_of_memory",
+    "out_of_disk",
+    "machine_fault",
+    "declined",
+]
 
 
 class Exited(Resource):
@@ -353,9 +379,11 @@ class Exited(Resource):
     outcome: Outcome
     """`stopped`: on an order, or because the worker is leaving. `failed`: the job's own error,
     which is not retried. `crashed`: a fault of the machinery, which counts towards
-    `max_attempts`. `out_of_memory`: smaller pieces may fit."""
+    `max_attempts`. `out_of_memory`: smaller micro-batches may fit. `out_of_disk`: its files did
+    not fit, though the worker has room for others. `machine_fault`: a disk or a device failed under
+    it, and is withdrawn. `declined`: the worker had such a problem already, and began nothing."""
     error: JobError | None = None
-    """Given with the last three outcomes."""
+    """Given with all but the first two outcomes."""
     reason: str | None = None
     """Why a job that succeeded ended before its last epoch."""
     peer_lost: bool = False

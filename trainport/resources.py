@@ -1,6 +1,7 @@
 """What the service answers with. Unknown fields are ignored, so old clients read new replies."""
 
 import math
+import re
 from datetime import datetime
 from typing import Annotated, Any, Generic, Literal, TypeVar
 
@@ -18,6 +19,9 @@ def _none_unless_finite(value: float | None) -> float | None:
 
 
 Measure = Annotated[float | None, AfterValidator(_none_unless_finite)]
+_TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
+PlainText = Annotated[str, AfterValidator(lambda text: _TERMINAL_CODE.sub("", text))]
+"""For words that may quote a library, which may have coloured them."""
 Item = TypeVar("Item")
 
 
@@ -42,7 +46,7 @@ class FieldError(Resource):
     field: str
     """Where, such as `optimizer.lr`."""
     message: str
-    """What is wrong and how to mend it."""
+    """What is wrong and how to fix it."""
 
 
 class Problem(Resource):
@@ -118,7 +122,7 @@ class JobWarning(Resource):
 
     code: str
     """A stable name for programs, such as `out_of_memory` or `checkpoint_damaged`."""
-    message: str
+    message: PlainText
     """What happened and what to do about it."""
 
 
@@ -127,13 +131,13 @@ class JobError(Resource):
 
     code: str
     """`diverged`, `out_of_memory`, `invalid_model`, `user_code`, `dataset_unavailable`,
-    `worker_lost`, `unreachable`, `crashed`, `stalled`, `timeout`, `disk_full`, `requirements` or
-    `training_error`. More may be added."""
-    message: str
+    `worker_lost`, `unreachable`, `crashed`, `stalled`, `timeout`, `disk_full`,
+    `device_unusable`, `requirements` or `training_error`. More may be added."""
+    message: PlainText
     """What happened and what to do about it."""
     rank: int | None = None
     """The rank that failed first."""
-    traceback: str | None = None
+    traceback: PlainText | None = None
     """That rank's Python traceback."""
 
 
@@ -174,7 +178,8 @@ class Attempt(Resource):
     """When it gave them back."""
     end_reason: str | None
     """`succeeded`, `failed`, `cancelled`, `paused`, `preempted`, `worker_stopped`, `worker_lost`,
-    `crashed` or `out_of_memory`; null while it runs. More may be added."""
+    `crashed`, `out_of_memory`, `out_of_disk`, `machine_fault` or `declined`; null while it runs.
+    More may be added."""
     error: JobError | None
     """The error that ended it."""
 
@@ -260,6 +265,8 @@ class DryRun(Resource):
     """What the job would warn of from the start."""
     check: Check | None = None
     """Null for a job without code of its own, or if a warning says that it was not checked."""
+    status_reason: str | None = None
+    """Why no worker could start the job now, even if all were idle; null if one could."""
 
 
 class Artifact(Resource):
@@ -296,8 +303,8 @@ class WorkerProblem(Resource):
     """Why a worker, or one of its devices, takes no work now. It returns by itself."""
 
     code: str
-    """`disk_full` or `device_unusable`. More may be added."""
-    message: str
+    """`disk_full`, `disk_unusable` or `device_unusable`. More may be added."""
+    message: PlainText
     """What is wrong and what to do about it."""
     device: str | None = None
     """The device that is withdrawn, such as `cuda:0`; null if the whole worker is."""
@@ -350,7 +357,7 @@ class ModelInfo(Resource):
 
 
 class Health(Resource):
-    """The service is up and its database answers."""
+    """The service is up, its database answers and its disk has room."""
 
     status: Literal["ok"] = "ok"
     """Always `ok`."""

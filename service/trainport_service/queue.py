@@ -35,7 +35,7 @@ from trainport_service import events
 from trainport_service.database.change import Change
 from trainport_service.database.ids import next_id
 from trainport_service.errors import Rejection, key_reused, no_such
-from trainport_service.jobs import attempts, inputs, results
+from trainport_service.jobs import attempts, inputs, machine_faults, results
 from trainport_service.scheduling.lanes import lane_of
 from trainport_service.tables import AssignmentRow, JobRow, TagRow
 
@@ -159,6 +159,8 @@ def finish(change: Change, assignment: AssignmentRow, exited: Exited) -> None:
         case "out_of_memory":
             attempts.close(change, job, "out_of_memory", error)
             _halve_micro_batches(change, job, error)
+        case "out_of_disk" | "machine_fault" | "declined":
+            _take_back(change, job, cause.outcome, error)
 
 
 def lose(change: Change, assignment: AssignmentRow, cause: str) -> None:
@@ -321,6 +323,22 @@ def _count_fault(change: Change, job: JobRow, error: JobError) -> None:
     delay = min(2 ** (repeats - 1), MAX_BACK_OFF_SECONDS) if repeats else 0
     reason = f"Attempt {job.attempt} ended as {error.code}."
     _retry(change, job, f"{reason} Backing off for {delay} s." if delay else reason, error, delay)
+
+
+def _take_back(change: Change, job: JobRow, end_reason: str, error: JobError) -> None:
+    """From a worker whose machine is at fault. This does not count towards `max_attempts`."""
+    spec = machine_faults.with_all_undecided(job, spec_of(job))
+    trail = machine_faults.trail_of(change.session, job)
+    is_judged = end_reason != "declined" and not _wish(job)
+    if is_judged and machine_faults.is_to_blame(change, job, spec, trail):
+        attempts.close(change, job, "failed", error)
+        _set_spec(job, spec)
+        _move(change, job, "failed", error=machine_faults.final_error(error, trail))
+        return
+    attempts.close(change, job, end_reason, error)
+    _set_spec(job, spec)
+    _retry(change, job, f"Attempt {job.attempt} was handed back ({error.code}).", error)
+    job.lane = lane_of(job, spec, avoid=trail.full_workers)
 
 
 def _halve_micro_batches(change: Change, job: JobRow, error: JobError) -> None:

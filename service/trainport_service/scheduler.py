@@ -54,11 +54,11 @@ class _Floor:
         self._widths = Counter(job.id for job in holders)
         self._staying = {job.id: job for job in holders if not job.stopping}
         self._free = {
-            worker.id: {index for index, job in enumerate(worker.holders) if not job}
+            worker.id: {index for index, job in worker.working.items() if not job}
             for worker in workers
         }
         self._usable = {
-            worker.id: {i for i, job in enumerate(worker.holders) if not job or job.stopping}
+            worker.id: {i for i, job in worker.working.items() if not job or job.stopping}
             for worker in workers
         }
         """The free devices, and those that soon will be."""
@@ -112,7 +112,8 @@ class _Floor:
 
     def _try_alone(self, job: WaitingJob, pools: list[Pool], fit: Fit) -> str | None:
         """It gathers whole workers, and preempts nobody: a measurement can wait."""
-        whole = Fit.on(replace(job.demand, devices="all", device_ids=None), fit.team, MAX_DEVICES)
+        every = sum(len(worker.working) for worker in fit.team)
+        whole = Fit(replace(job.demand, devices="all", device_ids=None), fit.team, every)
         if whole.missing(self._free):
             self._block(job, BEHIND)
             return self._reserve(job, pools, whole)
@@ -147,7 +148,7 @@ class _Floor:
             self._kept_on.update(fit.team)
         elif self._kept_on.intersection(fit.team):
             return BEHIND
-        names, size = _names(fit), sum(worker.size for worker in fit.team)
+        names, size = _names(fit), sum(len(worker.working) for worker in fit.team)
         if job.demand.alone:
             return f"Waiting for {names} to be idle, so that it is timed alone."
         if ids := job.demand.device_ids:
@@ -169,7 +170,7 @@ class _Floor:
             return None
         usable = {
             worker.id: self._usable[worker.id].union(
-                index for index, held in enumerate(worker.holders) if held and held.id in victims
+                index for index, held in worker.working.items() if held and held.id in victims
             )
             for worker in self._workers
         }

@@ -41,6 +41,8 @@ def main():
         for name, times in counts.most_common():
             print(f"{times:6}  {name}")
     print(f"\n{outcome.jobs} jobs, {outcome.epochs} epochs, {time.monotonic() - began:.0f} s")
+    for kind in outcome.left_out:
+        print(f"{kind.__name__} was left out, as this account may not mount a tmpfs.")
     if outcome.problems:
         print(f"FAILED. The logs and the database are in {folder}.", *outcome.problems, sep="\n")
         return 1

@@ -9,6 +9,7 @@ import psutil
 
 from tests.chaos.jobs import MOST_DEVICES, placed_on
 from tests.chaos.lab import LEASE_SECONDS, thaw
+from tests.support import fake_gpus
 from tests.support.cluster import is_alive, ranks_of, wait_until
 
 WEIGHTS = {}
@@ -180,6 +181,42 @@ def pause_and_resume_on_other_devices(lab, random):
     return job.attempts[-1].end_reason == "paused"
 
 
+@fault(weight=3)
+def fill_disk(lab, random):
+    """Until the worker has withdrawn, and its jobs have had time to run into it."""
+    if not (worker := _pick(random, lab.busy_workers())):
+        return False
+    disk = lab.disks[worker]
+    try:
+        wait_until(lambda: disk.fill() or _shows(lab, worker, None), "the disk's problem")
+        until = time.monotonic() + random.uniform(0.5, 4)
+        wait_until(lambda: disk.fill() or time.monotonic() > until or not ranks_of(worker), "calm")
+    finally:
+        disk.free()
+    return wait_until(lambda: not _shows(lab, worker, None), "the disk's return")
+
+
+@fault(weight=3)
+def break_gpu(lab, random):
+    """Its jobs' ranks die with it."""
+    if not (worker := _pick(random, lab.busy_workers())):
+        return False
+    index = random.randrange(MOST_DEVICES)
+    lab.gpus[worker].set(random.choice([fake_gpus.LOST, fake_gpus.FILLED]), index)
+    try:
+        for rank in ranks_of(worker):
+            with suppress(psutil.NoSuchProcess):
+                _kill(rank)
+        wait_until(lambda: _shows(lab, worker, f"cuda:{index}"), "the GPU's problem")
+    finally:
+        lab.gpus[worker].set(fake_gpus.SOUND, index)
+    return wait_until(lambda: not _shows(lab, worker, f"cuda:{index}"), "the GPU's return")
+
+
+def _shows(lab, worker, device):
+    return any(problem.device == device for problem in lab.shown(worker).problems)
+
+
 def _pick(random, targets):
     return random.choice(targets) if targets else None
 
@@ -189,7 +226,7 @@ def _process(program):
 
 
 def _leaders(worker):
-    """Each attempt's rank 0, which its keeper forks first."""
+    """Each attempt's rank 0, which its supervisor forks first."""
     for _, ranks in itertools.groupby(ranks_of(worker), psutil.Process.ppid):
         yield min(ranks, key=lambda rank: rank.pid)
 

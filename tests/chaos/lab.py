@@ -8,7 +8,9 @@ import psutil
 
 from tests.chaos.jobs import MOST_DEVICES, draw_job
 from tests.support.cluster import Cluster, is_alive, ranks_of, wait_until
+from tests.support.fake_gpus import FakeGpus
 from tests.support.proxy import FlakyProxy
+from tests.support.small_disk import small_disk
 from trainport import Client
 from trainport.resources import ENDED
 
@@ -27,6 +29,8 @@ class Lab(ExitStack):
         """The events that each job's reader got live."""
         self.doomed = set()
         """The workers that have been signalled to end, and are yet to be started again."""
+        self.disks, self.gpus = {}, {}
+        """By worker. A disk is None where this account may not mount one."""
         self._job_random = job_random
         self._readers = {}
         self._thaws = []
@@ -34,6 +38,7 @@ class Lab(ExitStack):
     def start(self):
         self.temporary_dir.mkdir()
         env = {"TMPDIR": str(self.temporary_dir)}
+        disks = {name: self.enter_context(small_disk(self.folder / name, 200)) for name in "ab"}
         self.cluster = self.enter_context(Cluster(self.folder, env, lease_seconds=LEASE_SECONDS))
         port = int(self.cluster.service.settings["port"])
         self.worker_proxy, self.submitter_proxy, self.reader_proxy = (
@@ -42,9 +47,11 @@ class Lab(ExitStack):
         patience = {"retry_seconds": _PATIENCE_SECONDS, "reconnect_seconds": _PATIENCE_SECONDS}
         self.submitter = self.enter_context(Client(self.submitter_proxy.url, **patience))
         self._reader = self.enter_context(Client(self.reader_proxy.url, **patience))
-        settings = {"url": self.worker_proxy.url, "cpu_devices": MOST_DEVICES}
-        for name in ("a", "b"):
-            self.cluster.add_worker(name, env=env, wait=False, **settings)
+        for name, disk in disks.items():
+            gpus = FakeGpus(self.folder / f"{name}-gpus", MOST_DEVICES)
+            options = {"url": self.worker_proxy.url, "wait": False} | gpus.options(env)
+            worker = self.cluster.add_worker(name, **options)
+            self.disks[worker], self.gpus[worker] = disk, gpus
         self.callback(self._await_thaws)
         self.await_calm()
 
@@ -63,6 +70,10 @@ class Lab(ExitStack):
 
     def ranks(self):
         return [rank for worker in self.cluster.workers for rank in ranks_of(worker)]
+
+    def shown(self, worker):
+        """The worker as the service lists it."""
+        return next(w for w in self.submitter.workers() if w.name == worker.settings["name"])
 
     def freeze(self, process, seconds):
         """Returns at once, so that other faults strike meanwhile."""

@@ -1,4 +1,4 @@
-"""One run: jobs under faults, the same jobs in calm, and the verdict.
+"""One run: jobs under faults, the same jobs in calm, and the outcome.
 
 The seed fixes the jobs and the order of the faults. Where each one lands depends on timing.
 """
@@ -12,7 +12,7 @@ from random import Random
 import psutil
 
 from tests.chaos import checks
-from tests.chaos.faults import WEIGHTS, draw_faults
+from tests.chaos.faults import WEIGHTS, draw_faults, fill_disk
 from tests.chaos.jobs import calm_twin
 from tests.chaos.lab import Lab
 from tests.support.cluster import wait_until
@@ -31,6 +31,8 @@ class Outcome:
     attempts: Counter = field(default_factory=Counter)
     """By why they ended."""
     problems: list = field(default_factory=list)
+    left_out: list = field(default_factory=list)
+    """The kinds of fault that need a right which this account lacks."""
 
 
 def run(folder, *, seed, jobs, faults, kinds=tuple(WEIGHTS), on_fault=lambda number, name: None):
@@ -38,6 +40,9 @@ def run(folder, *, seed, jobs, faults, kinds=tuple(WEIGHTS), on_fault=lambda num
     outcome = Outcome()
     with Lab(folder, Random(f"jobs {seed}")) as lab:
         lab.start()
+        if not all(lab.disks.values()):
+            outcome.left_out = [kind for kind in kinds if kind is fill_disk]
+            kinds = [kind for kind in kinds if kind is not fill_disk]
         try:
             _strike(lab, seed, jobs, faults, kinds, outcome.faults, on_fault)
             _let_finish(lab)

@@ -1,5 +1,6 @@
 """A short chaos run, and proof that its checks can fail."""
 
+import os
 from random import Random
 
 import psutil
@@ -23,7 +24,8 @@ def test_jobs_come_through_a_storm_of_faults_unchanged(tmp_path):
     kinds = [kind for kind in faults.WEIGHTS if kind not in SLOW_KINDS]
     outcome = run(tmp_path, seed=0, jobs=2, faults=len(kinds), kinds=kinds)
     assert outcome.problems == []
-    assert len(outcome.faults) == len(kinds)
+    assert len(outcome.faults) == len(kinds) - len(outcome.left_out)
+    assert not (outcome.left_out and os.environ.get("CI"))
     assert {"crashed", "worker_lost", "paused"} <= set(outcome.attempts)
 
 

@@ -111,6 +111,14 @@ def test_a_traceback_through_a_data_loader_begins_at_the_script(cluster):
     assert error["traceback"].splitlines()[1].startswith('  File "script.py"')
 
 
+CAUGHT_MEMORY_ERROR = """
+    import traceback
+    try:
+        raise MemoryError
+    except MemoryError:
+        traceback.print_exc()
+        sys.exit(1)
+"""
 CAUGHT = """
     import traceback
     try:
@@ -127,6 +135,7 @@ CAUGHT = """
         ("def (", {}, "user_code", "SyntaxError"),
         ("print('no such flag'); sys.exit(2)", {}, "user_code", "2. Its last line: no such flag"),
         ("raise MemoryError", {}, "out_of_memory", "MemoryError"),
+        (CAUGHT_MEMORY_ERROR, {}, "user_code", "code 1. MemoryError"),
         (CAUGHT, {}, "user_code", "KeyError: 0. Its last line: no data"),
         ("raise MemoryError('CUDA out of memory')", {}, "out_of_memory", "CUDA out of memory"),
         ("os.kill(os.getpid(), signal.SIGKILL)", {}, "crashed", "signal 9"),

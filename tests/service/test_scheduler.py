@@ -254,3 +254,33 @@ def test_no_wide_job_starves_in_an_endless_stream_of_narrow_ones():
         narrow = submissions[place]
         submissions[place] = replace(narrow, job=replace(narrow.job, demand=demand))
     assert 0 < simulate(submissions, 3, fair_share).passed_over < 600
+
+
+def test_a_withdrawn_device_is_neither_given_out_nor_cleared():
+    broken = {0: "device_unusable"}
+    assert starts([job("1", "all")], [worker("w", "...", withdrawn=broken)]) == {"1": ("w", [1, 2])}
+    assert starts([job("1", alone=True)], [worker("w", "..", withdrawn=broken)]) == {
+        "1": ("w", [1])
+    }
+    assert plan([urgent("1")], [worker("w", "ab", withdrawn=broken)]).preempt == {"b": "1"}
+    for wanting_it in (job("1", 3), job("1", device_ids=(0,))):
+        reasons = plan([wanting_it], [worker("w", "...", withdrawn=broken)]).reasons
+        assert reasons["1"].startswith("Waiting for w (device_unusable: cpu:0) to recover")
+
+
+def test_auto_takes_cpu_slots_rather_than_wait_for_gpus_that_are_all_withdrawn():
+    workers = [worker("gpu", ".", "cuda", withdrawn={0: "disk_full"}), worker("cpu", ".")]
+    assert starts([job("1")], workers) == {"1": ("cpu", [0])}
+    assert "gpu (disk_full)" in plan([job("1", accelerator="cuda")], workers).reasons["1"]
+
+
+def test_a_worker_whose_disk_was_too_small_is_the_last_resort():
+    avoiding = [job("1", avoid=("small",))]
+    assert starts(avoiding, [worker("small", "."), worker("large", "a")]) == {}
+    assert starts(avoiding, [worker("small", ".")]) == {"1": ("small", [0])}
+
+
+def test_a_job_gets_one_mig_slice_and_never_several():
+    sliced = [worker("w", "...", "cuda", is_sliced=True)]
+    assert starts([job("1", "all"), job("2")], sliced) == {"1": ("w", [0]), "2": ("w", [1])}
+    assert "cannot span MIG slices" in plan([job("1", 2)], sliced).reasons["1"]

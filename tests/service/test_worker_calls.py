@@ -1,6 +1,6 @@
-"""Errands reach one able worker, outlast its loss, and end with their caller.
+"""Worker calls reach one able worker, outlast its loss, and end with their caller.
 
-Exports stand for all errands here, since they need no rows to be read.
+Exports stand for all worker calls here, since they need no rows to be read.
 """
 
 import asyncio
@@ -115,6 +115,25 @@ def test_a_call_moves_on_when_its_worker_goes(service, worker, job_id, export, r
     refused(worker.http.get(first.weights.url), 409, "errand_ended")
     heir.answer(second, b"graph")
     assert reply.result().content == b"graph"
+
+
+def test_a_call_that_finds_no_room_goes_to_each_other_worker_once(
+    service, worker, job_id, export, refused
+):
+    reply, call = export(job_id), worker.take_call()
+    other = service.fake("other", extras=["onnx"])
+    worker.fail(call, "disk_full")
+    assert worker.sync().calls == []
+    other.fail(other.take_call(), "disk_full")
+    assert "disk_full" in refused(reply.result(), 502, "errand_failed")["detail"]
+
+
+def test_a_worker_with_a_full_disk_gets_no_call(worker, job_id, export, refused):
+    worker.offer["problems"] = [{"code": "disk_full", "message": "The disk is full."}]
+    worker.sync()
+    assert (
+        "On fake: The disk is full." in refused(export(job_id).result(), 503, "no_worker")["detail"]
+    )
 
 
 def test_the_caller_is_told_when_the_last_able_worker_goes(worker, job_id, export, refused):

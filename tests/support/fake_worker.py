@@ -90,12 +90,12 @@ class FakeWorker:
         raise TimeoutError("no assignment came")
 
     def take_call(self):
-        """Wait for exactly one new errand."""
+        """Wait for exactly one new worker call."""
         for _ in range(10):
             if calls := self.sync(wait_seconds=5).calls:
                 (call,) = calls
                 return call
-        raise TimeoutError("no errand came")
+        raise TimeoutError("no worker call came")
 
     def fetch(self, stored):
         content = self.http.get(stored.url).raise_for_status().content

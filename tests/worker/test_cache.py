@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 
 from trainport_worker.runtime.cache import Cache
@@ -48,4 +49,35 @@ def test_an_abandoned_entry_is_swept_and_one_being_filled_is_not(tmp_path):
     cache.make_room()
     assert names(cache) == ["filling.partial"]
     filling.close()
+    assert names(cache) == []
+
+
+def test_a_folder_counts_by_its_files_and_goes_once_its_user_has(tmp_path):
+    cache = Cache(folder=tmp_path, limit_bytes=100)
+
+    def use():
+        folder = cache.obtain_folder("env", write)
+        cache.make_room(100)
+        assert (folder / "package").stat().st_size == 80
+
+    def write(folder):
+        folder.mkdir()
+        (folder / "package").write_bytes(b"x" * 80)
+
+    for _ in range(2):  # The second finds it filled, or `mkdir` would fail.
+        user = multiprocessing.get_context("fork").Process(target=use)
+        user.start()
+        user.join()
+        assert user.exitcode == 0
+    fill(cache, "small", 20).close()
+    assert names(cache) == ["env.d", "env.folder", "small"]
+    fill(cache, "large", 30).close()
+    assert names(cache) == ["large", "small"]
+
+
+def test_a_folder_that_was_never_finished_is_swept(tmp_path):
+    (tmp_path / "env.d").mkdir()
+    (tmp_path / "env.folder.partial").touch()
+    cache = Cache(folder=tmp_path, limit_bytes=100)
+    cache.make_room()
     assert names(cache) == []

@@ -80,10 +80,30 @@ def test_use_is_read_for_each_offered_gpu_as_far_as_the_driver_tells_it(monkeypa
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0,MIG-dd44")
     meter = Meter(discover(WorkerSettings()))
     meter.start()
-    usage = wait_until(lambda: meter.latest, "a reading")
+    usage = [reading.usage for reading in wait_until(lambda: meter.latest, "a reading")]
     meter.stop()
     figures = [(each.utilization_percent, each.memory_used_bytes) for each in usage]
     assert figures == [(20, None), (70, 2**32), (None, 5 * 2**28)]
+
+
+@pytest.mark.parametrize("visible", [None, "0,1,2", "GPU-aa11,GPU-ab22,GPU-cc33"])
+def test_a_gpu_that_nvml_cannot_read_leaves_the_others_their_places(monkeypatch, visible):
+    def name_unless_lost(gpu):
+        if gpu is GPUS[1]:
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_GPU_IS_LOST)
+        return gpu.name
+
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetName", name_unless_lost)
+    if visible:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
+    machine = discover(WorkerSettings())
+    assert [device.is_known for device in machine.devices] == [True, False, True]
+    assert machine.environment([2]) == {"CUDA_VISIBLE_DEVICES": "GPU-cc33"}
+
+
+def test_a_mig_slice_is_offered_as_one(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,MIG-dd44")
+    assert [each.offer.is_slice for each in discover(WorkerSettings()).devices] == [False, True]
 
 
 def test_a_gpu_that_is_not_there_is_refused():

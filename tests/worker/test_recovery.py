@@ -150,11 +150,11 @@ def test_an_idle_worker_exits_and_a_small_dev_shm_is_enough(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("changes", "mend"),
+    ("changes", "fix"),
     [({}, "Give another name"), ({"cpu_devices": 0}, "--cpu-devices"), ({"gpus": "0"}, "--gpus")],
 )
-def test_a_worker_that_cannot_start_says_why_in_one_line(cluster, tmp_path, changes, mend):
+def test_a_worker_that_cannot_start_says_why_in_one_line(cluster, tmp_path, changes, fix):
     second = Program("worker", tmp_path / "log", cluster.workers[0].settings | changes)
     assert second.process.wait(60) == 2
     (line,) = second.output().splitlines()
-    assert mend in line
+    assert fix in line

@@ -93,6 +93,10 @@ def _print_workers(found: list[Worker]) -> None:
     headers = [header for header in rows[0] if any(row[header] for row in rows)]
     cells = ([row[header] or "-" for header in headers] for row in rows)
     print_table(headers, cells, wrap=["NAME", "JOBS", "DEVICES"])
+    for worker in found:
+        for problem in worker.problems:
+            where = " ".join(filter(None, [worker.name, problem.device]))
+            say(out, f"{where} takes no work ({problem.code}). {problem.message}", "yellow")
 
 
 def _worker_row(worker: Worker) -> dict[str, str]:

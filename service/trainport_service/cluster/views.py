@@ -5,13 +5,10 @@ from sqlmodel import Session, col, select
 from trainport.protocol import DeviceUsage
 from trainport.resources import Device, Worker
 from trainport.spec import MAX_DEVICES
-from trainport_service.cluster import roster, workers
+from trainport_service.cluster import roster
 from trainport_service.cluster.leases import Leases
-from trainport_service.tables import (
-    AssignmentRow,
-    JobRow,
-    WorkerRow,
-)
+from trainport_service.scheduling.known import status_of
+from trainport_service.tables import AssignmentRow, JobRow, WorkerRow
 
 
 def all_workers(session: Session, leases: Leases) -> list[Worker]:
@@ -41,7 +38,7 @@ def _holders(session: Session) -> dict[tuple[str, int], str]:
 
 
 def _worker(row: WorkerRow, holders: dict[tuple[str, int], str], leases: Leases) -> Worker:
-    offer, status = row.offer, workers.status_of(row)
+    offer, status = row.offer, status_of(row)
     usage = dict(enumerate(leases.usage.get(row.id, []) if row.online else []))
     devices = [
         Device(
@@ -53,6 +50,7 @@ def _worker(row: WorkerRow, holders: dict[tuple[str, int], str], leases: Leases)
         )
         for index, device in enumerate(offer.devices)
     ]
+    free = [i for i, device in enumerate(devices) if not (device.job_id or offer.problem_of(i))]
     return Worker(
         id=row.id,
         name=row.name,
@@ -60,7 +58,8 @@ def _worker(row: WorkerRow, holders: dict[tuple[str, int], str], leases: Leases)
         drained=row.drained,
         accelerator=offer.accelerator,
         devices=devices,
-        free_devices=sum(device.job_id is None for device in devices) if status == "online" else 0,
+        free_devices=len(free) if status == "online" else 0,
+        problems=offer.problems if row.online else [],
         version=offer.version,
         torch_version=offer.torch_version,
         last_seen_at=leases.last_seen(row.id) or row.last_seen_at,

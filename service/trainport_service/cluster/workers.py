@@ -2,9 +2,8 @@
 
 import secrets
 from collections.abc import Sequence
-from typing import Any, Literal
 
-from sqlalchemy import Row, bindparam
+from sqlalchemy import bindparam
 from sqlmodel import Session, col, select
 
 from trainport.protocol import (
@@ -23,6 +22,7 @@ from trainport_service.cluster.leases import Leases
 from trainport_service.database.change import Change
 from trainport_service.errors import Rejection
 from trainport_service.jobs import inputs, results
+from trainport_service.scheduling.known import status_of
 from trainport_service.signals import WORKERS
 from trainport_service.tables import AssignmentRow, AttemptRow, JobRow, KeyRow, WorkerRow
 
@@ -44,7 +44,11 @@ def recognise(session: Session, request: SyncRequest, key_id: str | None = None)
     worker = _named(session, request.worker.name)
     if not worker or not worker.online or not _is_same_boot(worker, request.worker):
         return None
-    is_news = request.leaving or request.sees != worker.sees or key_id != worker.key_id
+    said, stored = (
+        (request.worker, request.sees, key_id),
+        (worker.offer, worker.sees, worker.key_id),
+    )
+    is_news = request.leaving or said != stored
     return None if is_news or nodes.has_news(session, worker.id, request) else worker.id
 
 
@@ -74,8 +78,11 @@ def check_in(
         worker.offer, worker.leaving = offer, False
         change.session.add(worker)
     worker.key_id = key_id
-    if request.sees != worker.sees:
-        worker.sees, change.replan = request.sees, True
+    if offer.problems != worker.offer.problems:
+        codes = ", ".join(sorted({repr(problem.code) for problem in offer.problems}))
+        change.log_lines.append(f"worker {worker.name} has problems: {codes or 'none'}")
+    if (offer, request.sees) != (worker.offer, worker.sees):
+        worker.offer, worker.sees, change.replan = offer, request.sees, True
         change.woken.add(WORKERS)
     nodes.record(change, worker.id, request)
     if request.leaving:
@@ -136,12 +143,6 @@ def orders(session: Session, worker_id: str, request: SyncRequest) -> SyncReply 
 
 def online(session: Session) -> Sequence[WorkerRow]:
     return session.exec(select(WorkerRow).where(col(WorkerRow.online))).all()
-
-
-def status_of(worker: WorkerRow | Row[Any]) -> Literal["online", "draining", "offline"]:
-    if not worker.online:
-        return "offline"
-    return "draining" if worker.leaving or worker.drained else "online"
 
 
 def _named(session: Session, name: str) -> WorkerRow | None:

@@ -80,7 +80,7 @@ def close(change: Change, job: JobRow, reason: str, error: JobError | None = Non
     attempt = change.session.get_one(AttemptRow, (job.id, job.attempt))
     attempt.finished_at, attempt.end_reason, attempt.error = change.now, reason, error
     job.seconds_used += max(0, (change.now - attempt.started_at).total_seconds())
-    job.may_shrink |= reason in ("worker_lost", "worker_stopped")
+    job.may_shrink |= reason in ("worker_lost", "worker_stopped", "machine_fault", "declined")
 
 
 def is_loss(exited: Exited) -> bool:
@@ -103,6 +103,9 @@ def _remoteness(part: AssignmentRow) -> tuple[int, int]:
     is_symptom = ending.error is not None and ending.error.code in ("stalled", "unreachable")
     is_own = not ending.peer_lost
     explanations = [
+        # The worker has confirmed these, and its peers may have failed of them in any way.
+        ending.outcome in ("machine_fault", "out_of_disk"),
+        ending.outcome == "declined",
         is_own and ending.outcome in ("failed", "out_of_memory") and not is_symptom,
         # Only rank 0 can tell whether training came to its end, and it holds the results.
         ending.outcome == "succeeded" and part.node == 0,

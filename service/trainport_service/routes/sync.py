@@ -26,7 +26,7 @@ async def sync_worker(
     leases.usage[worker_id] = request.usage
     with service.signals.watch(("worker", worker_id), CALLS) as watch:
         while reply := await service.read(workers.orders, worker_id, request):
-            # An errand that is handed to a dead worker's call would wait out the lease.
+            # A worker call that is handed to a dead worker's call would wait out the lease.
             if service.calls.any_waiting and await call.is_disconnected():
                 break
             calls, strays = service.calls.orders(request)

@@ -1,4 +1,4 @@
-"""The routes through which a worker does an errand. `trainport.protocol` defines them."""
+"""The routes through which a worker does a worker call. `trainport.protocol` defines them."""
 
 from typing import Annotated
 
@@ -17,7 +17,7 @@ router = APIRouter(
     responses=refusals({409: "`errand_ended`: the worker should end its process."}),
 )
 
-CallId = Annotated[str, Path(description="The errand's id.")]
+CallId = Annotated[str, Path(description="The worker call's id.")]
 
 
 @router.get("/files/{name}", response_class=Response, responses=FILE_REPLY)
@@ -25,7 +25,9 @@ async def download_call_file(service: Service, call_id: CallId, name: FileName) 
     """Fetch the model or the rows."""
     path = service.calls.standing(call_id).folder / name
     if not path.is_file():
-        raise Rejection(404, "not_found", f"The errand has no {quoted(name)}. Use its own URLs.")
+        raise Rejection(
+            404, "not_found", f"The worker call has no {quoted(name)}. Use its own URLs."
+        )
     return download(path.open("rb"), {})
 
 
@@ -33,7 +35,7 @@ async def download_call_file(service: Service, call_id: CallId, name: FileName) 
 async def upload_call_result(
     service: Service, request: Request, call_id: CallId, sha256: Sha256
 ) -> None:
-    """End an errand with its result."""
+    """End a worker call with its result."""
     service.calls.standing(call_id)
     result = await service.store.storage.receive(request.stream(), sha256)
     try:
@@ -45,5 +47,5 @@ async def upload_call_result(
 
 @router.post("/failure", status_code=204)
 async def fail_call(service: Service, call_id: CallId, error: JobError) -> None:
-    """End an errand with an error. The code `invalid_input` blames the rows."""
+    """End a worker call with an error. The code `invalid_input` blames the rows."""
     service.calls.answer(call_id, error)

@@ -1,24 +1,22 @@
 """Shows the scheduler the queue and the workers, and starts the jobs that it picks."""
 
 from dataclasses import dataclass, field
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from sqlalchemy import Connection, text
 from sqlmodel import col, func, select
 
 from trainport.events import StatusChange
 from trainport_service import queue
-from trainport_service.cluster.workers import status_of
 from trainport_service.database.change import Change
 from trainport_service.scheduler import BEHIND, plan
 from trainport_service.scheduling import lanes
+from trainport_service.scheduling.known import PATIENCE, known_worker
 from trainport_service.scheduling.model import KnownWorker, Plan, RunningJob, urgency_of
 from trainport_service.scheduling.quotas import quotas
 from trainport_service.tables import AssignmentRow, JobRow, WorkerRow
 
 MAX_FOLDERS_LOOKED_FOR = 1000
-GPU_PATIENCE = timedelta(minutes=5)
-"""How long `accelerator: auto` waits for a GPU worker that has gone offline."""
 
 _NO_CODE = "The service runs no users' code now. Start it with --allow-code."
 _HELD = (
@@ -56,7 +54,7 @@ def dispatch(change: Change) -> Outlook:
     reserving = set(connection.scalars(_RESERVING))
     # Beyond those that may start: the one that is blocked first, and one to speak for the rest.
     depth = sum(worker.holders.count(None) for worker in online) + 2
-    urgent_depth = sum(worker.size for worker in online) + 2
+    urgent_depth = sum(len(worker.holders) for worker in online) + 2
     waiting = list(lanes.fronts(connection, depth, urgent_depth, reserving))
     barred = {job.id for _, job in waiting if job.demand.runs_code and not change.allows_code}
     eligible = [job for _, job in waiting if job.id not in barred]
@@ -107,25 +105,12 @@ def known_workers(
             alone[row.worker_id] = job
     workers, patience_ends = [], []
     for row in connection.execute(select(WorkerRow)):
-        offer, awaited_until = row.offer, row.last_seen_at + GPU_PATIENCE
-        is_awaited = not row.online and offer.accelerator == "cuda" and now < awaited_until
-        if is_awaited:
-            patience_ends.append(awaited_until)
-        known = KnownWorker(
-            row.id,
-            row.name,
-            offer.accelerator,
-            holders=[
-                holders.get((row.id, i), alone.get(row.id)) for i in range(len(offer.devices))
-            ],
-            status=status_of(row),
-            long_gone=not (row.online or is_awaited),
-            sees=row.sees,
-            versions=f"Trainport {offer.version} and torch {offer.torch_version}",
-            has_bf16=offer.has_bf16,
-            allows_code=offer.allows_code,
-            extras=offer.extras,
+        indices = range(len(row.offer.devices))
+        known = known_worker(
+            row, now, [holders.get((row.id, i), alone.get(row.id)) for i in indices]
         )
+        if known.accelerator == "cuda" and not (row.online or known.long_gone):
+            patience_ends.append(row.last_seen_at + PATIENCE)
         workers.append(known)
     return workers, patience_ends
 

@@ -5,6 +5,7 @@ needs only the first few of each lane.
 """
 
 from collections.abc import Container, Iterator
+from dataclasses import replace
 from functools import lru_cache
 
 from pydantic import TypeAdapter
@@ -28,12 +29,18 @@ _FROM_NEXT_LANE = _IN_ORDER.where(col(JobRow.lane) > bindparam("after"))
 _URGENT = _IN_ORDER.where(JobRow.lane == bindparam("lane"), JobRow.niceness < 0)
 
 
-def lane_of(job: JobRow, spec: AnyResolved) -> str:
-    lane = job.owner, job.by_admin, demand_of(job, spec)
+def lane_of(job: JobRow, spec: AnyResolved, avoid: tuple[str, ...] = ()) -> str:
+    lane = job.owner, job.by_admin, replace(demand_of(job, spec), avoid=avoid)
     return _LANE.dump_json(lane, exclude_defaults=True).decode()
 
 
 def demand_of(job: JobRow, spec: AnyResolved) -> Demand:
+    least = spec.parallel.min_devices if job.may_shrink else None
+    return replace(demand_in(spec), folders=tuple(job.folders), min_devices=least, alone=job.alone)
+
+
+def demand_in(spec: AnyResolved) -> Demand:
+    """As far as the spec alone tells it."""
     parallel = spec.parallel
     training = spec if isinstance(spec, ResolvedSpec) else None
     return Demand(
@@ -41,13 +48,10 @@ def demand_of(job: JobRow, spec: AnyResolved) -> Demand:
         tuple(parallel.device_ids) if parallel.device_ids else None,
         parallel.accelerator,
         tuple(parallel.workers) if parallel.workers else None,
-        tuple(job.folders),
-        parallel.nodes,
-        parallel.min_devices if job.may_shrink else None,
-        spec.runs_code,
-        "huggingface" if training and training.model.name == "huggingface" else None,
-        training is not None and training.precision == "bf16",
-        alone=job.alone,
+        nodes=parallel.nodes,
+        runs_code=spec.runs_code,
+        extra="huggingface" if training and training.model.name == "huggingface" else None,
+        bf16=training is not None and training.precision == "bf16",
     )
 
 

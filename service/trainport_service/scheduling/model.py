@@ -25,6 +25,8 @@ class Demand:
     bf16: bool = False
     alone: bool = False
     """It needs its workers idle, and keeps the devices that it does not use from others."""
+    avoid: tuple[str, ...] = ()
+    """The ids of workers whose disks were too small. It goes there only if no other will do."""
 
     @property
     def least_devices(self) -> int:
@@ -75,10 +77,21 @@ class KnownWorker:
     has_bf16: bool = False
     allows_code: bool = False
     extras: Sequence[str] = ()
+    withdrawn: Mapping[int, str] = field(default_factory=dict)
+    """The devices that take no new job, each with the code of its problem."""
+    is_sliced: bool = False
+    """It has MIG slices, so each job gets one device."""
+
+    @property
+    def working(self) -> dict[int, RunningJob | None]:
+        """The holders of the other devices, by index."""
+        return {i: job for i, job in enumerate(self.holders) if i not in self.withdrawn}
 
     @property
     def size(self) -> int:
-        return len(self.holders)
+        """The most devices that it can give to one job."""
+        count = len(self.holders) - len(self.withdrawn)
+        return min(1, count) if self.is_sliced else count
 
 
 Shares = dict[str, list[int]]

@@ -89,14 +89,14 @@ class _Search:
         return Counter(
             job.id
             for worker in team
-            for index, job in enumerate(worker.holders)
+            for index, job in worker.working.items()
             if job and job.id in self._prices and (only is None or index in only)
         )
 
     def _suffice(self, fit: Fit, victims: list[str]) -> bool:
         freed = {
             worker.id: self._usable[worker.id].union(
-                index for index, job in enumerate(worker.holders) if job and job.id in victims
+                index for index, job in worker.working.items() if job and job.id in victims
             )
             for worker in fit.team
         }

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 
 from trainport.refusal import suggest
 from trainport.spec import Accelerator
@@ -14,26 +15,46 @@ _NAMES_SHOWN = 5
 
 
 def suitable(demand: Demand, known: Sequence[KnownWorker]) -> list[Pool] | str:
-    online = [worker for worker in known if worker.status == "online"]
-    kind = _kind(demand, [worker for worker in known if not worker.long_gone])
-    pools = _pools(demand, kind, online)
-    if not isinstance(pools, str):
-        # One that has yet to answer has counted so far, or a quicker CPU would take a GPU's job.
-        sure = [[w for w in pool if all(map(w.sees.get, demand.folders))] for pool in pools]
-        return [pool for pool in sure if _is_enough(demand, pool)] or (
-            "Waiting for the workers to look for the data under their --data-root."
-        )
-    if not known:
-        return pools
-    for any_kind in (kind, _kind(demand, known)):
-        if not isinstance(later := _pools(demand, any_kind, known), str):
+    online = [worker for worker in known if worker.status == "online" and worker.size]
+    kind = _kind(demand, [worker for worker in known if worker.size and not worker.long_gone])
+    pools = _pools(demand, kind, [worker for worker in online if worker.id not in demand.avoid])
+    if isinstance(pools, str) and demand.avoid:
+        pools = _pools(demand, kind, online)
+    if isinstance(pools, str):
+        return _with_prospects(pools, demand, kind, known) if known else pools
+    # One that has yet to answer has counted so far, or a quicker CPU would take a GPU's job.
+    sure = [[w for w in pool if all(map(w.sees.get, demand.folders))] for pool in pools]
+    return [pool for pool in sure if _is_enough(demand, pool)] or (
+        "Waiting for the workers to look for the data under their --data-root."
+    )
+
+
+def _with_prospects(
+    reason: str, demand: Demand, kind: Accelerator, known: Sequence[KnownWorker]
+) -> str:
+    """Adds the workers that would do if they came back or recovered."""
+    sound = [replace(worker, withdrawn={}) for worker in known]
+    online = [worker for worker in sound if worker.status == "online"]
+    for any_kind in (kind, _kind(demand, sound), "cpu" if demand.accelerator == "auto" else kind):
+        if not isinstance(recovered := _pools(demand, any_kind, online), str):
+            ids = {worker.id for pool in recovered for worker in pool}
+            if troubles := [_trouble(w) for w in known if w.id in ids and w.withdrawn]:
+                return f"Waiting for {_listed(troubles)} to recover. See `trainport workers`."
+    for any_kind in (kind, _kind(demand, sound)):
+        if not isinstance(later := _pools(demand, any_kind, sound), str):
             away = [f"{w.name} ({w.status})" for p in later for w in p if w.status != "online"]
             if demand.accelerator == "auto" and not isinstance(_pools(demand, "cpu", online), str):
-                pools = "Waiting for a GPU. To do without, set parallel.accelerator to `cpu`."
+                reason = "Waiting for a GPU. To do without, set parallel.accelerator to `cpu`."
             elif not any(w.name in (demand.workers or [w.name]) for w in online):
-                pools = "No worker that may run it takes jobs. Start one, or undrain one."
-            return f"{pools} It would fit with {_listed(away)}."
-    return f"{pools} No known worker, online or not, could run it."
+                reason = "No worker that may run it takes jobs. Start one, or undrain one."
+            return f"{reason} It would fit with {_listed(away)}."
+    return f"{reason} No known worker, online or not, could run it."
+
+
+def _trouble(worker: KnownWorker) -> str:
+    codes = ", ".join(sorted(set(worker.withdrawn.values())))
+    devices = _listed([f"{worker.accelerator}:{index}" for index in worker.withdrawn])
+    return f"{worker.name} ({codes}: {devices})" if worker.size else f"{worker.name} ({codes})"
 
 
 def _kind(demand: Demand, workers: Sequence[KnownWorker]) -> Accelerator:
@@ -92,18 +113,31 @@ def _pools(demand: Demand, kind: Accelerator, workers: Sequence[KnownWorker]) ->
     left, among = [worker for worker in allowed[0] if worker.accelerator == kind], allowed[1]
     unit = "GPUs" if kind == "cuda" else "CPU slots"
     if not left:
-        mend = "parallel.accelerator `auto`"
-        return f"No online worker{among} has {unit}. Start one that has, or ask for {mend}."
+        fix = "parallel.accelerator `auto`"
+        return f"No online worker{among} has {unit}. Start one that has, or ask for {fix}."
+    if demand.least_devices > 1 or demand.nodes > 1:
+        left = [worker for worker in left if not worker.is_sliced]
+        if not left:
+            return (
+                f"No online worker{among} has whole GPUs, and a job cannot span MIG slices. "
+                "Ask for one device."
+            )
     if demand.nodes > 1:
         return _pools_of_one_version(demand, left, among, unit)
     needed = max(demand.device_ids) + 1 if demand.device_ids else demand.least_devices
-    if large := [worker for worker in left if worker.size >= needed]:
+    if large := [worker for worker in left if _has_devices(worker, demand)]:
         return [large]
     setting = "device_ids" if demand.device_ids else _count_setting(demand)
     return (
         f"No online worker{among} is large enough: parallel.{setting} needs {needed} {unit}, and "
         f"the largest has {_most(demand, left)}. Start a larger one, or ask for fewer."
     )
+
+
+def _has_devices(worker: KnownWorker, demand: Demand) -> bool:
+    if demand.device_ids:
+        return all(index in worker.working for index in demand.device_ids)
+    return worker.size >= demand.least_devices
 
 
 def _pools_of_one_version(demand: Demand, workers: Pool, among: str, unit: str) -> list[Pool] | str:

@@ -96,11 +96,16 @@ def _cluster(session: Session, store: Store) -> Iterable[Metric]:
     workers = Tally({(status,): 0 for status in ("online", "draining", "offline")})
     states = ("busy", "free", "unavailable")
     devices = Tally({(kind, state): 0 for kind in ("cuda", "cpu") for state in states})
+    problems = Tally({(code,): 0 for code in ("disk_full", "disk_unusable", "device_unusable")})
     for worker in views.all_workers(session, store.leases):
         workers[(worker.status,)] += 1
-        idle = "free" if worker.status == "online" else "unavailable"
-        devices.update((worker.accelerator, "busy" if d.job_id else idle) for d in worker.devices)
+        busy = sum(device.job_id is not None for device in worker.devices)
+        counts = busy, worker.free_devices, len(worker.devices) - busy - worker.free_devices
+        for state, count in zip(states, counts, strict=True):
+            devices[worker.accelerator, state] += count
+        problems.update((problem.code,) for problem in worker.problems)
     yield _gauge("workers", "Known workers.", workers, "status")
+    yield _gauge("worker_problems", "Why workers or devices take no work.", problems, "code")
     yield _gauge("devices", "The workers' devices.", devices, "accelerator", "state")
     yield _gauge("disk_free_bytes", "Room for stored files.", {(): store.storage.free_bytes()})
 

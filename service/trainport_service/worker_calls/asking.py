@@ -1,4 +1,4 @@
-"""Posts an errand and waits for a worker's answer."""
+"""Posts a worker call and waits for a worker's answer."""
 
 from trainport.protocol import WorkerOffer
 from trainport.resources import JobError
@@ -7,11 +7,11 @@ from trainport_service.errors import Rejection
 from trainport_service.runtime import Runtime
 from trainport_service.signals import CALLS, WORKERS
 from trainport_service.storage import Upload
-from trainport_service.worker_calls.pending import Boot, Needs, PendingCall, boot_of
+from trainport_service.worker_calls.pending import Needs, PendingCall, boot_of
 
 
 async def ask(service: Runtime, pending: PendingCall, seconds: float) -> Upload | JobError:
-    """The caller must record or remove a result. A lost worker's errand goes to another."""
+    """The caller must record or remove a result. A lost worker's worker call goes to another."""
     try:
         return await _await_answer(service, pending, seconds)
     except BaseException:
@@ -23,10 +23,13 @@ async def ask(service: Runtime, pending: PendingCall, seconds: float) -> Upload 
 async def able_workers(service: Runtime, needs: Needs) -> list[WorkerOffer]:
     """At least one, or else a refusal that says what is missing."""
     offers = [row.offer for row in await service.read(workers.online) if not row.leaving]
-    if able := [offer for offer in offers if needs.are_met_by(offer)]:
+    suited = [offer for offer in offers if needs.are_met_by(offer)]
+    if able := [offer for offer in suited if not offer.problem_of(None)]:
         return able
     start = "trainport worker" + " --allow-code" * needs.code
-    if needs.extras:
+    if suited and (problem := suited[0].problem_of(None)):
+        detail = f"No worker can {needs.kind} now. On {suited[0].name}: {problem.message}"
+    elif needs.extras:
         detail = (
             f"No worker that is online can {needs.kind} this model. Run `pip install "
             f"'trainport[{','.join(sorted(needs.extras))}]'` on one, and start it with `{start}`."
@@ -45,7 +48,10 @@ async def _await_answer(
     with service.signals.watch(CALLS, WORKERS) as watch, service.calls.posted(pending):
         while pending.answer is None:
             holder = pending.holder
-            able: set[Boot] = set(map(boot_of, await able_workers(service, pending.needs)))
+            offers = await able_workers(service, pending.needs)
+            able = {boot_of(offer) for offer in offers if pending.may_go_to(offer)}
+            if not able and pending.answer is None:
+                return next(iter(pending.no_room.values()))
             if holder and holder not in able and pending.answer is None:
                 service.calls.take_back(pending)
             if not await watch.wait(deadline) and pending.answer is None:

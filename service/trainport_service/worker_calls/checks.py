@@ -3,12 +3,14 @@
 import asyncio
 import re
 from dataclasses import replace
+from datetime import UTC, datetime
 from pathlib import Path
 
 from sqlmodel import Session, col, select, text
 
 from trainport.protocol import JobInputs, WorkerCall
 from trainport.resources import DryRun, FieldError, JobError, JobWarning
+from trainport.script_spec import AnyResolved
 from trainport.spec import ResolvedSpec
 from trainport_service import events, queue
 from trainport_service.cluster import workers
@@ -17,8 +19,11 @@ from trainport_service.database.change import Change
 from trainport_service.errors import Rejection
 from trainport_service.jobs import inputs
 from trainport_service.runtime import Runtime
+from trainport_service.scheduling.known import known_worker
+from trainport_service.scheduling.lanes import demand_in
+from trainport_service.scheduling.suitability import suitable
 from trainport_service.signals import WORKERS, Topic, run_unless
-from trainport_service.tables import JobRow
+from trainport_service.tables import JobRow, WorkerRow
 from trainport_service.worker_calls.asking import able_workers, ask
 from trainport_service.worker_calls.pending import Needs, PendingCall
 
@@ -31,7 +36,11 @@ _ABOUT_GPUS = re.compile("cuda|nvidia|gpu|triton", re.IGNORECASE)
 
 
 async def dry_run(service: Runtime, checked: inputs.Checked | inputs.CheckedScript) -> DryRun:
-    shown = DryRun(spec=checked.spec.model_dump(mode="json"), warnings=list(checked.warnings))
+    shown = DryRun(
+        spec=checked.spec.model_dump(mode="json"),
+        warnings=list(checked.warnings),
+        status_reason=await service.read(_obstacle, checked.spec),
+    )
     if not (isinstance(checked.spec, ResolvedSpec) and checked.spec.custom_parts):
         return shown
     with service.call_limiter.place():
@@ -60,6 +69,13 @@ async def check_waiting_jobs(service: Runtime) -> None:
                     tasks.create_task(check_one(job_id))
                 if not await watch.wait():
                     return
+
+
+def _obstacle(session: Session, spec: AnyResolved) -> str | None:
+    now = datetime.now(UTC)
+    known = [known_worker(row, now) for row in session.exec(select(WorkerRow))]
+    pools = suitable(demand_in(spec), known)
+    return pools if isinstance(pools, str) else None
 
 
 def _next_unchecked(session: Session, running: set[str]) -> list[str]:
@@ -110,7 +126,7 @@ async def _check(
         return _not_checked(rejection.detail)
     if isinstance(answer, DryRun):
         return answer
-    # An errand sees no GPU, and the job will.
+    # A worker call sees no GPU, and the job will.
     may_lack_gpu = needs.accelerator == "cuda" and _ABOUT_GPUS.search(answer.message)
     if answer.code in _FIELDS and not may_lack_gpu:
         return answer.model_copy(update={"rank": None})

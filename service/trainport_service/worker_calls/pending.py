@@ -1,10 +1,10 @@
-"""Hands errands to workers. They live in memory, for as long as their callers wait."""
+"""Hands worker calls to workers. They live in memory, for as long as their callers wait."""
 
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -46,13 +46,19 @@ class Needs:
 @dataclass(eq=False)
 class PendingCall:
     describe: Callable[[str, str], WorkerCall]
-    """Makes the errand from its id and the URL of `folder`."""
+    """Makes the worker call from its id and the URL of `folder`."""
     folder: Path
     """The files that the worker may fetch."""
     needs: Needs
     call: WorkerCall | None = None
     holder: Boot | None = None
     answer: Upload | JobError | None = None
+    no_room: dict[Boot, JobError] = field(default_factory=dict)
+    """What the workers said whose disks were too full for it."""
+
+    def may_go_to(self, offer: WorkerOffer) -> bool:
+        is_sound = offer.problem_of(None) is None and boot_of(offer) not in self.no_room
+        return is_sound and self.needs.are_met_by(offer)
 
 
 class WorkerCalls:
@@ -84,14 +90,14 @@ class WorkerCalls:
         self._signals.wake([CALLS])
 
     def orders(self, request: SyncRequest) -> tuple[list[WorkerCall], list[str]]:
-        """The errands that the caller should begin, and the ids of those that it should kill."""
+        """The calls that the worker should begin, and the ids of those that it should kill."""
         boot = boot_of(request.worker)
         own = [t.call for t in self._open if t.holder == boot and t.call]
         for pending in () if request.leaving else self._open:
             # Checks are counted apart, so that slow code holds up nobody's predictions.
             alike = sum((call.kind == "check") == (pending.needs.kind == "check") for call in own)
             is_free = pending.holder is None and alike < MAX_CALLS_PER_WORKER
-            if is_free and pending.needs.are_met_by(request.worker):
+            if is_free and pending.may_go_to(request.worker):
                 call_id = f"erd_{secrets.token_hex(10)}"
                 pending.call = pending.describe(call_id, f"/v1/workers/calls/{call_id}/files")
                 pending.holder = boot
@@ -106,12 +112,16 @@ class WorkerCalls:
         for pending in self._open:
             if pending.call and pending.call.id == call_id:
                 return pending
-        detail = f"The errand {quoted(call_id)} has ended. Stop its process."
+        detail = f"The worker call {quoted(call_id)} has ended. Stop its process."
         raise Rejection(409, "errand_ended", detail)
 
     def answer(self, call_id: str, answer: Upload | JobError) -> None:
         pending = self.standing(call_id)
+        self._answered.append(call_id)
+        if isinstance(answer, JobError) and answer.code == "disk_full" and pending.holder:
+            pending.no_room[pending.holder] = answer
+            self.take_back(pending)
+            return
         pending.answer = answer
         self._open.remove(pending)
-        self._answered.append(call_id)
         self._signals.wake([CALLS])

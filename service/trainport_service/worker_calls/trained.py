@@ -31,7 +31,7 @@ Kind = Literal["predict", "export"]
 class TrainedModel:
     metadata: ModelMetadata
     files: dict[str, ArtifactRow | UserFileRow]
-    """The weights, the card, and under its id the bundle of a custom model."""
+    """The weights, the model metadata, and under its id the bundle of a custom model."""
     folder: Path
     """Holds these files, whatever becomes of the job, and then the stored form of any rows."""
     needs: Needs
@@ -39,7 +39,7 @@ class TrainedModel:
 
 @asynccontextmanager
 async def opened(service: Runtime, job_id: str, kind: Kind) -> AsyncIterator[TrainedModel]:
-    """Refuses at once, before any rows are received, if no worker could do the errand."""
+    """Refuses at once, before any rows are received, if no worker could do the worker call."""
     storage = service.store.storage
     weights, metadata_row = await service.read(results.model_files, job_id)
     files: dict[str, ArtifactRow | UserFileRow] = {WEIGHTS: weights, METADATA: metadata_row}

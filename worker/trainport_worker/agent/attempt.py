@@ -4,7 +4,7 @@ import asyncio
 import logging
 import math
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
 from trainport.protocol import Assignment, Exited, NodeState
@@ -47,9 +47,11 @@ class Attempt:
         allows_code: bool,
         on_change: Callable[[], None],
         on_news: Callable[[], None],
+        announce_problems: Callable[[], Awaitable[None]],
     ) -> None:
         """`on_change` is called when the attempt no longer needs its cores, and `on_news` when
-        it has something to tell its other nodes."""
+        it has something to tell its other nodes. `announce_problems` returns once the service
+        knows the worker's problems."""
         self.assignment = assignment
         self.peers = Peers(assignment, on_news)
         self.stopping = False
@@ -57,6 +59,7 @@ class Attempt:
         self._context = context
         self._allows_code = allows_code
         self._on_change = on_change
+        self._announce_problems = announce_problems
         self._scratch = context.scratch_dir / assignment.id
         self._outbox = Outbox(context.client, assignment.id)
         self._uploads = Uploads(context.client, assignment.id, self._outbox)
@@ -99,17 +102,27 @@ class Attempt:
     async def _run_and_report(self) -> Exited:
         async with asyncio.TaskGroup() as tasks:
             delivery = tasks.create_task(self._outbox.deliver())
-            try:
-                exited = await self._train_and_upload()
-            except ExceptionGroup as errors:
-                if errors.subgroup(Revoked):
-                    raise
-                # Unreported, the assignment would be handed to this worker again and again.
-                exited = blame(errors, self._context.scratch_dir)
+            exited = (
+                await self._context.health.refusal(self.assignment.devices) or await self._try()
+            )
+            if exited.outcome in ("declined", "machine_fault"):
+                # Or the service would give the job straight back to this worker.
+                await self._announce_problems()
             self._outbox.put(exited)
             await self._outbox.flush()
             delivery.cancel()
         return exited
+
+    async def _try(self) -> Exited:
+        context = self._context
+        try:
+            exited = await self._train_and_upload()
+        except ExceptionGroup as errors:
+            if errors.subgroup(Revoked):
+                raise
+            # Unreported, the assignment would be handed to this worker again and again.
+            exited = blame(errors, context.scratch_dir)
+        return await context.health.diagnose(exited, self.assignment.devices, self._scratch)
 
     async def _train_and_upload(self) -> Exited:
         async with asyncio.TaskGroup() as tasks:
@@ -158,7 +171,7 @@ class Attempt:
             entry, environments = RANK_ENTRY, [common | self._identity(rank) for rank in ranks]
             requests = (self._request(spec, rank, files) for rank in ranks)
         launch = context.launcher.launch(entry, environments, with_credentials=not spec.runs_code)
-        async with context.holding(devices), launch as group:
+        async with context.health.holding(devices), launch as group:
             for request, process in zip(requests, group.processes, strict=True):
                 process.requests.write(encode(request))
             self._ranks = Ranks(self.assignment, group, self._outbox, self._uploads, self.peers)

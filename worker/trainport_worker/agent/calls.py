@@ -1,4 +1,4 @@
-"""Runs an errand in a fresh fork that sees no GPU, and sends back what came of it."""
+"""Runs a worker call in a fresh fork that sees no GPU, and sends back what came of it."""
 
 import asyncio
 import json
@@ -15,6 +15,7 @@ from trainport_worker.agent.client import Refused, Revoked
 from trainport_worker.agent.context import WorkerContext
 from trainport_worker.agent.fetching import Fetcher
 from trainport_worker.agent.outcome import blame
+from trainport_worker.agent.probes import probe_disk
 from trainport_worker.runtime.messages import Finished, JobRequest, ModelRequest, encode
 
 CALL_ENTRY = "trainport_worker.programs.calls:main"
@@ -40,6 +41,9 @@ async def run_call(call: WorkerCall, context: WorkerContext, allows_code: bool) 
             error = JobError(code="timeout", message=message)
         except Exception as fault:
             error = blame(fault, context.scratch_dir).error
+        # Libraries word a failed write in many ways. With this code, another worker gets the call.
+        if error and (problem := await asyncio.to_thread(probe_disk, context.scratch_dir)):
+            error = JobError(code="disk_full", message=problem.message)
         if error:
             with suppress(Refused):
                 await context.client.post(f"{url}/failure", encode(error))
@@ -59,8 +63,11 @@ async def _run(
             runs_code = await asyncio.to_thread(_is_custom, request.metadata)
         if runs_code and not allows_code:
             return JobError(code="code_not_allowed", message="This worker lacks --allow-code.")
+        is_trusted = not runs_code and not call.bundles
         environment = context.machine.environment([]) | {"TMPDIR": str(scratch)}
-        async with context.launcher.launch(entry, [environment]) as group:
+        async with context.launcher.launch(
+            entry, [environment], with_credentials=is_trusted
+        ) as group:
             (process,) = group.processes
             process.requests.write(encode(request))
             tail = asyncio.create_task(_last_output(process.output))
@@ -74,7 +81,7 @@ async def _run(
             last_words, output = await heard, await tail
     if last_words.endswith(b"\n"):
         return Finished.model_validate_json(last_words).exit.error
-    return JobError(code="crashed", message=f"The errand's process died. {output}".strip())
+    return JobError(code="crashed", message=f"The worker call's process died. {output}".strip())
 
 
 async def _model_request(

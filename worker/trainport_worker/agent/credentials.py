@@ -3,6 +3,9 @@
 import re
 from collections.abc import Mapping
 
+HUB_TOKENS = frozenset({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})
+# It names no secret, and without it a stored login would be sent against the operator's wish.
+_SETTINGS = frozenset({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})
 _SECRET_NAME = re.compile(
     r"(^|_)(KEYS?|APIKEY|TOKEN|AUTH|PASS|JWT|COOKIE|DSN)(_|$)|SECRET|PASSW|CREDENTIAL", re.I
 )
@@ -16,5 +19,5 @@ def split_environment(environment: Mapping[str, str]) -> tuple[dict[str, str], d
     for name, value in environment.items():
         if not name.startswith("TRAINPORT_"):
             is_secret = _SECRET_NAME.search(name) or _URL_WITH_LOGIN.search(value)
-            (credentials if is_secret else harmless)[name] = value
+            (credentials if is_secret and name not in _SETTINGS else harmless)[name] = value
     return harmless, credentials

@@ -4,7 +4,8 @@ import logging
 import math
 import os
 import platform
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,14 @@ class Device:
     offer: DeviceOffer
     has_bf16: bool
     uuid: str | None = None
+    capability: tuple[int, int] | None = None
+    nvml_index: int = 0
+    is_known: bool = True
+    """False while NVML cannot read it. It keeps its place, so that the others keep their ids."""
+
+    @property
+    def address(self) -> str | int:
+        return self.uuid or self.nvml_index
 
 
 @dataclass(frozen=True)
@@ -67,8 +76,7 @@ def _visible_gpus(visible: str | None) -> list[Device]:
     if visible in ("", "-1") or not _start_nvml():
         return []
     try:
-        count = pynvml.nvmlDeviceGetCount()
-        gpus = [_describe(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in range(count)]
+        gpus = [_describe_if_possible(index) for index in range(pynvml.nvmlDeviceGetCount())]
         return gpus if visible is None else _select(gpus, visible)
     except pynvml.NVMLError as error:
         raise _nvml_failed(error) from error
@@ -104,26 +112,60 @@ def _select(gpus: list[Device], visible: str) -> list[Device]:
         if entry.isdecimal():
             matches = gpus[int(entry) : int(entry) + 1]
         elif entry.startswith("MIG-"):
-            matches = [_describe(pynvml.nvmlDeviceGetHandleByUUID(entry), is_mig=True)]
+            matches = [_describe_if_possible(entry)]
         else:
             matches = [gpu for gpu in gpus if entry and str(gpu.uuid).startswith(entry)]
+            if not matches and entry.startswith("GPU-") and not all(g.is_known for g in gpus):
+                matches = [_describe_if_possible(entry)]
         if len(matches) != 1 or matches[0] in selected:
             break
         selected += matches
     return selected
 
 
-def _describe(handle: Any, *, is_mig: bool = False) -> Device:
+def _describe_if_possible(address: str | int) -> Device:
+    try:
+        return describe(address)
+    except pynvml.NVMLError:
+        uuid, index = (address, 0) if isinstance(address, str) else (None, address)
+        offer = DeviceOffer(name="unreadable GPU", is_slice=_is_slice(address))
+        # So that it does not deny bf16 to the others.
+        return Device(offer, has_bf16=True, uuid=uuid, nvml_index=index, is_known=False)
+
+
+def describe(address: str | int) -> Device:
+    handle, is_slice = handle_of(address), _is_slice(address)
     memory_bytes = None
-    # Not reported where memory is shared with the CPU, nor for a GPU that MIG has split.
-    with suppress(pynvml.NVMLError):
+    with unless_unreported():
         memory_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+    capability = None if is_slice else tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle))
+    name = pynvml.nvmlDeviceGetName(handle)
     return Device(
-        DeviceOffer(name=pynvml.nvmlDeviceGetName(handle), memory_bytes=memory_bytes),
-        has_bf16=is_mig
-        or tuple(pynvml.nvmlDeviceGetCudaComputeCapability(handle)) >= _FIRST_CAPABILITY_WITH_BF16,
+        DeviceOffer(name=name, memory_bytes=memory_bytes, is_slice=is_slice),
+        has_bf16=capability is None or capability >= _FIRST_CAPABILITY_WITH_BF16,
         uuid=pynvml.nvmlDeviceGetUUID(handle),
+        capability=capability,
     )
+
+
+def handle_of(address: str | int) -> Any:
+    if isinstance(address, str):
+        return pynvml.nvmlDeviceGetHandleByUUID(address)
+    return pynvml.nvmlDeviceGetHandleByIndex(address)
+
+
+@contextmanager
+def unless_unreported() -> Iterator[None]:
+    """Memory is not reported where it is shared with the CPU, nor for a GPU that MIG has split."""
+    try:
+        yield
+    except pynvml.NVMLError as error:
+        if error.value not in (pynvml.NVML_ERROR_NOT_SUPPORTED, pynvml.NVML_ERROR_NO_PERMISSION):
+            raise
+
+
+def _is_slice(address: str | int) -> bool:
+    return str(address).startswith("MIG-")
 
 
 def _cpu_slot() -> Device:

@@ -1,4 +1,4 @@
-"""Brings the files that a job or an errand names onto this worker."""
+"""Brings the files that a job or a worker call names onto this worker."""
 
 import asyncio
 import json
@@ -49,7 +49,7 @@ class Fetcher(ExitStack):
             await asyncio.sleep(RETRY_SECONDS)
         self.callback(entry.close)
         if not entry.is_ready:
-            cache.make_room(file.size_bytes)
+            await asyncio.to_thread(cache.make_room, file.size_bytes)
             await self._download(file, entry.partial)
             await asyncio.to_thread(entry.publish)
         return entry.path

@@ -11,12 +11,16 @@ from contextlib import ExitStack, asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from trainport_worker.agent.credentials import split_environment
+from trainport.concealment import conceal
+from trainport_worker.agent.credentials import HUB_TOKENS, split_environment
 from trainport_worker.runtime.launch import DUMP_COMMAND, Launch
 
 log = logging.getLogger(__name__)
 
 MAX_LINE_BYTES = 2**20
+# OpenMP's default, 300,000, spins for milliseconds on a thread that a busy machine is not running.
+# This many still bridge the gap from one operation to the next, which sleeping at once does not.
+_SPINS_BEFORE_SLEEP = 3000
 
 
 class ForkServerFailed(Exception):
@@ -31,7 +35,7 @@ class Process:
 
 
 class Group:
-    """The processes of one launch, under their keeper."""
+    """The processes of one launch, under their supervisor."""
 
     def __init__(self, supervisor: asyncio.StreamReader, commands: asyncio.StreamWriter) -> None:
         self.processes: list[Process] = []
@@ -67,7 +71,7 @@ class Group:
                 index, code = map(int, line.split())
                 self._exits.put_nowait((index, code))
         if supervisor_pid:
-            # The group is empty by now, unless the keeper itself was killed.
+            # The group is empty by now, unless the supervisor itself was killed.
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(supervisor_pid, signal.SIGKILL)
         self._exits.put_nowait(None)
@@ -79,13 +83,20 @@ class Launcher:
     def __init__(self, cache_dir: Path, temporary_dir: Path) -> None:
         """`temporary_dir` is for what imports leave behind when the server is killed."""
         self.torch_version = ""
-        self.spawn = False
+        self.spawn: bool | None = None
+        """Whether CUDA needs a fresh process; None until a GPU has computed."""
         inherited, self._credentials = split_environment(os.environ)
+        conceal(*self._credentials.keys() & HUB_TOKENS)
         self._environment = _fork_server_environment(inherited, cache_dir)
         self._environment["TMPDIR"] = str(temporary_dir)
         self._server: asyncio.subprocess.Process | None = None
         self._socket: socket.socket | None = None
         self._lock = asyncio.Lock()
+
+    def settle(self, *, spawn: bool) -> None:
+        if spawn and not self.spawn:
+            log.warning("A fork cannot use CUDA, so jobs will take seconds to start.")
+        self.spawn = spawn
 
     async def warm(self) -> socket.socket:
         async with self._lock:
@@ -115,7 +126,12 @@ class Launcher:
 
     @asynccontextmanager
     async def launch(
-        self, entry: str, environments: list[dict[str, str]], *, with_credentials: bool = False
+        self,
+        entry: str,
+        environments: list[dict[str, str]],
+        *,
+        with_credentials: bool = False,
+        spawn: bool | None = None,
     ) -> AsyncIterator[Group]:
         """Run a process for each environment. None of them outlives the block.
 
@@ -123,7 +139,8 @@ class Launcher:
         """
         if with_credentials:
             environments = [self._credentials | environment for environment in environments]
-        request = Launch(entry=entry, environments=environments, spawn=self.spawn)
+        spawn = bool(self.spawn) if spawn is None else spawn
+        request = Launch(entry=entry, environments=environments, spawn=spawn)
         for _ in range(3):
             server = await self.warm()
             with ExitStack() as our_ends:
@@ -189,15 +206,18 @@ async def _connect(server: socket.socket, request: Launch, our_ends: ExitStack) 
         group = Group(*await open_socket())
         for _ in request.environments:
             group.processes.append(Process(*await open_socket(), await open_pipe()))
-        # A dead server shows as a keeper that never starts.
+        # A dead server shows as a supervisor that never starts.
         with suppress(OSError):
             socket.send_fds(server, [request.model_dump_json().encode()], descriptors)
     return group
 
 
 def _fork_server_environment(inherited: dict[str, str], cache_dir: Path) -> dict[str, str]:
+    defaults = {"TORCHINDUCTOR_CACHE_DIR": str(cache_dir / "compiled")}
+    if "OMP_WAIT_POLICY" not in inherited:
+        defaults["GOMP_SPINCOUNT"] = str(_SPINS_BEFORE_SLEEP)
     return (
-        {"TORCHINDUCTOR_CACHE_DIR": str(cache_dir / "compiled")}
+        defaults
         | inherited
         | {
             "PYTHONUNBUFFERED": "1",

@@ -1,4 +1,4 @@
-"""Watches over an attempt's running ranks until there is a verdict."""
+"""Watches over an attempt's running ranks until there is an outcome."""
 
 import asyncio
 import time

@@ -27,14 +27,15 @@ from trainport.version import __version__
 from trainport_worker.agent.client import KeyRefused, ServiceClient
 from trainport_worker.agent.context import WorkerContext
 from trainport_worker.agent.devices import Machine, discover
+from trainport_worker.agent.health import Health
 from trainport_worker.agent.launcher import ForkServerFailed, Launcher
+from trainport_worker.agent.probes import probe_disk
 from trainport_worker.agent.sync import Agent
 from trainport_worker.runtime.cache import Cache
 
 log = logging.getLogger(__name__)
 
-_PROBE_ENTRY = "trainport_worker.programs.probe:probe_cuda"
-_PROBE_SECONDS = 120
+_FULL_DISK_RETRY_SECONDS = 2
 _HEARTBEAT = "heartbeat"
 _EXTRAS = {"huggingface": ["transformers"], "onnx": ["onnx", "onnxscript", "onnxruntime"]}
 
@@ -47,9 +48,8 @@ def main() -> int:
             raise Refusal(sys.platform, "Workers need Linux. Run this one in a container or WSL.")
         settings = WorkerSettings()
         conceal("TRAINPORT_API_KEY")
-        machine = discover(settings)
-        with _own_folder(settings) as folder, suppress(asyncio.CancelledError):
-            asyncio.run(_run(settings, machine, folder))
+        with suppress(asyncio.CancelledError, KeyboardInterrupt):
+            _run_once_there_is_room(settings, discover(settings))
     except ValidationError as error:
         first = error.errors()[0]
         log.error("--%s: %s.", str(first["loc"][0]).replace("_", "-"), first["msg"])
@@ -62,6 +62,21 @@ def main() -> int:
     else:
         return 0
     return 2
+
+
+def _run_once_there_is_room(settings: WorkerSettings, machine: Machine) -> None:
+    """A disk may be too full even for the worker's folders, or for what importing torch writes."""
+    while True:
+        try:
+            with _own_folder(settings) as folder:
+                return asyncio.run(_run(settings, machine, folder))
+        except (OSError, ForkServerFailed):
+            problem = probe_disk(settings.data_dir)
+            if problem is None or problem.code != "disk_full":
+                raise
+        log.warning("Waiting to start. %s", problem.message)
+        while probe_disk(settings.data_dir):
+            time.sleep(_FULL_DISK_RETRY_SECONDS)
 
 
 @contextmanager
@@ -109,9 +124,16 @@ async def _run(settings: WorkerSettings, machine: Machine, folder: Path) -> None
         cleanup.push_async_callback(client.close)
         cleanup.push_async_callback(launcher.close)
         await launcher.warm()
-        if machine.accelerator == "cuda":
-            await _choose_how_to_start(launcher, machine)
-        cleanup.callback(asyncio.create_task(launcher.keep_warm()).cancel)
+        cache = Cache(folder=cache_dir / "files", limit_bytes=settings.cache_limit)
+        cache.make_room()
+        # Release 0.1.0 kept scripts' environments here, outside the cache's limit.
+        shutil.rmtree(cache_dir / "environments", ignore_errors=True)
+        health = Health(machine, launcher, cache, folder / "scratch")
+        health.meter.start()
+        cleanup.callback(health.meter.stop)
+        await health.check_at_start()
+        for chore in (launcher.keep_warm(), health.watch_disk(), health.watch_gpus()):
+            cleanup.callback(asyncio.create_task(chore).cancel)
         offer = WorkerOffer(
             name=settings.name,
             instance=_instance(folder),
@@ -124,8 +146,6 @@ async def _run(settings: WorkerSettings, machine: Machine, folder: Path) -> None
             extras=[name for name, needs in _EXTRAS.items() if all(map(find_spec, needs))],
             allows_code=settings.allow_code,
         )
-        cache = Cache(folder=cache_dir / "files", limit_bytes=settings.cache_limit)
-        cache.make_room()
         context = WorkerContext(
             machine,
             client,
@@ -134,42 +154,19 @@ async def _run(settings: WorkerSettings, machine: Machine, folder: Path) -> None
             datasets_dir,
             settings.data_root,
             cache,
+            health,
             advertise_host=settings.advertise_host,
         )
         agent = Agent(offer, context, settings.exit_when_idle, folder / _HEARTBEAT)
         await agent.run()
 
 
-async def _choose_how_to_start(launcher: Launcher, machine: Machine) -> None:
-    """Fork if a fork can use CUDA, and else spawn."""
-    complaint = await _probe(launcher, machine)
-    if complaint:
-        log.warning("A fork cannot use CUDA, so jobs will take seconds to start: %s", complaint)
-        launcher.spawn = True
-        complaint = await _probe(launcher, machine)
-    if complaint:
-        raise Refusal(
-            "GPUs",
-            f"torch {launcher.torch_version} cannot use them: {complaint} Install a build of "
-            "torch that suits the driver, or use --cpu-devices.",
-        )
-
-
-async def _probe(launcher: Launcher, machine: Machine) -> str | None:
-    async with launcher.launch(_PROBE_ENTRY, [machine.environment([0])]) as group:
-        try:
-            async with asyncio.timeout(_PROBE_SECONDS):
-                output = await group.processes[0].output.read()
-                if await group.next_exit() == (0, 0):
-                    return None
-        except TimeoutError:
-            return f"No answer in {_PROBE_SECONDS} s."
-    return output.decode(errors="replace").strip().rpartition("\n")[2] or "It crashed."
-
-
 def _instance(folder: Path) -> str:
     path = folder / "instance"
-    if not path.exists():
-        with atomic(path) as partial:
-            partial.write_text(secrets.token_hex(16))
-    return path.read_text()
+    if path.exists():
+        return path.read_text()
+    instance = secrets.token_hex(16)
+    # On a full disk it is lost, which only makes a restart wait for the lease to run out.
+    with suppress(OSError), atomic(path) as partial:
+        partial.write_text(instance)
+    return instance

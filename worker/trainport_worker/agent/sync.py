@@ -9,11 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from trainport.protocol import Assignment, SyncReply, SyncRequest, WorkerOffer
+from trainport.resources import WorkerProblem
 from trainport_worker.agent.attempt import Attempt
 from trainport_worker.agent.calls import run_call
 from trainport_worker.agent.client import Refused, Unavailable, pauses
 from trainport_worker.agent.context import WorkerContext
-from trainport_worker.agent.meter import Meter
 
 log = logging.getLogger(__name__)
 
@@ -39,10 +39,13 @@ class Agent:
         self._idle_since = time.monotonic()
         self._attempts: dict[str, Attempt] = {}
         self._tasks: dict[str, asyncio.Task[None]] = {}
-        """Of attempts and of errands."""
+        """Of attempts and of worker calls."""
         self._look_for: list[str] = []
-        self._meter = Meter(context.machine)
         self._news = asyncio.Event()
+        self._announced: list[WorkerProblem] = []
+        """The problems as the service has acknowledged them."""
+        self._answered = asyncio.Event()
+        context.health.on_change = self._news.set
         self._online = False
         self._complaint = ""
 
@@ -54,11 +57,9 @@ class Agent:
         self._news.set()
 
     async def run(self) -> None:
-        self._meter.start()
         try:
             await self._poll()
         finally:
-            self._meter.stop()
             for key in list(self._tasks):
                 self._kill(key)
             if self._tasks:
@@ -93,14 +94,16 @@ class Agent:
         sees = await asyncio.to_thread(self._look) if self._look_for else {}
         stopping = [key for key, attempt in self._attempts.items() if attempt.stopping]
         dying = [key for key, task in self._tasks.items() if task.cancelling()]
+        offer = self._present_offer()
+        wait &= offer.problems == self._announced
         request = SyncRequest(
-            worker=self._offer,
+            worker=offer,
             running=list(self._attempts),
             calls=[key for key in self._tasks if key not in self._attempts],
             stopping=sorted({*stopping, *dying}),
             sees=sees,
             nodes={key: each.peers.all for key, each in self._attempts.items() if each.peers},
-            usage=self._meter.latest,
+            usage=[reading.usage for reading in self._context.health.meter.latest],
             leaving=self.leaving,
             wait_seconds=max(0, min(_POLL_SECONDS, self._idle_seconds_left())) if wait else 0,
         )
@@ -110,10 +113,31 @@ class Agent:
             # So that news does not cut off a request that is only half sent.
             await asyncio.wait([call], timeout=_SENDING_SECONDS)
             await asyncio.wait([call, news], return_when=asyncio.FIRST_COMPLETED)
-            return call.result() if call.done() else None
+            if not call.done():
+                return None
+            reply = call.result()
+            self._announced = offer.problems
+            self._answered.set()
+            return reply
         finally:
             call.cancel()
             news.cancel()
+
+    def _present_offer(self) -> WorkerOffer:
+        """A GPU that could not be read at first may have been by now."""
+        devices = self._context.machine.devices
+        return self._offer.model_copy(
+            update={
+                "devices": [device.offer for device in devices],
+                "has_bf16": all(device.has_bf16 for device in devices),
+                "problems": self._context.health.problems,
+            }
+        )
+
+    async def _announce_problems(self) -> None:
+        while self._announced != self._context.health.problems:
+            self._answered.clear()
+            await self._answered.wait()
 
     def _look(self) -> dict[str, bool]:
         return {path: self._context.find(path) is not None for path in self._look_for}
@@ -150,6 +174,7 @@ class Agent:
             allows_code=self._offer.allows_code,
             on_change=self._share_cores,
             on_news=self._news.set,
+            announce_problems=self._announce_problems,
         )
         self._track(assignment.id, attempt.run())
         self._share_cores()

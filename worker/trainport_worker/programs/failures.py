@@ -42,8 +42,8 @@ def explain(error: BaseException, rank: int, scratch_dir: Path, *, training: boo
                 "The model and its data do not fit in memory, whatever the batch size. Use a "
                 f"smaller model, less data or a larger device. {summary}"
             )
-    elif is_disk_full(error) and "/dev/shm" not in summary:
-        code, message = "disk_full", disk_full_message(scratch_dir.parent)
+    elif is_disk_full(error):
+        code, message = "disk_full", f"{disk_full_message(scratch_dir.parent)} {summary}"
     elif isinstance(error, RuntimeError) and tells_of_lost_peer(summary):
         outcome, peer_lost = "crashed", True
         code, message = "crashed", f"Rank {rank} lost its connection to another rank. {summary}"

@@ -1,4 +1,4 @@
-"""Imports torch once, then forks a keeper for each launch, so that no job waits for an import.
+"""Imports torch once, then forks a supervisor for each launch, so that no job waits for an import.
 
 It must only import. Running as much as one optimizer step would wake CUDA or start threads, and
 neither survives a fork. That is also why this is not multiprocessing's fork server, which hides a

@@ -44,7 +44,7 @@ def _fork_all(
         channel, output, *descriptors = descriptors
         if (pid := os.fork()) == 0:
             with exit_after():
-                # For the one case that the keeper cannot see to: its own death.
+                # For the one case that the supervisor cannot see to: its own death.
                 _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
                 agent.close()
                 for descriptor in descriptors:

@@ -6,9 +6,10 @@ entry locks it alone, whoever uses it shares the lock, and only unlocked entries
 
 import fcntl
 import os
+import shutil
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 from pydantic import BaseModel
@@ -16,6 +17,7 @@ from pydantic import BaseModel
 from trainport.files import PARTIAL_SUFFIX, publish
 
 RETRY_SECONDS = 0.05
+_FOLDER_SUFFIX, _CONTENTS_SUFFIX = ".folder", ".d"
 
 
 class Entry:
@@ -72,19 +74,61 @@ class Cache(BaseModel):
                 raise
         return entry.path
 
+    def obtain_folder(self, key: str, fill: Callable[[Path], None]) -> Path:
+        """Like `obtain`. It is filled in place, and an entry beside it holds its size."""
+        folder = self.folder / f"{key}{_CONTENTS_SUFFIX}"
+
+        def fill_and_measure(entry: Path) -> None:
+            try:
+                fill(folder)
+                entry.write_text(str(sum(path.lstat().st_size for path in folder.rglob("*"))))
+            except BaseException:
+                shutil.rmtree(folder, ignore_errors=True)
+                raise
+
+        self.obtain(f"{key}{_FOLDER_SUFFIX}", 0, fill_and_measure)
+        self.make_room()
+        return folder
+
     def make_room(self, size_bytes: int = 0) -> None:
         """Evict what was used longest ago, as far as nothing in use has to go."""
         found = []
         for path in self.folder.glob("*"):
             with suppress(FileNotFoundError):
-                found.append((path, path.stat()))
-        excess = size_bytes + sum(stat.st_size for _, stat in found) - self.limit_bytes
-        for path, stat in sorted(found, key=lambda pair: pair[1].st_mtime_ns):
-            is_due = excess > 0 or path.name.endswith(PARTIAL_SUFFIX)
-            if is_due and (descriptor := _lock(path, fcntl.LOCK_EX)) is not None:
-                path.unlink()
-                os.close(descriptor)
-                excess -= stat.st_size
+                if not path.is_dir():
+                    stat = path.stat()
+                    size = int(path.read_text()) if path.suffix == _FOLDER_SUFFIX else stat.st_size
+                    found.append((stat.st_mtime_ns, path, size))
+        excess = size_bytes + sum(size for *_, size in found) - self.limit_bytes
+        for _, path, size in sorted(found):
+            if (excess > 0 or path.name.endswith(PARTIAL_SUFFIX)) and _evict(path):
+                excess -= size
+
+
+def _evict(path: Path) -> bool:
+    """False if it is in use."""
+    with ExitStack() as locks:
+
+        def take(path: Path, flags: int = 0) -> bool:
+            if (descriptor := _lock(path, fcntl.LOCK_EX, flags)) is not None:
+                locks.callback(os.close, descriptor)
+            return descriptor is not None
+
+        if not take(path):
+            return False
+        entry = path.with_name(path.name.removesuffix(PARTIAL_SUFFIX))
+        if entry.suffix != _FOLDER_SUFFIX:
+            path.unlink()
+            return True
+        # Under the filler's lock, so that none begins meanwhile and a half-removed one is swept.
+        if path == entry:
+            if not take(_partial(entry), os.O_CREAT):
+                return False
+            entry.unlink()
+        if not entry.exists():
+            shutil.rmtree(entry.with_suffix(_CONTENTS_SUFFIX), ignore_errors=True)
+        _partial(entry).unlink()
+        return True
 
 
 def _partial(path: Path) -> Path:

@@ -9,10 +9,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 _NO_ROOM = [os.strerror(number) for number in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)]
+_SHARED_MEMORY = re.compile(r"/dev/shm|</torch_")
 # By text, as only CUDA's own allocator has an exception class for this.
 _NO_MEMORY = re.compile(
-    r"can't allocate memory|Cannot allocate memory|out of memory|bad_alloc|_ALLOC_FAILED"
+    r"can't allocate memory|Cannot allocate memory|out of memory|bad_alloc"
     r"|could not create a primitive$|^[\w.]*MemoryError\b"
+    r"|_ALLOC(ATION)?_FAILED"  # cuBLAS and cuDNN 8; cuDNN 9
+    r"|Failed to (CUDA (calloc|malloc|host alloc)|malloc)"  # NCCL
 )
 _PEER_LOST = re.compile(
     r"Connection (closed|reset) by|Broken pipe|remote process exited"
@@ -36,7 +39,8 @@ class Diverged(Exception):
 
 def is_disk_full(error: BaseException) -> bool:
     # By text, since safetensors and torch pass on the system's words but not its number.
-    return any(words in str(error) for words in _NO_ROOM)
+    text = str(error)
+    return any(words in text for words in _NO_ROOM) and not _SHARED_MEMORY.search(text)
 
 
 def is_out_of_memory(error: BaseException) -> bool:
@@ -49,7 +53,7 @@ def tells_of_lost_peer(message: str) -> bool:
 
 
 def disk_full_message(folder: Path) -> str:
-    return f"The worker's disk is full at {folder}. Free some space there, then resume the job."
+    return f"The worker's disk is full at {folder}. Free some space there."
 
 
 @contextmanager

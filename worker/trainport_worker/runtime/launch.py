@@ -21,7 +21,7 @@ DUMP_COMMAND = b"d"
 
 
 class Launch(BaseModel):
-    """It comes with the keeper's socket, then a socket and an output pipe for each process."""
+    """It comes with the supervisor's socket, then a socket and an output pipe for each process."""
 
     entry: str
     """`module:function`. The function is given the process's socket."""

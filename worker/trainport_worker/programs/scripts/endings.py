@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from trainport_worker.programs.scripts.rank import Rank
 from trainport_worker.runtime.errors import (
     MAX_TRACEBACK_CHARACTERS,
+    is_disk_full,
     is_out_of_memory,
     tells_of_lost_peer,
 )
@@ -46,17 +47,24 @@ def explain(ranks: Sequence[Rank], tidy: Callable[[str], str], *, oom_killed: bo
     own_lines = [line for line in lines or rank.last_lines if not _TORCH_LOG.match(line)]
     if own_lines and not message.endswith(own_lines[-1]):
         message = f"{message.rstrip('.:')}. Its last line: {own_lines[-1].strip()}"
-    is_memory = bool(lines) and is_out_of_memory(Exception(_exception(lines)))
     trace = tidy("\n".join(lines) + "\n")[-MAX_TRACEBACK_CHARACTERS:] if lines else None
     echo = has_lost_peer(rank)
     finished = failure(
         "crashed" if echo else "failed",
-        "out_of_memory" if is_memory else "user_code",
+        _code_of(rank, lines),
         tidy(message),
         rank.number,
         trace,
     )
     return finished.model_copy(update={"peer_lost": echo})
+
+
+def _code_of(rank: Rank, lines: list[str]) -> str:
+    """A traceback that the script caught and printed says nothing of why it ended."""
+    error = Exception(_exception(lines) if rank.has_raised else "")
+    if is_out_of_memory(error):
+        return "out_of_memory"
+    return "disk_full" if is_disk_full(error) else "user_code"
 
 
 def has_lost_peer(rank: Rank) -> bool:

@@ -1,13 +1,11 @@
 """Installs a script's requirements in a cached environment on top of the worker's own."""
 
-import fcntl
 import hashlib
 import importlib.metadata
 import importlib.util
 import json
 import os
 import re
-import shutil
 import site
 import subprocess
 import sys
@@ -16,17 +14,12 @@ import tempfile
 import venv
 from collections import deque
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 
-from filelock import FileLock
-
-from trainport_worker.runtime.errors import JobFailure
+from trainport_worker.runtime.errors import JobFailure, is_disk_full
 from trainport_worker.runtime.messages import ScriptRequest
 
-ENVIRONMENTS_KEPT = 20
 _LINES_SHOWN = 12
-_READY = "ready"
 _MAY_NAME_A_FILE = re.compile(r"^\s*[-.]|/|\.(whl|zip|gz)\b")
 
 
@@ -34,21 +27,17 @@ def python_for(request: ScriptRequest, project: Path, say: Callable[[str], None]
     """Its environment is safe from eviction for as long as this process lives."""
     if not request.spec.script.requirements:
         return Path(sys.executable)
-    folder = request.cache.folder.parent / "environments" / _key(request)
-    folder.parent.mkdir(parents=True, exist_ok=True)
-    fcntl.flock(os.open(folder.with_suffix(".use"), os.O_RDWR | os.O_CREAT), fcntl.LOCK_SH)
-    with FileLock(folder.with_suffix(".lock")):
-        if (folder / _READY).exists():
-            say("The requirements are installed already.\n")
-        else:
-            try:
-                _create(folder)
-                _install(folder, request, project, say)
-            except BaseException:
-                shutil.rmtree(folder, ignore_errors=True)
-                raise
-        (folder / _READY).touch()
-    _evict(folder.parent)
+    is_new = False
+
+    def fill(folder: Path) -> None:
+        nonlocal is_new
+        is_new = True
+        _create(folder)
+        _install(folder, request, project, say)
+
+    folder = request.cache.obtain_folder(f"environment-{_key(request)}", fill)
+    if not is_new:
+        say("The requirements are installed already.\n")
     return folder / "bin" / "python"
 
 
@@ -98,17 +87,5 @@ def _install(
                 say(last_lines[-1])
     if pip.returncode:
         words = "".join(last_lines).strip()[-4000:]
-        raise JobFailure("requirements", f"pip could not install script.requirements:\n{words}")
-
-
-def _evict(parent: Path) -> None:
-    last_used = {}
-    for folder in filter(Path.is_dir, parent.iterdir()):
-        last_used[folder] = 0.0
-        with suppress(FileNotFoundError):
-            last_used[folder] = (folder / _READY).stat().st_mtime
-    for folder in sorted(last_used, key=last_used.__getitem__)[:-ENVIRONMENTS_KEPT]:
-        with folder.with_suffix(".use").open("a") as use, suppress(BlockingIOError):
-            fcntl.flock(use, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            (folder / _READY).unlink(missing_ok=True)
-            shutil.rmtree(folder, ignore_errors=True)
+        code = "disk_full" if is_disk_full(Exception(words)) else "requirements"
+        raise JobFailure(code, f"pip could not install script.requirements:\n{words}")

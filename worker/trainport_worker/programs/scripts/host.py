@@ -1,6 +1,6 @@
 """The one process on each machine that stands in for a script before the agent.
 
-    keeper -> host -> torchrun -> a shim for each rank -> the script
+    supervisor -> host -> torchrun -> a shim for each rank -> the script
 
 It prepares the script's folders and environment, starts it, and then says what a rank would say.
 """

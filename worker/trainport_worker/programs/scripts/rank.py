@@ -57,7 +57,7 @@ class Rank:
         self.process: psutil.Process | None = None
         self.exit_code: int | None = None
         self.exited_at = self.heard_at = 0.0
-        self.was_signalled = False
+        self.was_signalled = self.has_raised = False
         self.last_lines: deque[str] = deque(maxlen=_LAST_LINES)
         self.on_line: Callable[[str], None] = lambda _: None
         self.on_report: Callable[[Reading], None] = lambda _: None
@@ -120,6 +120,8 @@ class Rank:
         what, number = line.split()
         if what == "exited":
             self.exit_code, self.exited_at = int(number), time.monotonic()
-            return
-        with suppress(psutil.NoSuchProcess):
-            self.process = psutil.Process(int(number))
+        elif what == "raised":
+            self.has_raised = True
+        else:
+            with suppress(psutil.NoSuchProcess):
+                self.process = psutil.Process(int(number))

@@ -22,6 +22,12 @@ def main(folder: Path) -> None:
     for number in (signal.SIGTERM, signal.SIGINT):
         signal.signal(number, lambda *_: None)
     resource.setrlimit(resource.RLIMIT_CORE, (0, resource.getrlimit(resource.RLIMIT_CORE)[1]))
+    hook = Path(__file__).with_name("hook")
+    own = {
+        launch["pipe"]: str(folder / f"reports-{index}"),
+        "TRAINPORT_LIFE_PIPE": str(folder / f"life-{index}"),
+        "PYTHONPATH": f"{hook}{os.pathsep}{launch['env']['PYTHONPATH']}",
+    }
     with (
         (folder / f"output-{index}").open("wb") as output,
         (folder / f"life-{index}").open("wb", buffering=0) as life,
@@ -29,7 +35,7 @@ def main(folder: Path) -> None:
         script = subprocess.Popen(
             launch["command"],
             cwd=launch["folder"],
-            env=os.environ | launch["env"] | {launch["pipe"]: str(folder / f"reports-{index}")},
+            env=os.environ | launch["env"] | own,
             stdin=subprocess.DEVNULL,
             stdout=output,
             stderr=output,

@@ -1,0 +1,1 @@
+"""Put first on a script's PYTHONPATH, so it holds nothing but `sitecustomize`."""
