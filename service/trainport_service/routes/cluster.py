@@ -1,21 +1,18 @@
-"""What the service has to offer: workers, models and its own health."""
+"""What the service has to offer: workers and models."""
 
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query
-from sqlmodel import select
 
 from trainport.catalogue import MODELS
 from trainport.refusal import Refusal
-from trainport.resources import Health, ModelInfo, Page, Worker
-from trainport.version import __version__
+from trainport.resources import ModelInfo, Page, Worker
 from trainport_service.access import Admin
 from trainport_service.cluster import roster, views
 from trainport_service.database.pages import page
 from trainport_service.errors import quoted
 from trainport_service.routes.common import MAX_PAGE, Limit, Service, refusals
 from trainport_service.routes.strict import StrictRoute
-from trainport_service.tables import InstallationRow
 
 router = APIRouter(tags=["Cluster"], route_class=StrictRoute)
 
@@ -65,13 +62,6 @@ async def list_models(
 ) -> Page[ModelInfo]:
     """The models that can be trained, with their options and defaults."""
     return page(list(MODELS.values())[_index_after(list(MODELS), after) :], limit)
-
-
-@router.get("/healthz")
-async def check_health(service: Service) -> Health:
-    """Answers when the service and its database do."""
-    await service.read(lambda session: session.exec(select(InstallationRow.id)).one())
-    return Health(version=__version__)
 
 
 def _index_after(keys: list[str], after: str | None) -> int:
