@@ -20,6 +20,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from trainport.kinds import STRATEGIES, Strategy
 from trainport.manifest import Manifest
 from trainport.resources import (
     Check,
@@ -31,7 +32,7 @@ from trainport.resources import (
     WorkerProblem,
 )
 from trainport.script_spec import AnyResolved
-from trainport.spec import MAX_DEVICES, Accelerator, Name, Strategy
+from trainport.spec import MAX_DEVICES, Accelerator, Name
 
 PROTOCOL_VERSION = 2
 MAX_REPORTS_PER_BATCH = 500
@@ -254,7 +255,7 @@ class Assignment(JobInputs):
     def ranks(self) -> range:
         """The global ranks of this worker's processes."""
         first = sum(node.devices for node in self.nodes[: self.node])
-        return range(first, first + (len(self.devices) if self.strategy == "ddp" else 1))
+        return range(first, first + STRATEGIES[self.strategy].ranks(len(self.devices)))
 
 
 class WorkerCall(Resource):
@@ -317,6 +318,8 @@ class Started(Resource):
     """What a check of the job's own code found, if the ranks made one."""
     voids: bool = True
     """False for a script with a checkpoint: nothing is void, and repeated epochs are replaced."""
+    hub_commit: str | None = None
+    """The commit that `model.repo` was at."""
 
 
 class EpochEnded(Resource):

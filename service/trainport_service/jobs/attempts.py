@@ -8,6 +8,7 @@ from sqlalchemy import bindparam
 from sqlmodel import Session, col, select
 
 from trainport.defaults import place, strategy_on
+from trainport.kinds import STRATEGIES
 from trainport.protocol import Exited
 from trainport.resources import JobError, PlacedWorker, Placement
 from trainport.script_spec import AnyResolved
@@ -33,7 +34,7 @@ def begin(change: Change, job: JobRow, spec: AnyResolved, shares: Sequence[Share
     backend: Literal["nccl", "gloo"] = "nccl" if kind == "cuda" else "gloo"
     placement = Placement(
         strategy=strategy,
-        backend=backend if strategy == "ddp" else None,
+        backend=backend if STRATEGIES[strategy].rank_per_device else None,
         world_size=count,
         workers=[
             PlacedWorker(id=worker.id, name=worker.name, devices=[f"{kind}:{i}" for i in devices])
@@ -42,7 +43,7 @@ def begin(change: Change, job: JobRow, spec: AnyResolved, shares: Sequence[Share
     )
     job.attempt += 1
     job.may_shrink &= (count, len(shares)) != (spec.parallel.devices, spec.parallel.nodes)
-    job.most_ranks = max(job.most_ranks, count if strategy == "ddp" else 1)
+    job.most_ranks = max(job.most_ranks, STRATEGIES[strategy].ranks(count))
     job.started_at = job.started_at or change.now
     attempt = AttemptRow(
         job_id=job.id, number=job.attempt, placement=placement, started_at=change.now

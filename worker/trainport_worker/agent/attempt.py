@@ -7,6 +7,7 @@ import shutil
 from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
+from trainport.kinds import STRATEGIES
 from trainport.protocol import Assignment, Exited, NodeState
 from trainport.script_spec import ResolvedScriptJob
 from trainport.spec import ResolvedSpec
@@ -207,11 +208,11 @@ class Attempt:
         return None
 
     def _identity(self, rank: int) -> dict[str, str]:
-        is_ddp = self.assignment.strategy == "ddp"
+        strategy = STRATEGIES[self.assignment.strategy]
         return {
             "RANK": str(rank),
             "LOCAL_RANK": str(rank - self.assignment.ranks.start),
-            "WORLD_SIZE": str(self.assignment.all_devices if is_ddp else 1),
+            "WORLD_SIZE": str(strategy.ranks(self.assignment.all_devices)),
         }
 
     def _request(self, spec: ResolvedSpec, rank: int, files: LocalFiles) -> RankRequest:

@@ -126,8 +126,9 @@ async def _run(settings: WorkerSettings, machine: Machine, folder: Path) -> None
         await launcher.warm()
         cache = Cache(folder=cache_dir / "files", limit_bytes=settings.cache_limit)
         cache.make_room()
-        # Release 0.1.0 kept scripts' environments here, outside the cache's limit.
-        shutil.rmtree(cache_dir / "environments", ignore_errors=True)
+        # Release 0.1.0 kept these outside the cache's limit.
+        for name in ("environments", "image-sets"):
+            shutil.rmtree(cache_dir / name, ignore_errors=True)
         health = Health(machine, launcher, cache, folder / "scratch")
         health.meter.start()
         cleanup.callback(health.meter.stop)

@@ -5,11 +5,12 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
+from trainport.kinds import STRATEGIES, Strategy
 from trainport.manifest import Manifest
 from trainport.protocol import EpochEnded, Exited, Logged, Outcome, Progressed, Started, Warned
 from trainport.resources import JobError
 from trainport.script_spec import ResolvedScriptJob
-from trainport.spec import Accelerator, ResolvedSpec, Strategy
+from trainport.spec import Accelerator, ResolvedSpec
 from trainport_worker.runtime.cache import Cache
 
 
@@ -79,7 +80,7 @@ class RankRequest(JobRequest):
 
     @property
     def world_size(self) -> int:
-        return self.devices if self.strategy == "ddp" else 1
+        return STRATEGIES[self.strategy].ranks(self.devices)
 
 
 class ScriptRequest(BaseModel):

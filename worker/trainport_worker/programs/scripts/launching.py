@@ -8,6 +8,7 @@ from pathlib import Path
 import torch.distributed.run as torchrun
 from torch._C._distributed_c10d import TCPStore
 
+from trainport.kinds import STRATEGIES
 from trainport_worker.programs.scripts import shim
 from trainport_worker.programs.scripts.endings import Unreachable
 from trainport_worker.runtime.channel import Channel
@@ -22,7 +23,7 @@ _CONNECT_SECONDS = 10
 def launch(request: ScriptRequest, pipes: Path, channel: Channel) -> int:
     """Returns the pid of the process above the ranks. Call it before any thread is started."""
     command = [sys.executable, "-I", "-S", shim.__file__, str(pipes)]
-    if request.strategy != "ddp":
+    if not STRATEGIES[request.strategy].rank_per_device:
         return os.posix_spawn(sys.executable, command, os.environ)
     listen_on(request.network.interface if request.network else "lo")
     listener, address = _meet(request, channel)
