@@ -193,11 +193,12 @@ def test_a_files_own_name_is_only_ever_shown(service, filename, shown):
     assert [file.read_bytes() for file in service.files()] == [b"content"]
 
 
-def test_a_large_upload_does_not_pass_through_memory(service):
+@pytest.mark.parametrize("filename", [b"large", None])
+def test_a_large_upload_does_not_pass_through_memory(service, filename):
     process, sizes = psutil.Process(service.service.process.pid), []
 
     def body():
-        yield part(b"file", b"", b"large")[:-2]
+        yield part(b"file", b"", filename)[:-2]
         for _ in range(128):
             sizes.append(process.memory_info().rss)
             yield bytes(2**20)

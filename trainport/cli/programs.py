@@ -144,8 +144,8 @@ def worker(
     become("worker", environment(WorkerSettings, context.params))
 
 
-def become(program: str, variables: dict[str, str]) -> NoReturn:
-    command = command_line(program)
+def become(program: str, variables: dict[str, str], *arguments: str) -> NoReturn:
+    command = [*command_line(program), *arguments]
     os.execve(command[0], command, variables)
 
 

@@ -19,6 +19,7 @@ _YAML_ADVICE = "Check the colons, the quotes and the indentation, which takes sp
 _JSON_TOKEN = re.compile(r'("(?:[^"\\]|\\.)*")(\s*:)?|[][{},\n]')
 _DIGITS = r"[0-9]+(?:_[0-9]+)*"
 # As in YAML 1.2. PyYAML follows 1.1, where 1e-3 is text, `no` is false, 010 is 8 and 1:30 is 90.
+# ruamel.yaml reads the argument 007 as 7, and 2024-01-31 as a date.
 # A number with a leading zero stays text, which the service reads as a number where it wants one.
 _INTEGER = re.compile(r"[-+]?(?:0|[1-9][0-9]{0,99}(?:_[0-9]+){0,30})")
 _FLOAT = re.compile(rf"[-+]?(?![0-9_]+$)(?:{_DIGITS}(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?")
@@ -50,17 +51,19 @@ def parse_json(text: str) -> tuple[Any, Lines]:
 
 def parse_yaml(text: str) -> tuple[Any, Lines]:
     try:
-        documents = list(yaml.compose_all(text, _BoundedLoader))
+        documents = list(yaml.compose_all(text, _Loader))
     except yaml.MarkedYAMLError as error:
         raise _restated(error, text) from error
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise SyntaxProblem(line, "There is a control character here. Remove it.") from error
+    except RecursionError as error:
+        raise SyntaxProblem(1, _TOO_DEEP) from error
     documents = [node for node in documents if node.value != ""]
     if len(documents) > 1:
         raise SyntaxProblem(_line(documents[1]), "A second document begins. Give one job a file.")
-    lines: Lines = {}
-    return (_value(documents[0], (), lines) if documents else None), lines
+    expansion = _Expansion()
+    return (expansion.value(documents[0], (), 1) if documents else None), expansion.lines
 
 
 def _note(lines: Lines, path: FieldPath, line: int) -> None:
@@ -90,72 +93,53 @@ def _json_lines(text: str) -> Lines:
     return lines
 
 
-class _BoundedLoader(yaml.BaseLoader):
-    """Counts what a document would expand to, each alias as the whole of what it stands for."""
+class _Loader(yaml.BaseLoader):
+    """Marks each value that has neither quotes nor a tag."""
 
-    def __init__(self, text: str) -> None:
-        super().__init__(text)
-        self._depth = self._values = self._characters = 0
-        self._sizes: dict[str, tuple[int, int]] = {}
 
-    def resolve(self, kind: type[yaml.Node], value: Any, implicit: Any) -> Any:
-        plain = kind is yaml.ScalarNode and implicit[0]
-        return _UNTAGGED if plain else super().resolve(kind, value, implicit)  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(_UNTAGGED, re.compile(""), None)  # type: ignore[no-untyped-call]
 
-    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
-        event = self.peek_event()  # type: ignore[no-untyped-call]
-        line = event.start_mark.line + 1
-        if self._depth > MAX_DEPTH:
-            raise SyntaxProblem(line, _TOO_DEEP)
-        values, characters = self._values, self._characters
-        self._depth += 1
-        node = super().compose_node(parent, index)
-        self._depth -= 1
-        if not isinstance(event, yaml.AliasEvent):
-            self._count(1, len(getattr(event, "value", "")), line)
-            if event.anchor:
-                self._sizes[event.anchor] = (self._values - values, self._characters - characters)
-        elif event.anchor in self._sizes:
-            self._count(*self._sizes[event.anchor], line)
-        else:
-            raise SyntaxProblem(line, f"*{event.anchor} refers to itself. Write the value out.")
-        return node
 
-    def _count(self, values: int, characters: int, line: int) -> None:
-        self._values += values
-        self._characters += characters
+class _Expansion:
+    """Writes out a document's aliases, within limits. No YAML library has any on those."""
+
+    def __init__(self) -> None:
+        self.lines: Lines = {}
+        self._values = self._characters = 0
+
+    def value(self, node: yaml.Node, path: FieldPath, line: int) -> Any:
+        """`line` is that of the field's name, as an alias's node lies elsewhere."""
+        if node.tag != _UNTAGGED and node.tag not in _CORE_TAGS:
+            raise SyntaxProblem(_line(node), f"A spec cannot use the tag {node.tag}. Remove it.")
+        if len(path) > MAX_DEPTH:
+            raise SyntaxProblem(line, f"{_TOO_DEEP} Does an alias refer to itself?")
+        self._values += 1
+        self._characters += len(node.value) + (len(path[-1]) if path else 0)
         if self._values > MAX_VALUES or self._characters > MAX_CHARACTERS:
             message = f"This expands past {MAX_VALUES:,} values or 2 MiB. Make the spec smaller."
             raise SyntaxProblem(line, message)
+        if isinstance(node, yaml.MappingNode):
+            return self._mapping(node, path)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item, (*path, str(i)), line) for i, item in enumerate(node.value)]
+        return node.value if node.tag.endswith(":str") else _scalar(node.value)
 
-
-def _value(node: yaml.Node, path: FieldPath, lines: Lines) -> Any:
-    if node.tag != _UNTAGGED and node.tag not in _CORE_TAGS:
-        raise SyntaxProblem(_line(node), f"A spec cannot use the tag {node.tag}. Remove it.")
-    if len(path) > MAX_DEPTH:  # Aliases can stack up deeper than the text is.
-        raise SyntaxProblem(_line(node), _TOO_DEEP)
-    if isinstance(node, yaml.MappingNode):
-        return _mapping(node, path, lines)
-    if isinstance(node, yaml.SequenceNode):
-        return [_value(item, (*path, str(i)), lines) for i, item in enumerate(node.value)]
-    return node.value if node.tag.endswith(":str") else _scalar(node.value)
-
-
-def _mapping(node: yaml.MappingNode, path: FieldPath, lines: Lines) -> dict[str, Any]:
-    inherited: dict[str, Any] = {}
-    own = {}
-    for key, value in node.value:
-        if not isinstance(key, yaml.ScalarNode):
-            raise SyntaxProblem(_line(key), "A field's name must be plain text.")
-        _note(lines, (*path, key.value), _line(key))
-        own[key.value] = _value(value, (*path, key.value), lines)
-        if key.value == "<<" and key.tag == _UNTAGGED:
-            merged = own.pop("<<")
-            for base in merged if isinstance(merged, list) else [merged]:
-                if not isinstance(base, dict):
-                    raise SyntaxProblem(_line(key), "<< takes a set of fields, or a list of them.")
-                inherited = base | inherited
-    return inherited | own
+    def _mapping(self, node: yaml.MappingNode, path: FieldPath) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own = {}
+        for key, value in node.value:
+            line = _line(key)
+            if not isinstance(key, yaml.ScalarNode):
+                raise SyntaxProblem(line, "A field's name must be plain text.")
+            _note(self.lines, (*path, key.value), line)
+            own[key.value] = self.value(value, (*path, key.value), line)
+            if key.value == "<<" and key.tag == _UNTAGGED:
+                merged = own.pop("<<")
+                for base in merged if isinstance(merged, list) else [merged]:
+                    if not isinstance(base, dict):
+                        raise SyntaxProblem(line, "<< takes a set of fields, or a list of them.")
+                    inherited = base | inherited
+        return inherited | own
 
 
 def _scalar(text: str) -> Any:

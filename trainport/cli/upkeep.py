@@ -1,10 +1,9 @@
 """The commands that keep a service's data safe and small."""
 
-import os
 import re
 from datetime import timedelta
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 from pydantic import ByteSize
@@ -12,8 +11,7 @@ from pydantic import ByteSize
 from trainport.cli.connected import connected
 from trainport.cli.options import Json, flag
 from trainport.cli.output import Failure, out, print_json, say
-from trainport.cli.programs import DatabaseUrl, DataDir, environment
-from trainport.cli.supervisor import command_line
+from trainport.cli.programs import DatabaseUrl, DataDir, become, environment
 from trainport.client import Client
 from trainport.settings import ServiceSettings
 
@@ -21,21 +19,23 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks
 
 
 def backup(
+    context: typer.Context,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="A new or empty folder.")],
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     """Copy the service's database and files, as of one moment. The service may be running."""
-    _become_upkeep("backup", folder, data_dir, database_url)
+    become("service.upkeep", environment(ServiceSettings, context.params), "backup", str(folder))
 
 
 def restore(
+    context: typer.Context,
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The backup.")],
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
 ) -> None:
     """Fill an empty data folder and an empty database, SQLite or PostgreSQL, from a backup."""
-    _become_upkeep("restore", folder, data_dir, database_url)
+    become("service.upkeep", environment(ServiceSettings, context.params), "restore", str(folder))
 
 
 @connected
@@ -60,9 +60,3 @@ def prune(
     verb, span = "Would delete" if dry_run else "Deleted", f"{age[1]} {_UNITS[age[2]]}"
     span = span.removesuffix("s") if age[1] == "1" else span
     say(out, f"{verb} {jobs}, with {size} of files, that ended at least {span} ago.")
-
-
-def _become_upkeep(verb: str, folder: Path, data_dir: str | None, url: str | None) -> NoReturn:
-    variables = environment(ServiceSettings, {"data_dir": data_dir, "database_url": url})
-    command = [*command_line("service.upkeep"), verb, str(folder)]
-    os.execve(command[0], command, variables)

@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 
 from trainport.addresses import DEFAULT_URL
 from trainport.client.connection import Connection, Model, persist
+from trainport.data_resources import Dataset
 from trainport.errors import TrainportError
 from trainport.groups import Comparison, Sweep
 from trainport.resources import AT_REST, Job, Page
@@ -20,9 +21,10 @@ from trainport.resources import AT_REST, Job, Page
 PAGE_SIZE = 1000
 CODE_PARTS = ("model", "loss", "dataset", "script")
 HELD_SECONDS = 30
+_SETTLED = AT_REST | {"ready"}
 
 Piece = TypeVar("Piece")
-Awaited = TypeVar("Awaited", Job, Comparison, Sweep)
+Awaited = TypeVar("Awaited", Job, Comparison, Sweep, Dataset)
 StrPath = str | os.PathLike[str]
 
 
@@ -73,7 +75,7 @@ class Calls:
 
     def _wait(self, path: str, model: type[Awaited], timeout: float | None) -> Awaited:
         polls = self._polls(path, model, HELD_SECONDS, timeout)
-        return next(found for found in polls if found.status in AT_REST)
+        return next(found for found in polls if found.status in _SETTLED)
 
     def _polls(
         self, path: str, model: type[Awaited], every: float, timeout: float | None = None
@@ -92,7 +94,7 @@ class Calls:
         while True:
             found = persist(poll, min(self._reconnect_seconds, seconds_left()))
             yield found
-            if found.status in AT_REST:
+            if found.status in _SETTLED:
                 return
             if not seconds_left():
                 raise TimeoutError(f"{found.id} is still {found.status} after {timeout} s.")

@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Unpack
 
-from trainport.client.base import HELD_SECONDS, Calls, StrPath, path_of, with_body, with_key
+from trainport.client.base import Calls, StrPath, path_of, with_body, with_key
 from trainport.client.connection import Model, persist
 from trainport.client.forms import BLOCK_BYTES, Form, OnProgress, Reading, given
 from trainport.data_resources import Dataset, File
@@ -120,15 +120,8 @@ class DataCalls(Calls):
 
     def _once_read(self, dataset: Dataset) -> Dataset:
         path = path_of("dataset", dataset.id)
-
-        def poll() -> Dataset:
-            held = HELD_SECONDS
-            return self._connection.read(
-                "GET", path, Dataset, params={"wait": held}, held_seconds=held
-            )
-
-        while dataset.status == "processing":
-            dataset = persist(poll, self._reconnect_seconds)
+        if dataset.status == "processing":
+            dataset = self._wait(path, Dataset, None)
         if error := dataset.error:
             with suppress(TrainportError):  # As with a refusal that comes at once, nothing is kept.
                 self._delete(path)

@@ -1,4 +1,8 @@
-"""Which files git would ignore."""
+"""Which files git would ignore.
+
+pathspec translates each pattern. Its own matching is not used: with `*`, `!*/` and `!*.py` it would
+leave out the code in every subfolder.
+"""
 
 import os
 import re

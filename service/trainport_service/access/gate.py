@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from urllib.parse import urlsplit
 
 from fastapi.routing import iter_route_contexts
 from sqlmodel import Session, col, select
@@ -11,9 +12,9 @@ from starlette.datastructures import Headers
 from starlette.routing import BaseRoute, Mount, compile_path
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from trainport.addresses import is_loopback
 from trainport_service.access.identity import LOCAL, Identity
 from trainport_service.access.keyring import Keyring
-from trainport_service.access.local import refuse_foreign
 from trainport_service.access.rules import Audience, audience_of
 from trainport_service.errors import Rejection, quoted
 from trainport_service.runtime import Runtime
@@ -73,13 +74,13 @@ class Gate:
         audience, parameters = self._match(scope)
         if audience == "anyone":
             if self._keyring.is_open:
-                refuse_foreign(headers)
+                _refuse_foreign(headers)
             await self._app(scope, receive, send)
             return
         secret = _bearer(headers)
         caller = scope["caller"] = await self._keyring.identify(secret)
         if self._keyring.is_open:
-            refuse_foreign(headers)
+            _refuse_foreign(headers)
         async with self._keyring.while_valid(secret):
             if caller is not LOCAL:
                 _require_role(caller, audience)
@@ -126,6 +127,33 @@ class _Reply:
             self.has_begun, self.may_end = True, is_text and "content-length" not in headers
         elif not message.get("more_body"):
             self.may_end = False
+
+
+def _refuse_foreign(headers: Headers) -> None:
+    """Keep web pages from an open service. They can reach loopback, but their headers tell.
+
+    With keys there is no need: a browser adds no key by itself, as it would a cookie.
+    """
+    host = headers.get("host", "localhost").lower()
+    try:
+        name = urlsplit(f"//{host}").hostname
+    except ValueError:
+        name = None
+    if not name or not is_loopback(name):
+        raise Rejection(
+            403,
+            "foreign_host",
+            f"This service is open, so it does not answer to the Host {quoted(host)}. "
+            "Call it as localhost or 127.0.0.1, or close it with `trainport keys create OWNER`.",
+        )
+    origin = headers.get("origin")
+    if origin is not None and origin.lower() not in (f"http://{host}", f"https://{host}"):
+        raise Rejection(
+            403,
+            "foreign_origin",
+            f"This service is open, so it takes no requests from pages at {quoted(origin)}. "
+            "Call it from its own pages or from a program.",
+        )
 
 
 def _bearer(headers: Headers) -> str | None:

@@ -1,4 +1,8 @@
-"""Receives a multipart form whose `file` goes straight to its place on disk."""
+"""Receives a multipart form whose `file` goes straight to its place on disk.
+
+Starlette's forms spool a file to the temporary folder first. They and python-multipart's
+`FormParser` also keep a `file` in memory if it has no file name, as with `curl -F 'file=<PATH'`.
+"""
 
 import asyncio
 import hashlib
