@@ -41,7 +41,7 @@ class Key(Grant):
     revoked_at: datetime | None
 
 
-class KeyOrder(BaseModel):
+class KeyRequest(BaseModel):
     """What `trainport keys` asks of `trainport_service.keys`."""
 
     action: Literal["create", "list", "revoke"]

@@ -16,7 +16,7 @@ _NO_ROOM_IN_SQLITE = {sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR_WRITE, sqlite3.S
 
 
 class CannotStart(Exception):
-    """The service cannot run as it is set up. The message is one line that names the mend."""
+    """The service cannot run as it is set up. The message is one line that names the fix."""
 
 
 class Rejection(Exception):

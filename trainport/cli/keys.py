@@ -12,7 +12,7 @@ from trainport.cli.output import Failure, err, print_json, print_table, say
 from trainport.cli.programs import DatabaseUrl, DataDir, environment
 from trainport.cli.supervisor import command_line
 from trainport.client import Client
-from trainport.keys import PREFIX, Grant, Key, KeyOrder, KeyReport, Role, digest, new_secret
+from trainport.keys import PREFIX, Grant, Key, KeyReport, KeyRequest, Role, digest, new_secret
 from trainport.settings import ServiceSettings
 
 keys_app = typer.Typer(
@@ -78,8 +78,8 @@ def create(
             "OWNER must be 1 to 64 letters, digits and . _ @ + -, and begin with a letter or digit."
         ) from None
     secret = new_secret()
-    order = KeyOrder(action="create", grant=grant, lifts_quota=no_quota, sha256=digest(secret))
-    report, place = _send(order, data_dir, database_url)
+    request = KeyRequest(action="create", grant=grant, lifts_quota=no_quota, sha256=digest(secret))
+    report, place = _send(request, data_dir, database_url)
     print(secret)
     say(err, f"Made {report.keys[0].id} for {owner} ({role}) in {place}. It is shown only once.")
     if role != "worker" and owner in report.quotas:
@@ -92,7 +92,7 @@ def list_keys(
     data_dir: DataDir = None, database_url: DatabaseUrl = None, as_json: Json = False
 ) -> None:
     """List every key's id and rights, oldest first."""
-    report, place = _send(KeyOrder(action="list"), data_dir, database_url)
+    report, place = _send(KeyRequest(action="list"), data_dir, database_url)
     if as_json:
         print_json(report.keys)
     elif report.keys:
@@ -119,10 +119,10 @@ def revoke(
     if not (key or all_of or "").isprintable():
         raise Failure("That is no key's id or owner. `trainport keys list` shows both.")
     if key and key.startswith(PREFIX):
-        order = KeyOrder(action="revoke", sha256=digest(key))
+        request = KeyRequest(action="revoke", sha256=digest(key))
     else:
-        order = KeyOrder(action="revoke", key_id=key, owner=all_of)
-    report, place = _send(order, data_dir, database_url)
+        request = KeyRequest(action="revoke", key_id=key, owner=all_of)
+    report, place = _send(request, data_dir, database_url)
     if not report.keys:
         advice = "`trainport keys list` shows their ids, and --all-of takes an owner."
         raise Failure(f"There is no such key in {place}. {advice}")
@@ -138,12 +138,14 @@ def _quota_of(owner: str, report: KeyReport) -> str:
     return f"The quota of {owner}, in devices at a time, is {report.quotas[owner]}."
 
 
-def _send(order: KeyOrder, data_dir: str | None, database_url: str | None) -> tuple[KeyReport, str]:
+def _send(
+    request: KeyRequest, data_dir: str | None, database_url: str | None
+) -> tuple[KeyReport, str]:
     """The report, and words for the database: a mistyped --data-dir should be noticed."""
     variables = environment(ServiceSettings, {"data_dir": data_dir, "database_url": database_url})
     result = subprocess.run(
         command_line("service.keys"),
-        input=order.model_dump_json().encode(),
+        input=request.model_dump_json().encode(),
         env=variables,
         capture_output=True,
     )

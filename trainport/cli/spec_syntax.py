@@ -97,7 +97,7 @@ class _Loader(yaml.BaseLoader):
     """Marks each value that has neither quotes nor a tag."""
 
 
-_Loader.add_implicit_resolver(_UNTAGGED, re.compile(""), None)  # type: ignore[no-untyped-call]
+_Loader.add_implicit_resolver(_UNTAGGED, re.compile(""), None)
 
 
 class _Expansion:

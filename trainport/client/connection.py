@@ -21,7 +21,7 @@ FIRST_PAUSE_SECONDS = 0.1
 LONGEST_PAUSE_SECONDS = 2.0
 UNMENTIONED_OUTAGE_SECONDS = 0.5
 PASSING_STATUSES = frozenset({502, 503, 504})
-# The service's own verdicts under those statuses, which another try would only repeat.
+# The service's own answers under those statuses, which another try would only repeat.
 LASTING_CODES = frozenset({"no_worker", "errand_failed", "errand_timeout"})
 
 Result = TypeVar("Result")
@@ -149,7 +149,7 @@ class Connection:
     def _failure(self, cause: httpx.RequestError) -> Exception:
         why = str(cause).rstrip(".") or type(cause).__name__
         self._ever_connected |= not isinstance(cause, httpx.ConnectError | httpx.ConnectTimeout)
-        if not self._ever_connected:  # Likely a wrong address, which no waiting mends.
+        if not self._ever_connected:  # Likely a wrong address, which no waiting fixes.
             advice = certificate_advice(why) or (
                 "Start one with `trainport up`, or give its address with --url or TRAINPORT_URL."
             )

@@ -56,7 +56,7 @@ class Form:
             given(fields), (path.resolve() if self._is_folder else path).name
         )
         self._on_progress = on_progress
-        self.size = sum(len(p) if isinstance(p, bytes) else p.size for p in self._pieces())
+        self.size = sum(len(p) if isinstance(p, bytes) else p.size for p in self._segments())
 
     def request(self) -> dict[str, Any]:
         kind = f"multipart/form-data; boundary={self._boundary}"
@@ -70,7 +70,7 @@ class Form:
         lines.append(f'{part}"file"; filename="{name}"\r\n\r\n')
         return "".join(lines).encode(errors="surrogateescape")
 
-    def _pieces(self) -> Iterator[bytes | Entry]:
+    def _segments(self) -> Iterator[bytes | Entry]:
         yield self._head
         if self._is_folder:
             for file in self._files:
@@ -84,8 +84,8 @@ class Form:
 
     def _blocks(self) -> Iterator[bytes]:
         sent, block = 0, bytearray()
-        for piece in self._pieces():
-            for chunk in [piece] if isinstance(piece, bytes) else piece.read(BLOCK_BYTES):
+        for segment in self._segments():
+            for chunk in [segment] if isinstance(segment, bytes) else segment.read(BLOCK_BYTES):
                 if len(block) >= BLOCK_BYTES:
                     yield bytes(block)
                     sent += len(block)

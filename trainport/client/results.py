@@ -129,11 +129,11 @@ def _rows(inputs: Iterable[Any]) -> list[Any]:
         raise TypeError(
             'Give a list of rows, such as [row] or frame.to_dict("records"), or a path.'
         )
-    return [_with_gaps(row) if isinstance(row, dict) else row for row in inputs]
+    return [_without_nan(row) if isinstance(row, dict) else row for row in inputs]
 
 
-def _with_gaps(row: dict[str, Any]) -> dict[str, Any]:
-    """Data frames mark a gap with NaN, which JSON does not have."""
+def _without_nan(row: dict[str, Any]) -> dict[str, Any]:
+    """Data frames mark a missing value with NaN, which JSON does not have."""
     return {k: None if isinstance(v, float) and v != v else v for k, v in row.items()}
 
 

@@ -27,12 +27,12 @@ class Permit:
 
     def check_submit(self, spec: AnyJob) -> None:
         """New code needs the leave of both the service and the caller's key."""
-        mends = [] if self._service_allows else [_START_SERVICE]
+        fixes = [] if self._service_allows else [_START_SERVICE]
         if not self._caller.allow_code:
             command = f"trainport keys create {self._caller.owner} --role {self._caller.role}"
-            mends.append(f"use a key made by `{command} --allow-code`")
-        if mends and spec.runs_code:
-            raise _refusal(mends)
+            fixes.append(f"use a key made by `{command} --allow-code`")
+        if fixes and spec.runs_code:
+            raise _refusal(fixes)
 
     async def check_job(self, job_id: str) -> None:
         """To run a job's code again needs only the service's leave: its submitter had the key."""
@@ -46,12 +46,12 @@ def _runs_code(session: Session, job_id: str) -> bool:
     raise no_such("job", job_id)
 
 
-def _refusal(mends: list[str]) -> Rejection:
+def _refusal(fixes: list[str]) -> Rejection:
     return Rejection(
         403,
         "code_not_allowed",
         "This job runs a user's own code, which can do all that the worker's account can. To "
-        f"allow that, {', and '.join(mends)}.",
+        f"allow that, {', and '.join(fixes)}.",
     )
 
 

@@ -1,1 +1,1 @@
-"""Users' datasets and files, from their arrival on. `service.ingest` reads their content."""
+"""Users' datasets and files, from their arrival on. `ingest` reads their content."""

@@ -1,4 +1,4 @@
-"""Bounds how many uploads or errands are under way, and how many of them are read at once."""
+"""Bounds how many uploads or worker calls are under way, and how many are read at once."""
 
 import asyncio
 from collections.abc import Iterator
@@ -14,7 +14,7 @@ class Limiter:
     """Used on the event loop only."""
 
     def __init__(self, what: str) -> None:
-        self.turn = asyncio.Semaphore(READ_AT_ONCE)
+        self.readers = asyncio.Semaphore(READ_AT_ONCE)
         self._what = what
         self._length = 0
 

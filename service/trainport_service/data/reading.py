@@ -48,7 +48,7 @@ async def _store(
     service: Runtime, dataset_id: str, request: IngestRequest, held: AsyncExitStack, by_path: bool
 ) -> None:
     storage, source, stamp = service.store.storage, request.source, None
-    async with held, service.upload_limiter.turn:
+    async with held, service.upload_limiter.readers:
         if by_path and source.is_file():
             stamp = data_root.stamp(source)
         manifest = await read_file(request)

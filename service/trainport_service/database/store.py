@@ -196,5 +196,5 @@ def _open_storage(session: Session, data_dir: Path) -> Storage:
         if others := [path for path in installation_folders(data_dir) if path != folder]:
             logger.warning("%s belongs to another database: is --database-url right?", others[0])
     except OSError as error:
-        raise CannotStart(f"{error}. Mend that, or give another --data-dir.") from None
+        raise CannotStart(f"{error}. Fix that, or give another --data-dir.") from None
     return storage

@@ -1,13 +1,13 @@
 """`python -m trainport_service.keys`, the database's end of `trainport keys`.
 
-It reads a `KeyOrder` on standard input and prints a `KeyReport`.
+It reads a `KeyRequest` on standard input and prints a `KeyReport`.
 """
 
 import sys
 
 from sqlmodel import Session
 
-from trainport.keys import KeyOrder, KeyReport
+from trainport.keys import KeyReport, KeyRequest
 from trainport.settings import ServiceSettings
 from trainport_service import keys
 from trainport_service.database.backends.sqlite import Sqlite
@@ -17,18 +17,18 @@ from trainport_service.scheduling.quotas import quotas
 
 
 def main() -> int:
-    order = KeyOrder.model_validate_json(sys.stdin.buffer.read())
+    request = KeyRequest.model_validate_json(sys.stdin.buffer.read())
     try:
-        print(_report(ServiceSettings(), order).model_dump_json())
+        print(_report(ServiceSettings(), request).model_dump_json())
     except CannotStart as refusal:
         print(refusal, file=sys.stderr)
         return 2
     return 0
 
 
-def _report(settings: ServiceSettings, order: KeyOrder) -> KeyReport:
+def _report(settings: ServiceSettings, request: KeyRequest) -> KeyReport:
     backend = backend_of(settings)
-    if order.action != "create" and isinstance(backend, Sqlite) and _is_absent(backend):
+    if request.action != "create" and isinstance(backend, Sqlite) and _is_absent(backend):
         refuse_files_of_another(settings, None)
         # An empty database in a mistyped folder would pass for the service's, with `backup` too.
         return KeyReport(keys=[], quotas={})
@@ -37,7 +37,7 @@ def _report(settings: ServiceSettings, order: KeyOrder) -> KeyReport:
         Session(database.writer) as session,
         session.begin(),
     ):
-        return _carry_out(session, order)
+        return _carry_out(session, request)
 
 
 def _is_absent(backend: Sqlite) -> bool:
@@ -48,17 +48,19 @@ def _is_absent(backend: Sqlite) -> bool:
     return False
 
 
-def _carry_out(session: Session, order: KeyOrder) -> KeyReport:
-    if order.action == "create":
-        assert order.grant
-        assert order.sha256
-        grant = order.grant
-        if not (grant.max_devices or order.lifts_quota or grant.role == "worker"):
+def _carry_out(session: Session, request: KeyRequest) -> KeyReport:
+    if request.action == "create":
+        assert request.grant
+        assert request.sha256
+        grant = request.grant
+        if not (grant.max_devices or request.lifts_quota or grant.role == "worker"):
             # Or replacing a key would set its owner free.
             grant.max_devices = quotas(session.connection()).get(grant.owner)
-        found = [keys.create(session, grant, order.sha256)]
-    elif order.action == "revoke":
-        found = keys.revoke(session, key_id=order.key_id, sha256=order.sha256, owner=order.owner)
+        found = [keys.create(session, grant, request.sha256)]
+    elif request.action == "revoke":
+        found = keys.revoke(
+            session, key_id=request.key_id, sha256=request.sha256, owner=request.owner
+        )
     else:
         found = keys.every(session)
     session.flush()

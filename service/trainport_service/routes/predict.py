@@ -117,7 +117,7 @@ async def _receive(
         ]
         return _Asked(PredictOptions(keep=rows.keep, format=rows.format), sent=sent)
 
-    async with service.call_limiter.turn:
+    async with service.call_limiter.readers:
         return await asyncio.to_thread(write)
 
 
@@ -132,7 +132,7 @@ async def _answer(
 ) -> Response:
     storage, keep = service.store.storage, asked.options.keep
     try:
-        async with service.call_limiter.turn:
+        async with service.call_limiter.readers:
             rows = await _read(source, asked, model.metadata)
         result = await trained.run_call(service, model, rows, list(dict.fromkeys(keep)))
     except Refusal as refusal:

@@ -89,10 +89,10 @@ def copy(source: BinaryIO, target: Path) -> Part:
 
 
 @contextmanager
-def filling(folder: Path, mend: str) -> Iterator[None]:
+def filling(folder: Path, advice: str) -> Iterator[None]:
     """For a folder that is new or empty. If the block fails, it is emptied again."""
     if folder.exists() and _entries(folder):
-        raise CannotStart(f"{folder} is not empty. {mend}")
+        raise CannotStart(f"{folder} is not empty. {advice}")
     is_new = not folder.exists()
     folder.mkdir(parents=True, exist_ok=True)
     # Of two programs that both found it empty, only one makes this, and only that one cleans up.

@@ -1,4 +1,4 @@
-"""Rewrites pydantic's errors for people: one for each field, by its dotted name, with the mend."""
+"""Rewrites pydantic's errors for people: one for each field, by its dotted name, with the fix."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -90,7 +90,7 @@ def _explain(failures: Sequence[Error], body: Any, shape: Any) -> list[FieldErro
         if field in by_field or len(by_field) < MAX_FIELDS_NAMED:
             by_field.setdefault(field, []).append(error)
     if "job.script" in by_field:
-        by_field.pop("job.dataset", None)  # A dataset would not mend it.
+        by_field.pop("job.dataset", None)  # A dataset would not fix it.
     known = list(_fields_of(shape))
     return [
         FieldError(field=field, message=_message(field, errors, known))

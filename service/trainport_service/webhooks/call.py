@@ -14,7 +14,7 @@ import httpcore
 
 from trainport.version import __version__
 from trainport_service.errors import quoted
-from trainport_service.webhooks.guard import MEND, Guard, parse_url
+from trainport_service.webhooks.guard import ADVICE, Guard, parse_url
 
 TIMEOUT_SECONDS = 15
 CONNECT_SECONDS = 4
@@ -74,7 +74,7 @@ class Caller:
             async with asyncio.timeout(self.timeout_seconds):
                 status = await self._status(url, headers, body)
         except _NotPermitted as host:
-            return Miss(f"{quoted(str(host))} has no public address. {MEND}", is_final=True)
+            return Miss(f"{quoted(str(host))} has no public address. {ADVICE}", is_final=True)
         except (TimeoutError, httpcore.TimeoutException):
             return Miss("The target did not answer in time.")
         except (socket.gaierror, UnicodeError):
@@ -103,8 +103,10 @@ class Caller:
         tls = self.tls if url.scheme == "https" else None
         # The reply's body is never read, and httpcore takes at most 100 KiB of headers.
         async with (
-            httpcore.AsyncHTTPConnection(target.origin, tls, network_backend=self.network) as link,
-            link.stream(
+            httpcore.AsyncHTTPConnection(
+                target.origin, tls, network_backend=self.network
+            ) as connection,
+            connection.stream(
                 "POST", target, headers=[*(own | headers).items()], content=body.encode()
             ) as reply,
         ):

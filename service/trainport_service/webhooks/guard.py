@@ -22,7 +22,7 @@ _NOT_PUBLIC = [
     ip_network("2002::/16"),  # 6to4, likewise
     ip_network("3fff::/20"),  # Documentation
 ]
-MEND = "Use a public address, or ask the operator to name its network in --allow-webhooks-to."
+ADVICE = "Use a public address, or ask the operator to name its network in --allow-webhooks-to."
 
 
 class Guard:
@@ -51,7 +51,7 @@ class Guard:
             raise Refusal("webhook", "Every user can read a job, so leave out the password.")
         known = _without_lookup(host_of(url))
         if known and not any(map(self.permits, known)):
-            raise Refusal("webhook", f"{quoted(host_of(url))} is not a public address. {MEND}")
+            raise Refusal("webhook", f"{quoted(host_of(url))} is not a public address. {ADVICE}")
 
 
 def parse_url(text: str) -> httpx.URL | None:

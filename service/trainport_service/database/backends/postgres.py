@@ -88,7 +88,7 @@ class Postgres:
 
     def cannot_open(self, cause: BaseException) -> CannotStart:
         return CannotStart(
-            f"{self.name} cannot be used: {_first_line(cause)}. Mend that, or --database-url."
+            f"{self.name} cannot be used: {_first_line(cause)}. Fix that, or --database-url."
         )
 
     def rejection(self, error: DBAPIError | CannotStart) -> Rejection | None:

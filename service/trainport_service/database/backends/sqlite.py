@@ -51,7 +51,7 @@ class Sqlite:
 
     def cannot_open(self, cause: BaseException) -> CannotStart:
         return CannotStart(
-            f"The database {self.path} cannot be opened: {cause}. Mend that, or give another "
+            f"The database {self.path} cannot be opened: {cause}. Fix that, or give another "
             "--data-dir."
         )
 
