@@ -19,6 +19,7 @@ MAX_PIXELS = 120_000_000
 IMAGE_NAME = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|avif|hei[cf])$", re.I)
 _JUNK_NAMES = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "icon\r"})
 _ORIENTATIONS_ON_THE_SIDE = (5, 6, 7, 8)
+USUAL_WHITES = (1, 255, 65_535)
 
 
 class BadImage(ValueError):
@@ -38,17 +39,26 @@ class ListedFile(NamedTuple):
     modified_seconds: int
 
 
-def decode_image(data: bytes, size_hint: int | None = None) -> Image.Image:
+def decode_image(
+    data: bytes, size_hint: int | None = None, levels: tuple[float, float] | None = None
+) -> Image.Image:
     """The upright 8-bit RGB image in `data`, or else `BadImage`.
 
     With `size_hint`, a large JPEG may come out smaller, and much sooner, but never with a side
-    shorter than the hint.
+    shorter than the hint. `levels` are the values for black and white in grey of more than 8 bits.
     """
     with _opened(data) as image:
         if size_hint:
             image.draft(None, (size_hint, size_hint))
         image.load()
-        return _to_rgb(_upright(image))
+        return _to_rgb(_upright(image), levels)
+
+
+def deep_values(data: bytes) -> np.ndarray:
+    """The finite values of a grey image of more than 8 bits. Any other image has none."""
+    with _opened(data) as image:
+        values = np.asarray(image if _is_deep(image) else [], dtype=np.float32)
+    return np.asarray(values[np.isfinite(values)])
 
 
 def read_header(data: bytes) -> ImageHeader:
@@ -100,23 +110,27 @@ def _upright(image: Image.Image) -> Image.Image:
     return turned
 
 
-def _to_rgb(image: Image.Image) -> Image.Image:
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _to_rgb(image: Image.Image, levels: tuple[float, float] | None) -> Image.Image:
+    if _is_deep(image):
+        image = _to_eight_bits(image, levels)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
     return image.convert("RGB")
 
 
-def _to_eight_bits(image: Image.Image) -> Image.Image:
+def _to_eight_bits(image: Image.Image, levels: tuple[float, float] | None) -> Image.Image:
     """Scale deep grey down. Pillow's `convert` would clip it to white."""
-    levels = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    if image.mode == "F":
-        white = next((top for top in (1, 255) if levels.max() <= top), 65_535)
-    else:
-        white = 65_535
-    return Image.fromarray((levels.clip(0, white) * (255 / white)).round().astype(np.uint8))
+    black, white = levels or (0, 65_535)
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32), nan=black)
+    if levels is None and image.mode == "F":
+        white = next((top for top in USUAL_WHITES if values.max() <= top), white)
+    scaled = (values.clip(black, white) - black) * (255 / (white - black))
+    return Image.fromarray(scaled.round().astype(np.uint8))
 
 
 def is_junk(name: str) -> bool:

@@ -2,8 +2,9 @@
 
 Each kind of data is stored in one form, which is all that a worker has to understand:
 
-- `table`: `data.parquet`, in the file's row order, with nulls for gaps. A number is int64 if the
-  whole column is whole, else float64. Categories and text are strings; times are timestamp[us].
+- `table`: `data.parquet`, in the file's row order, with nulls for missing values. A number is int64
+  if the whole column is whole, else float64. Categories and text are strings. Times are
+  timestamp[us], and a time of day is that time on 1970-01-01.
 - `images`: `index.parquet` (`path`, `label`, `split`, `offset`, `size`) and `images.bin`, the
   encoded files end to end. A folder read in place has only the index, with a null `offset` and
   each `path` relative to the folder. `split` is `train` or `validation`. Beside that index,
@@ -57,7 +58,7 @@ class ReadOptions(Resource):
     date_order: DateOrder | None = None
     """The order of day, month and year, for dates such as `01/02/2024`."""
     missing: list[str] = []
-    """More spellings of a gap, such as `-999`, as a list or comma-separated."""
+    """More spellings of a missing value, such as `-999`, as a list or comma-separated."""
     skip_rows: int | None = Field(default=None, ge=0, le=10_000)
     """The number of lines above the table."""
     sheet: str | None = None
@@ -120,12 +121,42 @@ class Spelling(Resource):
     """Whether semicolons separated the cells, which often goes with a decimal comma."""
     unit: str = ""
     """The unit or currency that was dropped from the numbers."""
+    fractions: bool | None = None
+    """Whether percentages were kept as fractions, as a workbook keeps them. They are stored as it
+    shows them: 0.2 as 20. Null in what release 0.1.0 stored."""
     date_order: DateOrder | None = None
     """The order of day, month and year, if the file or an option told it."""
+    time_of_day: bool = False
+    """Whether the times had no date."""
+    zoned: bool | None = None
+    """Whether the times had a UTC offset. Null if only some had, or it was not recorded."""
 
-    def has_other_unit(self, other: "Spelling | None") -> bool:
-        """Numbers without a unit go with any."""
-        return bool(other and self.unit and other.unit and self.unit != other.unit)
+    @property
+    def needs_version_2(self) -> bool:
+        return bool(self.fractions) or self.time_of_day
+
+    def has_other_unit(self, trained: "Spelling | None") -> bool:
+        """Numbers without a unit go with any, unless they may be the fractions of percentages."""
+        if trained is None or self.unit == trained.unit:
+            return False
+        is_percent = self.unit == "%" and self.fractions is not None
+        return bool((self.unit and trained.unit) or is_percent or trained.fractions)
+
+    def mismatch(self, trained: "Spelling | None") -> str | None:
+        """Why these values cannot stand in for those of `trained`, as a clause."""
+        if trained and (
+            self.has_other_unit(trained)
+            or self.time_of_day != trained.time_of_day
+            or {self.zoned, trained.zoned} == {True, False}
+        ):
+            return f"has {self._holds()}, and training had {trained._holds()}"
+        return None
+
+    def _holds(self) -> str:
+        if self.zoned is None and not self.time_of_day and not self.date_order:
+            return f"numbers in {self.unit!r}" if self.unit else "plain values"
+        offset = {True: " with a UTC offset", False: " without a UTC offset", None: ""}[self.zoned]
+        return ("times of day" if self.time_of_day else "dates") + offset
 
 
 class Column(Resource):
@@ -136,7 +167,7 @@ class Column(Resource):
     type: ColumnType
     """How it was understood. True and false are categories."""
     missing: int
-    """The number of gaps."""
+    """The number of missing values."""
     distinct: int
     """The number of different values. From 100,000 on it is a lower bound."""
     whole: bool = False
@@ -165,6 +196,8 @@ class ImageFacts(Resource):
     """The median height."""
     grey: bool
     """Whether no image is stored in colour."""
+    levels: tuple[float, float] | None = None
+    """The values that are black and white in its images of more than 8 bits."""
 
     @property
     def held_out_rows(self) -> int:
@@ -198,8 +231,8 @@ class ManifestFile(Resource):
 class Manifest(Resource):
     """All that is needed to check a job against a dataset without reading the data."""
 
-    format_version: Literal[1] = 1
-    """The version of the stored form."""
+    format_version: Literal[1, 2] = 1
+    """The version of the stored form: 2 with `levels`, `fractions` or `time_of_day`."""
     kind: DataKind
     """The kind of data."""
     rows: int

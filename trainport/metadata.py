@@ -2,10 +2,12 @@
 
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, field_serializer
 
 from trainport.manifest import ColumnType, Spelling
 from trainport.spec import ModelSpec, TaskName
+
+FORMAT_VERSION = 2
 
 Label = int | str
 
@@ -29,6 +31,8 @@ class ImageInputs(BaseModel):
     """Whether colour is taken out first."""
     crop_size: int
     """The side that an image's central square is resized to. Then it is scaled to `size`."""
+    levels: tuple[float, float] | None = None
+    """The values that are black and white in an image of more than 8 bits."""
 
     @property
     def shape(self) -> list[int]:
@@ -36,7 +40,7 @@ class ImageInputs(BaseModel):
 
 
 class NumberFeature(BaseModel):
-    """A number, or a time in seconds since 1970. A gap becomes `center`."""
+    """A number, or a time in seconds since 1970. A missing value becomes `center`."""
 
     name: str
     type: Literal["number", "datetime"]
@@ -47,9 +51,12 @@ class NumberFeature(BaseModel):
     edges: list[float]
     """Between each two, one more input rises from 0 to 1."""
     flags_gaps: bool
-    """Whether one more input says that there was a gap."""
+    """Whether one more input says that there was a missing value."""
     cycles: list[float] = []
     """Periods in seconds. For each, two more inputs are the time's sine and cosine."""
+    constant: Literal["value", "missing"] | None = None
+    """What every cell is taken to be, as training saw nothing else: `center`, or missing. With
+    `value` and `flags_gaps`, a missing value stays one."""
 
     @property
     def width(self) -> int:
@@ -57,11 +64,13 @@ class NumberFeature(BaseModel):
 
 
 class CategoryFeature(BaseModel):
-    """One input for each value; null stands for a gap. Any other value gives all zeros."""
+    """One input for each value; null stands for a missing one. Any other value gives all zeros."""
 
     name: str
     type: Literal["category"] = "category"
     values: list[str | None]
+    constant: bool = False
+    """Whether every cell is taken to be the one value that training saw."""
 
     @property
     def width(self) -> int:
@@ -150,7 +159,7 @@ class TargetScale(BaseModel):
 
 
 class ModelMetadata(BaseModel):
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     model: ModelSpec
     task: TaskName
     outputs: int
@@ -170,6 +179,16 @@ class ModelMetadata(BaseModel):
     config: dict[str, Any] | None = None
     """`huggingface`: the model's `config.json`."""
     inputs: Annotated[Inputs, Field(discriminator="kind")]
+
+    @field_serializer("format_version")
+    def _lowest_version(self, version: int) -> int:
+        """A model that uses nothing of version 2 stays open to the release that reads only 1."""
+        is_newer = any(spelling.needs_version_2 for spelling in self.spellings.values())
+        if isinstance(self.inputs, ImageInputs):
+            is_newer = self.inputs.levels is not None
+        elif isinstance(self.inputs, TableInputs):
+            is_newer |= any(feature.constant for feature in self.inputs.features)
+        return 1 if version == 2 and not is_newer else version
 
     @property
     def shape(self) -> list[int]:

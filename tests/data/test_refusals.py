@@ -1,4 +1,4 @@
-"""A job that cannot work on its data is refused at submit, with the field and the mend."""
+"""A job that cannot work on its data is refused at submit, with the field and the fix."""
 
 import pytest
 
@@ -56,7 +56,7 @@ def test_task_and_model_follow_the_data_and_the_result_can_be_posted_again(datas
 
 
 @pytest.mark.parametrize(
-    ("dataset", "job", "field", "mend"),
+    ("dataset", "job", "field", "fix"),
     [
         ({}, {}, "dataset.target", "Use one of: id, price"),
         ({"target": "Prize"}, {}, "dataset.target", "Did you mean 'price'?"),
@@ -75,11 +75,11 @@ def test_task_and_model_follow_the_data_and_the_result_can_be_posted_again(datas
         ({"target": "town"}, {"loss": {"class_weights": {"c": 2}}}, "loss.class_weights", "a, b"),
     ],
 )
-def test_refusals(dataset, job, field, mend):
+def test_refusals(dataset, job, field, fix):
     with pytest.raises(Refusal) as refused:
         resolved(dataset, **job)
     assert refused.value.field == field
-    assert mend in refused.value.message
+    assert fix in refused.value.message
 
 
 def test_numbers_among_words_are_classes_only_on_request():

@@ -65,7 +65,7 @@ def test_a_regression_is_scored_and_predicted_in_its_own_units(cluster, priced):
     assert mean_error == pytest.approx(priced["best"]["metrics"]["val_mae"], rel=1e-3)
 
 
-def test_scaling_and_gaps_are_fitted_on_the_training_rows_alone(cluster, priced):
+def test_scaling_and_missing_values_are_fitted_on_the_training_rows_alone(cluster, priced):
     rows, _ = split_rows(torch.zeros(len(HOUSES)), ResolvedSpec(**priced["spec"]))
     metadata = json.loads(cluster.artifact(priced["id"], "model.json"))
     fitted = {feature["name"]: feature.get("center") for feature in metadata["inputs"]["features"]}

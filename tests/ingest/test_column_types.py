@@ -47,7 +47,7 @@ def test_a_number_with_two_meanings_is_refused_unless_something_settles_it(read,
 
 
 @pytest.mark.parametrize("stray", ["abc", "2,5", "3 kg"])
-def test_a_stray_cell_among_numbers_is_named_and_can_be_made_a_gap(read, refusal, stray):
+def test_a_stray_cell_among_numbers_is_named_and_can_be_made_missing(read, refusal, stray):
     content = table(["1.5", "2.5", stray, "4.5"])
     assert f"'{stray}' (column 'v', line 4)" in refusal(content)
     stored = read(content, types="v:number")
@@ -72,14 +72,22 @@ def test_numbers_become_categories_only_with_a_warning(read):
     assert "'3+'" in stored.warnings["mixed_columns"]
 
 
-@pytest.mark.parametrize("cells", [["01234", "90210"], ["123456789012345678901234", "5"]])
+@pytest.mark.parametrize(
+    "cells",
+    [
+        ["01234", "90210"],
+        ["123456789012345678901234", "5"],
+        ["007.1", "250.0", "401.9"],
+        ["01,5", "10,10", "10,1"],
+    ],
+)
 def test_codes_keep_every_digit(read, cells):
     stored = read(table(cells))
     assert (stored.types["v"], stored.cells["v"]) == ("category", cells)
     assert cells[0] in stored.warnings["codes"]
 
 
-def test_na_is_a_gap_unless_it_can_be_a_value(read):
+def test_na_is_missing_unless_it_can_be_a_value(read):
     assert read(table(["male", "NA", "?", "None"])).cells["v"] == ["male", None, None, "None"]
     assert read(table(["EU", "NA", "APAC"])).cells["v"] == ["EU", "NA", "APAC"]
     assert read(table(["male", "NA"]), types="v:category").cells["v"] == ["male", "NA"]
@@ -132,6 +140,27 @@ def test_times_are_read_as_people_write_them(read, cell):
     assert read(table([cell, "NaT"])).cells["v"] == [datetime(2024, 3, 25, 14, 30), None]
 
 
+@pytest.mark.parametrize(
+    "cells", [["08:15", "17:40"], ["8:15 AM", "5:40 pm"], ["17:15:00+09:00", "02:40:00+09:00"]]
+)
+def test_times_of_day_are_times(read, cells):
+    stored = read(table([*cells, "NA"]))
+    assert stored.cells["v"] == [datetime(1970, 1, 1, 8, 15), datetime(1970, 1, 1, 17, 40), None]
+    assert (stored.types["v"], stored.manifest.format_version) == ("datetime", 2)
+    assert stored.manifest.column("v").spelling.time_of_day
+
+
+@pytest.mark.parametrize("cells", [["25:10", "41:05", "38:59"], ["08:00-12:00", "12:00-17:00"]])
+def test_durations_and_spans_are_no_times_of_day(read, cells):
+    stored = read(table(cells))
+    assert (stored.cells["v"], stored.manifest.format_version) == (cells, 1)
+
+
+def test_times_with_and_without_an_offset_in_one_column_are_named(read):
+    stored = read(table(["2024-03-01T08:00+09:00", "2024-03-01 08:00"]))
+    assert "'2024-03-01 08:00' (column 'v', line 3)" in stored.warnings["mixed_offsets"]
+
+
 def test_a_date_with_two_meanings_is_refused_unless_something_settles_it(read, refusal):
     cells = ["01/01/2024", "01/02/2024"]
     assert refusal(table(cells)).startswith("date_order: '01/02/2024' (column 'v', line 3)")
@@ -140,7 +169,7 @@ def test_a_date_with_two_meanings_is_refused_unless_something_settles_it(read, r
     assert "'2024-02-30'" in refusal(table(["2024-01-01", "2024-02-30", "2024-03-01"]))
 
 
-def test_the_manifest_counts_values_and_gaps(read):
+def test_the_manifest_counts_values_and_missing_ones(read):
     column = read(table(["10", "1", "2.0", "", "1"])).manifest.column("v")
     assert (column.values, column.counts) == ([1, 2, 10], [2, 1, 1])
     assert (column.missing, column.distinct, column.whole) == (1, 3, True)
@@ -174,7 +203,7 @@ def test_bad_options_are_refused(options):
         ReadOptions(**options)
 
 
-@pytest.mark.parametrize("flaw", ["", "{0}"], ids=["a gap", "a repeat"])
+@pytest.mark.parametrize("flaw", ["", "{0}"], ids=["a missing value", "a repeat"])
 @pytest.mark.parametrize(("name", "form"), [("id", "{0}00"), ("v", "{0}"), ("v", "p-{0}x")])
 def test_ids_are_still_ids_with_a_flaw(read, name, form, flaw):
     cells = [form.format(n) for n in range(1, 51)]

@@ -1,10 +1,12 @@
 import csv
 import io
 
+import pyarrow.csv
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
+from trainport_service.ingest import encoding
 from trainport_service.ingest.formats import delimited
 from trainport_service.ingest.tables import quoting
 
@@ -79,10 +81,37 @@ def test_the_encoding_is_judged_by_the_whole_file(read):
     assert read(content).cells["word"][-1] == "café"
 
 
-def test_damaged_utf8_is_refused_by_line_and_not_read_as_another_encoding(read, refusal):
+def test_damaged_utf8_shows_in_the_warning_and_is_refused_by_line_once_named(read, refusal):
     content = "word,n\nZürich,1\nGenève,2\n".encode() + b"caf\xe9,3\n"
-    assert refusal(content).startswith("encoding: Line 4 ")
+    assert "Ã¼rich" in read(content).warnings["encoding_guessed"]
+    assert refusal(content, encoding="utf-8").startswith("encoding: Line 4 ")
     assert read(content, encoding="latin-1").cells["word"][-1] == "café"
+
+
+def test_text_that_is_ascii_as_far_as_the_sample_goes_is_utf8(read, refusal, monkeypatch):
+    monkeypatch.setattr(encoding, "_SAMPLE_BYTES", len(CLEAN) - 1)
+    assert read(CLEAN + "Zürich,1,2\n").cells["city"][-1] == "Zürich"
+    assert refusal((CLEAN + "Zürich,1,2\n").encode("cp1252")).startswith("encoding: Line 6 ")
+
+
+@pytest.mark.parametrize(
+    "comments",
+    ["# sales, all shops\n# in EUR\n", "# sales, all shops\n", "// by shop, b\n// Oslo, Lima\n"],
+)
+@pytest.mark.parametrize("values", [[10, 20, 30], ["x", "y", "x"]])
+def test_comments_that_hold_the_delimiter_are_no_header(read, comments, values):
+    content = comments + "a,b\n" + "".join(f"shop,{value}\n" for value in values)
+    expected = {"a": ["shop"] * 3, "b": values}
+    assert read(content).cells == expected
+    assert "line 1" in read(content).warnings["title_rows"]
+    trained = {"column_names": ["a", "b"], "purpose": "prediction"}
+    assert read(content, **trained).cells["b"] == list(map(str, values))
+
+
+def test_a_header_or_a_value_may_begin_as_a_comment_does(read):
+    assert read("# made, today\n#,n\n1,5\n2,6\n").cells == {"#": [1, 2], "n": [5, 6]}
+    assert read("# of rooms,n\n1,5\n2,6\n").cells == {"# of rooms": [1, 2], "n": [5, 6]}
+    assert read("#f00,1\n#0f0,2\n#00f,4\nnone,3\n").manifest.rows == 4
 
 
 def test_stray_quotes_in_tab_separated_text_swallow_no_row(read):
@@ -95,6 +124,14 @@ def test_stray_quotes_in_tab_separated_text_swallow_no_row(read):
 def test_a_quote_that_is_never_closed_swallows_no_row(read):
     content = 'n,text\n1,"open\n2,plain\n3,"a, b"\n4,"say \\"hi\\", ok"\n'
     assert read(content).cells["text"] == ['"open', "plain", "a, b", 'say "hi", ok']
+
+
+def test_the_libraries_alone_would_lose_rows_to_a_stray_quote(read):
+    content = 'n,text\n1,"open\n2,plain\n3,a 5" disk\n4,last\n'
+    assert len(list(csv.DictReader(io.StringIO(content)))) == 2
+    options = pyarrow.csv.ParseOptions(newlines_in_values=True)
+    assert len(pyarrow.csv.read_csv(io.BytesIO(content.encode()), parse_options=options)) == 2
+    assert read(content).cells["n"] == [1, 2, 3, 4]
 
 
 def test_a_row_with_a_cell_too_many_is_refused_by_its_line(refusal):

@@ -8,6 +8,7 @@ from datetime import UTC, date, datetime
 import numpy as np
 import openpyxl
 import pyarrow as pa
+import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
 
@@ -91,6 +92,55 @@ def test_a_workbook_keeps_the_zeros_that_it_shows(read):
     book = workbook(data=[["zip"], [1234], [90210]])
     book["data"]["A2"].number_format = "00000"
     assert read(saved(book.save)).cells == {"zip": ["01234", "90210"]}
+
+
+def test_a_workbook_keeps_the_zeros_of_a_code_with_a_point(read):
+    book = workbook(data=[["code"], [7.1], [250], [401.9]])
+    for cell in book["data"]["A"][1:]:
+        cell.number_format = "000.0"
+    assert read(saved(book.save)).cells == {"code": ["007.1", "250.0", "401.9"]}
+
+
+def merged(rows, *ranges):
+    book = workbook(data=rows)
+    for cells in ranges:
+        book["data"].merge_cells(cells)
+    return saved(book.save)
+
+
+def test_every_row_of_a_merged_cell_has_its_value(read):
+    rows = [[None if n % 10 else f"region {n // 10}", n] for n in range(120)]
+    ranges = [f"A{top}:A{top + 9}" for top in range(2, 122, 10)]
+    stored = read(merged([["region", "n"], *rows], *ranges))
+    assert stored.cells["region"] == [f"region {n // 10}" for n in range(120)]
+
+
+def test_cells_merged_across_are_filled_but_titles_totals_and_notes_are_not(read):
+    rows = [
+        ["Prices"],
+        ["shop", "Price"],
+        [None, "May", "June"],
+        ["a", 1, 2],
+        ["b", 5],
+        ["c"],
+        ["d", 7, None],
+        *[["e", 8, 9]] * 6,
+        ["Total", None, 12],
+        ["Source: the shops"],
+    ]
+    stored = read(merged(rows, "A1:C1", "A2:A3", "B2:C2", "B5:C6", "A14:B14", "A15:C15"))
+    assert stored.cells == {
+        "shop": list("abcdeeeeee"),
+        "May": [1, 5, 5, 7, *[8] * 6],
+        "June": [2, 5, 5, None, *[9] * 6],
+    }
+
+
+def test_arrows_json_reader_would_refuse_what_users_send(read):
+    for content in ('{"a": 1}\n{"a": "2"}\n', '[{"a": 1}, {"a": 2}]'):
+        with pytest.raises(pa.ArrowInvalid):
+            pyarrow.json.read_json(io.BytesIO(content.encode()))
+        assert read(content).cells == {"a": [1, 2]}
 
 
 def test_parquet_types_are_brought_to_the_stored_ones(read):

@@ -91,6 +91,62 @@ def test_too_many_pixels_and_formats_off_the_list_are_not_decoded():
         decode_image(encoded(Image.new("RGB", (4, 4)), "PCX"))
 
 
+@pytest.mark.parametrize(
+    ("mode", "values", "greys"),
+    [
+        ("F", [0.2, 0.8], [51, 204]),
+        ("F", [0.8, 1.5], [0, 255]),
+        ("F", [-3e-4, 2e-4, 7e-4], [0, 128, 255]),
+        ("I;16", [40, 200], [40, 200]),
+        ("I;16", [30_000, 30_020, 30_100], [0, 51, 255]),
+        ("I;16", [0x1000, 0xF000], [16, 239]),
+        ("I", [100_000, 400_000], [64, 255]),
+    ],
+)
+def test_deep_images_share_one_scale_that_tells_them_apart(read, zipped, mode, values, greys):
+    images = [encoded(Image.new(mode, (4, 4), value), "TIFF") for value in values]
+    manifest = read(zipped({f"{n}/a.tif": image for n, image in enumerate(images)})).manifest
+    decoded = [decode_image(image, levels=manifest.images.levels) for image in images]
+    assert [image.getpixel((1, 1))[0] for image in decoded] == pytest.approx(greys, abs=1)
+    assert manifest.format_version == 2
+
+
+def test_a_hot_pixel_or_a_nan_does_not_set_the_scale(read, zipped):
+    dim, bright = Image.new("F", (64, 64), 40), Image.new("F", (64, 64), 200)
+    dim.putpixel((0, 0), 60_000)
+    bright.putpixel((0, 0), float("nan"))
+    stored = read(zipped({"a/1.tif": encoded(dim, "TIFF"), "b/1.tif": encoded(bright, "TIFF")}))
+    assert stored.manifest.images.levels == (0, 255)
+
+
+def test_a_set_that_is_all_but_black_is_named(read, zipped):
+    dark = encoded(Image.new("RGB", (4, 4), (0, 1, 3)))
+    assert "dark_images" in read(zipped({"a/1.png": dark, "b/1.png": dark})).warnings
+    assert read(zipped({"a/1.png": dark, "b/1.png": RED})).warnings == {}
+
+
+@pytest.mark.parametrize(
+    ("sizes", "said"),
+    [
+        ([(256, 64)] * 2, "crops 75%, on average, off 2 of the 2 images"),
+        ([(32, 64), (64, 64), (64, 64), (64, 32)], "crops 50%, on average, off 2 of the 4 images"),
+    ],
+)
+def test_a_warning_says_how_much_is_cropped(read, zipped, sizes, said):
+    images = {f"{n}/a.png": encoded(Image.new("L", size, 200)) for n, size in enumerate(sizes)}
+    assert said in read(zipped(images)).warnings["images_cropped"]
+
+
+@pytest.mark.parametrize(
+    "broken", [["train/a", "train/b"], ["train/b"]], ids=["every class", "one class"]
+)
+def test_classes_lost_to_broken_images_are_blamed_on_those(refusal, zipped, broken):
+    contents = files("train/a/1.png", "train/b/1.png") | {f"{c}/1.png": b"no" for c in broken}
+    message = refusal(zipped(contents))
+    assert f"'{broken[0]}/1.png', as it is not JPEG" in message
+    assert "folder" not in message
+
+
 def test_wrappers_and_junk_make_no_difference(read, zipped):
     junk = ["__MACOSX/cat/1.png", "cat/._1.png", ".DS_Store", "dog/Thumbs.db"]
     contents = files(*junk, ".ipynb_checkpoints/1.png") | dict(reversed(PETS.items()))
@@ -173,7 +229,7 @@ def test_a_layout_without_usable_classes_is_refused(refusal, zipped, names, caus
 
 @pytest.mark.parametrize(
     ("encoding", "classes"),
-    [("gbk", ["狗", "猫"]), ("utf-8", ["狗", "猫"]), ("cp850", ["Käfer", "Vögel"])],
+    [("gbk", ["小狗", "小猫"]), ("utf-8", ["狗", "猫"]), ("cp850", ["Käfer", "Vögel"])],
 )
 def test_names_without_a_stated_encoding_give_the_right_classes(read, zipped, encoding, classes):
     names = [name.encode(encoding) for name in classes]

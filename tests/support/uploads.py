@@ -8,6 +8,7 @@ from datetime import date, timedelta
 from pathlib import Path
 from random import Random
 
+from openpyxl import Workbook
 from PIL import Image
 
 COLOURS = {"red": (220, 30, 30), "green": (30, 220, 30), "blue": (30, 30, 220)}
@@ -19,6 +20,18 @@ def to_csv(rows):
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue().encode()
+
+
+def to_xlsx(rows, **number_formats):
+    book, content = Workbook(), io.BytesIO()
+    book.active.append(list(rows[0]))
+    for row in rows:
+        book.active.append(list(row.values()))
+    for header, *cells in book.active.columns:
+        for cell in cells:
+            cell.number_format = number_formats.get(header.value, cell.number_format)
+    book.save(content)
+    return content.getvalue()
 
 
 def upload(cluster, content, **options):
@@ -36,7 +49,7 @@ def predict(cluster, job, inputs, **options):
 
 
 def houses(count, seed=0):
-    """Sorted by `grade`, with an id, a category, a date, gaps and a target in large units."""
+    """Sorted by `grade`, with an id, a category, a date, missing values and a large target."""
     random, rows = Random(seed), []
     for _ in range(count):
         area, town = random.uniform(30, 200), random.choice(["Aue", "Bonn", "Celle"])

@@ -77,12 +77,11 @@ def place_images(members: list[Member], intake: Intake) -> list[Placed]:
     return placed
 
 
-def check_classes(images: list[Placed], unreadable: int = 0) -> None:
+def check_classes(images: list[Placed]) -> None:
     classes = {image.label for image in images if image.label and image.split == "train"}
-    after = f" after {unreadable:,} unreadable images were skipped" if unreadable else ""
     if len(classes) < 2:
         found = f"is only the class {listed(classes)}" if classes else "are no class folders"
-        raise Refusal("file", f"There {found}{after}; two are needed. {_LAYOUT_ADVICE}")
+        raise Refusal("file", f"There {found}; two are needed. {_LAYOUT_ADVICE}")
     if len(classes) > MAX_CLASSES:
         raise Refusal(
             "file",
@@ -91,7 +90,7 @@ def check_classes(images: list[Placed], unreadable: int = 0) -> None:
     if unknown := sorted({image.label for image in images if image.label} - classes):
         raise Refusal(
             "file",
-            f"The validation folder has classes that training lacks{after}: {listed(unknown)}. "
+            f"The validation folder has classes that training lacks: {listed(unknown)}. "
             "Rename or remove them, or add training images.",
         )
 

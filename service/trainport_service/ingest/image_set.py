@@ -3,12 +3,20 @@
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import ExitStack
-from statistics import median_low
+from statistics import mean, median_low
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from trainport.images import BadImage, ImageHeader, decode_image, read_header
+from trainport.images import (
+    USUAL_WHITES,
+    BadImage,
+    ImageHeader,
+    decode_image,
+    deep_values,
+    read_header,
+)
 from trainport.manifest import IMAGES_FILE, INDEX_FILE, ImageFacts, Manifest
 from trainport.refusal import Refusal
 from trainport_service.ingest.image_layout import Placed, check_classes, natural_order, place_images
@@ -27,6 +35,9 @@ _INDEX_SCHEMA = pa.schema(
 )
 # A JPEG decoded at an eighth of its size still has every byte read.
 _CHECK_SIZE = 32
+# An image's darkest value, the bounds of all but a few of its pixels, and its brightest.
+_QUANTILES = (0, 0.001, 0.999, 1)
+_FEW_LEVELS = 16
 
 
 def store_images(members: list[Member], intake: Intake, *, in_place: bool = False) -> Manifest:
@@ -39,17 +50,32 @@ def store_images(members: list[Member], intake: Intake, *, in_place: bool = Fals
     headers: list[ImageHeader] = []
     offsets: list[int | None] = []
     sizes: list[int] = []
+    deep_quantiles: list[np.ndarray] = []
+    all_dark = True
+    unreadable: list[str] = []
     with ExitStack() as stack:
         pack = None if in_place else stack.enter_context((intake.stored / IMAGES_FILE).open("wb"))
-        for image, data in _whole_images(placed, intake):
+        for image, data in _whole_images(placed, unreadable, intake):
             kept.append(image)
             headers.append(read_header(data))
             offsets.append(pack.tell() if pack else None)
             sizes.append(len(data))
+            if image.split == "train" and not intake.predicting:
+                if headers[-1].grey and (values := deep_values(data)).size:
+                    deep_quantiles.append(np.quantile(values, _QUANTILES))
+                elif all_dark:
+                    all_dark = np.asarray(decode_image(data, _CHECK_SIZE)).max() < _FEW_LEVELS
             if pack:
                 pack.write(data)
     if not intake.predicting:
-        check_classes(kept, unreadable=len(placed) - len(kept))
+        _check_what_is_left(kept, unreadable)
+        _warn_of_cropping(headers, intake)
+        if all_dark and not deep_quantiles:
+            intake.warn(
+                "dark_images",
+                "Every image is almost black. Colour of 16 bits is read by its upper 8: scale such "
+                "images to the full range, or save them in grey.",
+            )
     paths = [image.member.path for image in kept]
     index = [paths, [each.label for each in kept], [each.split for each in kept], offsets, sizes]
     pq.write_table(pa.table(index, schema=_INDEX_SCHEMA), intake.stored / INDEX_FILE)
@@ -59,12 +85,63 @@ def store_images(members: list[Member], intake: Intake, *, in_place: bool = Fals
         width=median_low(header.width for header in headers),
         height=median_low(header.height for header in headers),
         grey=all(header.grey for header in headers),
+        levels=_levels(np.array(deep_quantiles), intake) if deep_quantiles else None,
     )
     classes = list(facts.train_counts) or None
-    return Manifest(kind="images", rows=len(kept), classes=classes, images=facts)
+    return Manifest(
+        format_version=2 if facts.levels else 1,
+        kind="images",
+        rows=len(kept),
+        classes=classes,
+        images=facts,
+    )
 
 
-def _whole_images(placed: list[Placed], intake: Intake) -> Iterator[tuple[Placed, bytes]]:
+def _levels(quantiles: np.ndarray, intake: Intake) -> tuple[float, float]:
+    """One black and one white for all deep images, so that a brighter one stays brighter."""
+    black, low = quantiles[:, :2].min(axis=0).tolist()
+    high, white = quantiles[:, 2:].max(axis=0).tolist()
+    if 0 < (high - low) * _FEW_LEVELS < white - black:
+        black, white = low, high  # A few hot pixels would leave the rest too few levels.
+    usual = next((top for top in USUAL_WHITES if white <= top), white)
+    if black == white:
+        black, white = min(0, black), usual
+    elif black >= 0 and (white - black) * 4 >= usual:
+        black, white = 0, usual
+    intake.warn(
+        "deep_images",
+        f"Images of more than 8 bits are read with {black:g} as black and {white:g} as white, in "
+        "prediction too.",
+    )
+    return black, white
+
+
+def _warn_of_cropping(headers: list[ImageHeader], intake: Intake) -> None:
+    lost = [1 - min(each.width, each.height) / max(each.width, each.height) for each in headers]
+    much = [share for share in lost if share > 1 / 4]
+    if len(much) * 10 >= len(lost):
+        intake.warn(
+            "images_cropped",
+            f"A model sees only an image's central square. That crops {mean(much):.0%}, on "
+            f"average, off {len(much):,} of the {len(lost):,} images. If their edges matter, pad "
+            "them to squares.",
+        )
+
+
+def _check_what_is_left(kept: list[Placed], unreadable: list[str]) -> None:
+    try:
+        check_classes(kept)
+    except Refusal:
+        raise Refusal(
+            "file",
+            f"{len(unreadable):,} of the {len(kept) + len(unreadable):,} images cannot be read, "
+            f"which leaves a class with none to train on. One is {unreadable[0]}. Replace them.",
+        ) from None
+
+
+def _whole_images(
+    placed: list[Placed], unreadable: list[str], intake: Intake
+) -> Iterator[tuple[Placed, bytes]]:
     for image in placed:
         name = shown(image.member.path)
         try:
@@ -77,7 +154,8 @@ def _whole_images(placed: list[Placed], intake: Intake) -> Iterator[tuple[Placed
                 raise Refusal(
                     "file", f"{name} cannot be read: {error}. Replace or remove it."
                 ) from error
-            intake.warn("bad_images", "Skipped images that cannot be read", f"{name}, as {error}")
+            unreadable.append(f"{name}, as {error}")
+            intake.warn("bad_images", "Skipped images that cannot be read", unreadable[-1])
         else:
             yield image, data
 

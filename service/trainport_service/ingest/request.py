@@ -27,7 +27,7 @@ class IngestRequest(BaseModel):
     column_names: list[str] = []
     """For prediction: the training's columns, which tell a header from a row."""
     categories: dict[str, list[str]] = {}
-    """For prediction: the training's values of category columns, which tell `NA` from a gap."""
+    """For prediction: the training's categories, which tell `NA` from a missing value."""
     spellings: dict[str, Spelling] = {}
     """For prediction: how the training's numbers and dates were written."""
     memory_bytes: int = MEMORY_BYTES

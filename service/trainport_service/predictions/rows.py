@@ -85,7 +85,7 @@ def _check_columns(manifest: Manifest, metadata: ModelMetadata, keep: Sequence[s
     if absent := [name for name in metadata.columns if name not in present]:
         spare = [name for name in present if name not in metadata.columns]
         nearest = suggest(absent[0], spare)
-        advice = "Add it; a gap is null or an empty cell."
+        advice = "Add it; a missing value is null or an empty cell."
         if nearest.startswith("Did you mean "):
             advice = f"Is it the one called {nearest.removeprefix('Did you mean ')} Rename that."
         if others := absent[1:]:

@@ -12,10 +12,12 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple, TypeVar
 
+from chardet import EncodingEra
+
 from trainport.images import ListedFile, fingerprint, is_junk, list_folder
 from trainport.manifest import LISTING_FILE, Manifest
 from trainport.refusal import Refusal
-from trainport_service.ingest.encoding import guess_encoding, is_utf8
+from trainport_service.ingest.encoding import detect_encoding
 from trainport_service.ingest.image_set import store_images
 from trainport_service.ingest.intake import Intake, Source, listed, refusing_damage, shown
 from trainport_service.ingest.limits import MAX_MEMBERS
@@ -25,8 +27,6 @@ _UTF8_NAME_FLAG = 0x800
 _ZIP_TAIL_BYTES = 98  # The three end records of a zip64 without a comment.
 _ZIP64_END = re.compile(rb"PK\x06\x06.{28}(?P<members>.{8}).{16}PK\x06\x07", re.DOTALL)
 _PAPERWORK = re.compile(r"(?i)(^|/)(readme|licen[cs]e|citation)[^/]*$|\.(md|pdf|names|html?)$")
-# Western Windows writes names in its DOS code page: a few accents among plain letters.
-_WESTERN_DOS = re.compile(rb"(?:[\0-\x7f]|[\x80-\x9a\xa0-\xa5\xe1]{1,2}(?![\x80-\xff]))*+")
 _Item = TypeVar("_Item")
 
 
@@ -85,7 +85,7 @@ def _read_folder(folder: Path, intake: Intake) -> Manifest | Path:
 
     listing = _within_limit(list_folder(folder))
     for file in listing:
-        if not is_utf8(os.fsencode(file.path)):
+        if not _is_utf8(os.fsencode(file.path)):
             raise Refusal("file", f"The name {shown(file.path)} is not UTF-8. Rename it.")
     members = [Member(file.path, file.size, partial(open_file, file.path)) for file in listing]
     return _read_members(members, intake, listing)
@@ -159,18 +159,21 @@ def _members(entries: list[_Entry], intake: Intake) -> list[Member]:
 
 
 def _names_encoding(names: list[bytes], intake: Intake) -> str:
-    foreign = [name for name in names if not is_utf8(name)]
+    foreign = [name for name in names if not _is_utf8(name)]
     if not foreign:
         return "utf-8"
     if intake.options.encoding:
         return intake.options.encoding
     parts = dict.fromkeys(part for name in foreign for part in name.split(b"/"))
-    encoding = guess_encoding([part for part in parts if not part.isascii()])
-    if encoding.startswith("cp125") and _WESTERN_DOS.fullmatch(b"/".join(parts)):
-        encoding = "cp850"
+    # Windows writes names in its DOS code page.
+    encoding = detect_encoding(b"\n".join(parts), EncodingEra.MODERN_WEB | EncodingEra.DOS)
     intake.warn(
         "names_guessed",
         f"The names in the archive are not UTF-8 and were read as {encoding}, which gives "
         f"{shown(foreign[0].decode(encoding, 'replace'))}. If that is wrong, set `encoding`.",
     )
     return encoding
+
+
+def _is_utf8(name: bytes) -> bool:
+    return name.decode("utf-8", "ignore").encode() == name

@@ -22,17 +22,18 @@ from trainport_service.ingest.tables.grid import blocks_of_rows, tidied
 from trainport_service.ingest.tables.layout import HEAD_ROWS, Layout, Row, find_layout
 from trainport_service.ingest.tables.numbers import parse_number
 from trainport_service.ingest.tables.quoting import Chunk, regular_chunks
-from trainport_service.ingest.tables.raw import Block, RawTable, cleaned_block
+from trainport_service.ingest.tables.raw import Block, RawTable, cleaned_block, content_bytes
 from trainport_service.ingest.tables.store import store_table
 
 # Among equals the rarer character wins: commas are also found in numbers and sentences.
 _DELIMITERS = "\t;|,"
 _ONE_COLUMN = "\x1f"
+_ROW_END = "\ufeff"  # No chunk holds this, nor a carriage return.
 _HEAD_CHARACTERS = 2**20
 _CHUNK_CHARACTERS = 4 * 2**20
 # Each block costs time for each column, so a wide table gets longer ones.
-_CHUNK_CHARACTERS_A_COLUMN = 4096
-_MAX_RESERVED_BYTES = 2**28
+_CHUNK_CHARACTERS_A_COLUMN = 2**16
+_MAX_CHUNK_CHARACTERS = 64 * 2**20
 _EXCEL_HINT = re.compile(r'\ufeff?"?sep=([ -~\t])"?\W*')
 
 
@@ -139,7 +140,7 @@ def _rows(chunk: Chunk, delimiter: str) -> Iterator[Row]:
 def _blocks(text: TextIO, delimiter: str, layout: Layout, intake: Intake) -> Iterator[Block]:
     _rewind(text, layout.first_line - 1)
     width = len(layout.names)
-    size = max(_CHUNK_CHARACTERS, _CHUNK_CHARACTERS_A_COLUMN * width)
+    size = min(max(_CHUNK_CHARACTERS, _CHUNK_CHARACTERS_A_COLUMN * width), _MAX_CHUNK_CHARACTERS)
     for chunk in regular_chunks(text, delimiter, layout.first_line, size, width):
         for line in chunk.stray_quote_lines:
             summary = "Quotes that enclose no cell were kept as text"
@@ -151,27 +152,32 @@ def _blocks(text: TextIO, delimiter: str, layout: Layout, intake: Intake) -> Ite
 
 
 def _parse_even_rows(chunk: Chunk, delimiter: str, names: list[str]) -> Block | None:
-    """The quick way, for a chunk whose rows all have the right number of cells."""
+    """The quick way, for a chunk whose rows all have the right number of cells.
+
+    Arrow reserves as much memory for each column as the whole chunk has. So it gets one long
+    column: each cell on a line of its own, and `_ROW_END` after each row.
+    """
     if delimiter == " ":
         return None
-    data = chunk.text.encode()
-    # For each column of plain strings, Arrow reserves as much memory as the whole chunk has.
-    is_wide = len(data) * len(names) > _MAX_RESERVED_BYTES
-    kind = pa.dictionary(pa.int32(), pa.string()) if is_wide else pa.string()
-    try:
-        table = pyarrow.csv.read_csv(
-            pa.BufferReader(data),
-            pyarrow.csv.ReadOptions(column_names=names, block_size=len(data), use_threads=False),
-            pyarrow.csv.ParseOptions(
-                delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
-            ),
-            pyarrow.csv.ConvertOptions(column_types=dict.fromkeys(names, kind), check_utf8=False),
-        )
-    except pa.ArrowInvalid:
+    line_end = f"\r{_ROW_END}\r"
+    data = chunk.text.encode().replace(delimiter.encode(), b"\r").replace(b"\n", line_end.encode())
+    table = pyarrow.csv.read_csv(
+        pa.BufferReader(data),
+        pyarrow.csv.ReadOptions(column_names=["cell"], block_size=len(data), use_threads=False),
+        pyarrow.csv.ParseOptions(
+            delimiter=delimiter, newlines_in_values=True, ignore_empty_lines=False
+        ),
+        pyarrow.csv.ConvertOptions(column_types={"cell": pa.string()}, check_utf8=False),
+    )
+    cells, step = table["cell"].combine_chunks(), len(names) + 1
+    ends = pc.indices_nonzero(pc.equal(cells, _ROW_END)).to_numpy()
+    if not np.array_equal(ends, np.arange(len(names), len(cells), step)):
         return None
-    cells = {name: table[name].cast(pa.string()).combine_chunks() for name in names}
-    heights = np.ones(len(table), dtype=np.int64)
-    if len(table) < chunk.line_count:
-        for column in cells.values():
-            heights += pc.count_substring(column, "\n").to_numpy()
-    return cleaned_block(chunk.first_line + heights.cumsum() - heights, cells)
+    rows = len(ends)
+    cells = cells.take(np.arange(len(cells), dtype=np.int32).reshape(rows, step).T[:-1].ravel())
+    heights = np.ones(rows, dtype=np.int64)
+    if (content_bytes(cells) == ord("\r")).any():
+        cells = pc.replace_substring(pc.replace_substring(cells, line_end, "\n"), "\r", delimiter)
+        heights += pc.count_substring(cells, "\n").to_numpy().reshape(-1, rows).sum(axis=0)
+    columns = {name: cells.slice(index * rows, rows) for index, name in enumerate(names)}
+    return cleaned_block(chunk.first_line + heights.cumsum() - heights, columns)

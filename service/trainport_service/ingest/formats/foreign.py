@@ -4,7 +4,7 @@ import re
 from typing import NoReturn
 
 from trainport.refusal import Refusal
-from trainport_service.ingest.encoding import declared_encoding
+from trainport_service.ingest.encoding import detect_encoding
 from trainport_service.ingest.intake import Intake, Source
 
 _SAVE_AS_TABLE = "Save it as CSV, xlsx or Parquet."
@@ -23,14 +23,12 @@ _KNOWN = {
 _UNKNOWN = (
     "in no known format. Send CSV, TSV, xlsx, Parquet, JSON Lines, .npz, or a zip or tar of images."
 )
-_CONTROL_BYTES = re.compile(rb"[\x02-\x08\x0e-\x19]")
+_CONTROL_CHARACTERS = re.compile(r"[\x02-\x08\x0e-\x19]")
 
 
 def recognises(source: Source) -> bool:
-    if _known(source):
-        return True
-    is_binary = len(_CONTROL_BYTES.findall(source.head)) > len(source.head) / 50
-    return is_binary and not declared_encoding(source.head)
+    text = source.head.decode(detect_encoding(source.head), "replace")
+    return bool(_known(source)) or len(_CONTROL_CHARACTERS.findall(text)) > len(text) / 50
 
 
 def read(source: Source, intake: Intake) -> NoReturn:

@@ -15,7 +15,7 @@ import numpy as np
 
 from trainport.manifest import Manifest
 from trainport.refusal import Refusal
-from trainport_service.ingest.encoding import declared_encoding, open_text
+from trainport_service.ingest.encoding import detect_encoding, open_text
 from trainport_service.ingest.intake import Intake, Source, shown
 from trainport_service.ingest.limits import MAX_ROW_CHARACTERS
 from trainport_service.ingest.tables import as_trained
@@ -49,7 +49,7 @@ class _Fraction(str):
 
 
 def recognises(source: Source) -> bool:
-    start = source.head.decode(declared_encoding(source.head) or "utf-8", "replace")
+    start = source.head.decode(detect_encoding(source.head), "replace")
     return bool(_START.match(start))
 
 
@@ -105,7 +105,7 @@ class _Scanner:
             except RecursionError:
                 raise _too_deep(self._line) from None
             except json.JSONDecodeError as error:
-                fault = f"is not valid JSON ({error.msg}). Mend or remove it"
+                fault = f"is not valid JSON ({error.msg}). Fix or remove it"
                 if len(self._buffer) - self._position > MAX_ROW_CHARACTERS:
                     fault += f"; a row may have {MAX_ROW_CHARACTERS:,} characters"
                 elif self._read_more():
@@ -177,7 +177,7 @@ def _blocks(records: Iterator[_Record], intake: Intake) -> Iterator[Block]:
 
 
 class _Misspellings:
-    """For prediction: a key that is misspelt in some rows would be a gap in each of them."""
+    """For prediction: a key that is misspelt in some rows would be missing in each of them."""
 
     def __init__(self, wanted: list[str]) -> None:
         self._wanted = set(wanted)
@@ -202,7 +202,7 @@ class _Misspellings:
                 raise Refusal(
                     "file",
                     f"The row on line {line:,} has {shown(key)} but no {shown(name)}. Correct "
-                    f"that key, or give {shown(name)} as null if it is a gap.",
+                    f"that key, or give {shown(name)} as null if it is a missing value.",
                 )
 
 

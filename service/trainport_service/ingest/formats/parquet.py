@@ -21,8 +21,8 @@ from trainport_service.ingest.tables.raw import (
 )
 from trainport_service.ingest.tables.store import store_table
 
-_BLOCK_BYTES = 16 * 2**20
-_BLOCK_CELLS = 2_000_000
+_BLOCK_BYTES = 64 * 2**20
+_BLOCK_CELLS = 8_000_000
 
 
 def recognises(source: Source) -> bool:
@@ -70,7 +70,8 @@ def _is_fraction(kind: pa.DataType) -> bool:
 def _as_text(column: pa.Array) -> pa.Array | None:
     if pa.types.is_timestamp(column.type):
         # Dropping the zone leaves UTC.
-        column = pc.cast(column, pa.timestamp("us"), safe=False)
+        text = pc.cast(column, pa.timestamp("us"), safe=False).cast(pa.string())
+        return pc.binary_join_element_wise(text, "Z", "") if column.type.tz else text
     try:
         return column.cast(pa.string())
     except (pa.ArrowInvalid, pa.ArrowNotImplementedError):

@@ -14,7 +14,7 @@ from trainport_service.ingest.tables.raw import RawTable, where
 from trainport_service.ingest.tables.survey import Survey
 
 _LOOKS_GROUPED = r"^(-?\d{1,3}\.\d{3})$"
-_WHOLE = r"^(-?)0*(\d+)(?:\.0+)?$"
+_PADDED = r"^(-?)0*(\d+)(?:\.0+|(\.\d+))?$"
 
 
 def decimal_mark(
@@ -80,6 +80,18 @@ def date_order(
     )
 
 
+def check_offsets(name: str, survey: Survey, table: RawTable, intake: Intake) -> None:
+    """A time with an offset becomes UTC, and nothing tells the zone of one without."""
+    trained = intake.request.spellings.get(name)
+    if trained is None or trained.zoned is None:
+        return
+    if cell := survey.dates.first_by_zoned.get(not trained.zoned):
+        fault = "a UTC offset, and training's times had none. Write it in their local time"
+        if trained.zoned:
+            fault = "no UTC offset, and training's times had one. Add it, such as Z or +09:00"
+        raise Refusal("file", f"{where(name, cell, table)} has {fault}.")
+
+
 def is_number(name: str, intake: Intake) -> bool:
     return intake.predicting and intake.options.types.get(name) == "number"
 
@@ -90,7 +102,7 @@ def with_plain_point(numbers: pa.Array) -> pa.Array:
 
 
 class KnownCategories:
-    """Matches 3.0 with 3 and 1234 with 01234, as a program on the way may have respelt them."""
+    """Matches 3.0 with 3 and 7.1 with 007.1, as a program on the way may have respelt them."""
 
     def __init__(self, values: list[str]) -> None:
         self._values = pa.array(sorted(values, key=len), pa.string())
@@ -103,4 +115,4 @@ class KnownCategories:
 
 
 def _plain(cells: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(cells, _WHOLE, r"\1\2")
+    return pc.replace_substring_regex(cells, _PADDED, r"\1\2\3")

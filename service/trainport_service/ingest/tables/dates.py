@@ -9,7 +9,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from trainport.manifest import DateOrder
-from trainport_service.ingest.tables.raw import Example, Lines, distinct_matches, first_where
+from trainport_service.ingest.tables.raw import (
+    Example,
+    Lines,
+    distinct_matches,
+    first_where,
+    nulled,
+)
 
 ORDERS: tuple[DateOrder, ...] = get_args(DateOrder)
 TIMESTAMP = pa.timestamp("us")
@@ -21,18 +27,24 @@ _MONTH_NUMBERS = {
 }
 _PART = r"(?:[0-9]{1,4}(?:st|nd|rd|th)?|[a-z]{3,9})"
 _BETWEEN = r"(?:[-/ 年月]|[.,] ?)"
+_TIME = (
+    r"(?P<hour>[0-9]{1,2}):(?P<minute>[0-5][0-9])"
+    r"(?::(?P<second>[0-5][0-9])(?:[.,](?P<fraction>[0-9]+))?)?(?:\s?(?P<half>[ap])m)?"
+    r" ?(?:z|utc|gmt)?(?:(?P<sign>[-+])(?P<hours>[0-9]{2}):?(?P<minutes>[0-9]{2})?)?"
+)
 _DATE = re.compile(
     r"(?:(?:mon|tue|wed|thu|fri|sat|sun)[a-z]*,? )?"
-    rf"(?P<day>{_PART}{_BETWEEN}{_PART}{_BETWEEN}[0-9]{{1,4}})日?"
-    r"(?:(?:t|,? +)(?P<hour>[0-9]{1,2}):(?P<minute>[0-5][0-9])"
-    r"(?::(?P<second>[0-5][0-9])(?:[.,](?P<fraction>[0-9]+))?)?(?:\s?(?P<half>[ap])m)?"
-    r" ?(?:z|utc|gmt)?(?:(?P<sign>[-+])(?P<hours>[0-9]{2}):?(?P<minutes>[0-9]{2})?)?)?"
+    rf"(?P<day>{_PART}{_BETWEEN}{_PART}{_BETWEEN}[0-9]{{1,4}})日?(?:(?:t|,? +){_TIME})?"
 )
+_TIME_OF_DAY = re.compile(_TIME)
+_HAS_OFFSET = r"(?i)(z|utc|gmt|(:\d\d|t\d\d)[\d.,]*[ a-z]*[-+]\d\d:?(\d\d)?)$"
 # Arrow rules most text out, so that Python sees only what may be a date.
 _MAY_BE_DATE = (
     r"^([A-Za-z]{3,9},? )?\w{1,9}[-/., 年]{1,2}\w{1,9}[-/., 月]{1,2}\d{1,4}"
     r"日?([Tt, ]+\d{1,2}:\d\d.{0,30})?$"
 )
+# Not 08:00-17:00, which is a span and no offset.
+_MAY_BE_TIME_OF_DAY = r"^\d{1,2}:\d\d[^-]{0,30}$"
 _MAX_CHARACTERS = 80
 _CENTURY_PIVOT = 69  # As POSIX has it: 68 is 2068, and 69 is 1969.
 
@@ -40,24 +52,36 @@ _CENTURY_PIVOT = 69  # As POSIX has it: 68 is 2068, and 69 is 1969.
 def parse_date(text: str) -> dict[DateOrder, datetime]:
     """What the text means under each order of day, month and year that makes sense of it."""
     match = len(text) <= _MAX_CHARACTERS and _DATE.fullmatch(text.lower())
-    if not match:
+    if not match or (time := _since_midnight(match)) is None:
         return {}
+    try:
+        return {order: day + time for order, day in _days(match["day"]).items()}
+    except OverflowError:
+        return {}
+
+
+def parse_time_of_day(text: str) -> datetime | None:
+    """That time on 1970-01-01."""
+    match = _TIME_OF_DAY.fullmatch(text.lower())
+    if not match or (time := _since_midnight(match)) is None:
+        return None
+    is_duration = match["hour"] == "24" and match["minute"] != "00"
+    return None if is_duration else datetime(1970, 1, 1) + time % timedelta(days=1)
+
+
+def _since_midnight(match: re.Match[str]) -> timedelta | None:
     hour = int(match["hour"] or 0)
     if hour > (12 if match["half"] else 24):
-        return {}
+        return None
     if match["half"]:
         hour = hour % 12 + (12 if match["half"] == "p" else 0)
     offset = int(match["hours"] or 0) * 60 + int(match["minutes"] or 0)
-    time = timedelta(
+    return timedelta(
         hours=hour,
         minutes=int(match["minute"] or 0) + (offset if match["sign"] == "-" else -offset),
         seconds=int(match["second"] or 0),
         microseconds=int((match["fraction"] or "")[:6].ljust(6, "0")),
     )
-    try:
-        return {order: day + time for order, day in _days(match["day"]).items()}
-    except OverflowError:
-        return {}
 
 
 @lru_cache(maxsize=2**16)
@@ -122,15 +146,35 @@ def read_dates(cells: pa.Array, order: DateOrder) -> pa.Array:
     return _readings(cells, (order,))[order]
 
 
+def read_times_of_day(cells: pa.Array) -> pa.Array:
+    """Timestamps on 1970-01-01, with null for a cell that is no time of day."""
+    indices, texts = distinct_matches(cells, _MAY_BE_TIME_OF_DAY)
+    return pa.array(map(parse_time_of_day, texts), TIMESTAMP).take(indices)
+
+
 class DateTally:
-    """How well a column's cells read as dates, under each order."""
+    """How well a column's cells read as dates, under each order, or as times of day."""
 
     def __init__(self) -> None:
         self.fits = dict.fromkeys(ORDERS, 0)
+        self.times_of_day = 0
+        self.first_by_zoned: dict[bool, Example] = {}
+        """The first cell with a UTC offset, and the first without."""
         self._disputes: dict[tuple[DateOrder, DateOrder], Example] = {}
 
     def add(self, cells: pa.Array, lines: Lines) -> None:
         readings = _readings(cells, ORDERS)
+        times = pc.coalesce(*readings.values())
+        if times.null_count > cells.null_count:
+            times_of_day = read_times_of_day(cells)
+            self.times_of_day += len(cells) - times_of_day.null_count
+            times = pc.coalesce(times, times_of_day)
+        if times.null_count == len(cells):
+            return
+        has_offset = pc.match_substring_regex(nulled(cells, times.is_null()), _HAS_OFFSET)
+        for zoned, mask in ((True, has_offset), (False, pc.invert(has_offset))):
+            if mask.true_count:
+                self.first_by_zoned.setdefault(zoned, first_where(mask, cells, lines))
         for index, order in enumerate(ORDERS):
             self.fits[order] += len(cells) - readings[order].null_count
             for other in ORDERS[:index]:

@@ -16,7 +16,7 @@ from trainport_service.ingest.tables.raw import Block, cleaned_block, text_array
 
 _BLOCK_CELLS = 500_000
 _MAX_FOOTER_ROWS = 20
-_TOTAL = re.compile(
+TOTAL = re.compile(
     r"(?i)((grand |sub)?totals?|sum|summe|gesamt|totale|totaal|итого|合计|总计|合計|총계|합계)\W*"
 )
 
@@ -43,19 +43,19 @@ def blocks_of_rows(rows: Iterable[Row], layout: Layout, intake: Intake) -> Itera
 def _check_uneven(row: Row, where: str, layout: Layout, intake: Intake) -> None:
     width = len(layout.names)
     if extra := next(filter(None, row.cells[width:]), None):
-        mend = "Remove it, or give its column a name."
+        fix = "Remove it, or give its column a name."
         if layout.place == "line":
-            mend = "Put quotes around cells that hold the delimiter, or set `delimiter`."
+            fix = "Put quotes around cells that hold the delimiter, or set `delimiter`."
         raise Refusal(
             "file",
             f"{where.capitalize()} has {len(row.cells):,} cells, but the table has {width:,} "
-            f"columns; {shown(extra)} is left over. {mend}",
+            f"columns; {shown(extra)} is left over. {fix}",
         )
     named = width
     while named and layout.names[named - 1] in layout.unnamed and layout.header:
         named -= 1
     if layout.place == "line" and not named <= len(row.cells) <= width:
-        summary = f"Rows without exactly {width:,} cells were read from the left, the rest as gaps"
+        summary = f"Rows without exactly {width:,} cells were filled up with missing values"
         intake.warn("uneven_rows", summary, f"{where} has {len(row.cells):,}")
 
 
@@ -70,7 +70,7 @@ def tidied(blocks: Iterator[Block], layout: Layout, intake: Intake) -> Iterator[
     held = None
     for block in blocks:
         unwanted = _repeated_headers(block, layout, intake)
-        # Predictions are matched to rows by position, so there a blank row is a row of gaps.
+        # Predictions are matched to rows by position, so there a blank row is kept.
         if not intake.predicting:
             unwanted |= _blank_rows(block)
         if unwanted.any():
@@ -138,7 +138,7 @@ def _is_footer(block: Block, row: int, intake: Intake) -> bool:
     if pc.equal(filled[0], pa.scalar(label, pa.string())).true_count > 1:
         return False
     if others:
-        return bool(_TOTAL.fullmatch(label)) and all(map(parse_number, others))
+        return bool(TOTAL.fullmatch(label)) and all(map(parse_number, others))
     is_first_cell = filled[0] is next(iter(block.cells.values()))
     note = r"^#|: | \w+ " if len(block.cells) > 2 else r"^#|^\w+: "
     is_note = is_first_cell and len(block.cells) > 1 and bool(re.search(note, label))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from trainport.refusal import Refusal
 from trainport_service.ingest.intake import Intake, listed, shown
 from trainport_service.ingest.tables.dates import parse_date
-from trainport_service.ingest.tables.missing import GAP_WORDS
+from trainport_service.ingest.tables.missing import MISSING_WORDS
 from trainport_service.ingest.tables.numbers import parse_number
 from trainport_service.ingest.tables.raw import (
     Place,
@@ -25,6 +25,7 @@ _MAX_TITLE_ROWS = 100
 _SENTENCE_BYTES = 25
 _SAMPLED_ROWS = 60
 _SAMPLED_CELLS = 10_000
+_COMMENT = re.compile(r"#|//|%+ |-- ")
 _UNDERLINE = re.compile(r"[-=:]*")
 
 
@@ -61,7 +62,10 @@ def find_layout(head: list[Row], place: Place, intake: Intake) -> Layout:
         raise no_rows()
     check_width(max(len(row.cells) for row in rows))
     known = _known_names(intake)
-    start = 0 if intake.options.skip_rows is not None else _find_start(rows, known)
+    start = 0
+    if intake.options.skip_rows is None:
+        start = _count_comments(rows, known)
+        start += _find_start(rows[start:], known)
     for row in rows[:start]:
         summary = "Skipped what stands above the table (`skip_rows` sets how much)"
         text = shown(" ".join(filter(None, row.cells)))
@@ -113,7 +117,7 @@ def _known_names(intake: Intake) -> dict[str, str]:
 
 
 def _names_any(row: Row, known: dict[str, str]) -> bool:
-    matches = sum(cell.casefold() in known for cell in row.cells if not _is_value(cell))
+    matches = sum(cell.casefold() in known and not _is_value(cell) for cell in row.cells)
     return matches > 0 and matches * 2 >= min(len(known), row.filled)
 
 
@@ -126,7 +130,7 @@ def _is_value(cell: str) -> bool:
 
 
 def _is_word(cell: str) -> bool:
-    return bool(cell) and cell not in GAP_WORDS and not _is_value(cell)
+    return bool(cell) and cell not in MISSING_WORDS and not _is_value(cell)
 
 
 def _sample(body: list[Row]) -> list[Row]:
@@ -139,10 +143,29 @@ def _value_columns(body: list[Row]) -> list[int]:
     sample = _sample(body)
     columns = []
     for column in range(max((len(row.cells) for row in sample), default=0)):
-        cells = [cell for row in sample if (cell := row.cell(column)) and cell not in GAP_WORDS]
+        cells = [cell for row in sample if (cell := row.cell(column)) and cell not in MISSING_WORDS]
         if sum(map(_is_value, cells)) * 2 > len(cells):
             columns.append(column)
     return columns
+
+
+def _count_comments(rows: list[Row], known: dict[str, str]) -> int:
+    """The comments at the top, however many delimiters they hold."""
+    count = next((n for n, row in enumerate(rows) if not _COMMENT.match(row.cells[0])), 0)
+    if not count:
+        return 0
+    last, first, body = rows[count - 1], rows[count], rows[count + 1 :]
+    if _names_any(last, known) or _names_any(first, known):
+        header_follows = _names_any(first, known)
+    elif values := _value_columns(body):
+        header_follows = _names_values(first, values)
+    else:
+        is_data = not body or any(_fits_column(first, body, n) for n in range(len(first.cells)))
+        header_follows = " " in last.cells[0] and not is_data
+    if header_follows:
+        return count
+    # The last may be the header, as in `# x,y`, and any may be data, as in `#ff0000,red`.
+    return next((n for n in range(count) if " " not in rows[n].cells[0]), count - 1)
 
 
 def _find_start(rows: list[Row], known: dict[str, str]) -> int:
@@ -158,7 +181,7 @@ def _find_start(rows: list[Row], known: dict[str, str]) -> int:
     if (below := _header_below(rows[start:], usual, values)) is not None:
         return start + below
     if values and not _names_values(rows[start], values):
-        # No header came, so rows with many gaps were data, or a header with few names.
+        # No header came, so rows with many missing values were data, or a header with few names.
         return next((index for index in range(start) if rows[index].filled > 1), start)
     return start
 

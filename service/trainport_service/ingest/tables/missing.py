@@ -9,10 +9,10 @@ _FROM_PEOPLE = (
     *("undefined", "-", "--", "---", "\u2013", "\u2014", ".", "..", "...", "??", "无", "缺失"),
 )
 
-CATEGORY_GAP_WORDS = frozenset(_FROM_PROGRAMS)
-"""Gaps among categories, where `None` or `unknown` is more likely an answer."""
+CATEGORY_MISSING_WORDS = frozenset(_FROM_PROGRAMS)
+"""Missing values among categories, where `None` or `unknown` is more likely an answer."""
 
-GAP_WORDS = CATEGORY_GAP_WORDS | {
+MISSING_WORDS = CATEGORY_MISSING_WORDS | {
     spelling for word in _FROM_PEOPLE for spelling in (word, word.upper(), word.title())
 }
-"""Gaps among numbers or dates."""
+"""Missing values among numbers or dates."""

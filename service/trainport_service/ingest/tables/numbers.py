@@ -40,7 +40,9 @@ _MAY_BE_NUMBER = (
     r"|(?i:[-+]?inf(inity)?))$"
 )
 _LOOKS_GROUPED = r"^[-+]?[1-9]\d{0,2}[.,]\d{3}$"
-_LEADING_ZERO = r"^0\d+$"
+_LEADING_ZERO = r"^0\d+([.,]\d+)?$"
+# A text that begins with a zero and another digit sorts between these.
+_PADDED_FROM, _PADDED_UNTIL = pa.scalar("00", pa.string()), pa.scalar("0:", pa.string())
 _EXACT_FLOATS = 2**53
 _INT64 = 2**63
 
@@ -120,6 +122,13 @@ def read_numbers(cells: pa.Array, mark: str, units: frozenset[str], whole: bool)
     return pc.if_else(exact, digits, integers.cast(pa.string())).cast(pa.int64())
 
 
+def as_percentages(values: pa.Array, cells: pa.Array) -> pa.Array:
+    """The values of a column in which a cell without a percent sign is a fraction."""
+    hundredfold = pc.round(pc.multiply(values.cast(pa.float64(), safe=False), 100.0), 12)
+    has_sign = pc.match_substring_regex(cells, "[%\uff05]")
+    return pc.if_else(has_sign, values, hundredfold.cast(values.type, safe=False))
+
+
 class NumberTally:
     """How well a column's cells read as numbers, under each decimal mark."""
 
@@ -187,17 +196,18 @@ class NumberTally:
     def _note_values(
         self, cells: pa.Array, lines: Lines, values: pa.Array, mark: DecimalMark
     ) -> None:
-        if not self.whole[mark]:
+        pattern = None
+        if pc.and_(pc.greater_equal(cells, _PADDED_FROM), pc.less(cells, _PADDED_UNTIL)).true_count:
+            pattern = _LEADING_ZERO
+        if self.whole[mark]:
+            numbers = values.to_numpy(zero_copy_only=False)
+            numbers = numbers[np.isfinite(numbers)]
+            if (np.floor(numbers) != numbers).any():
+                self.whole[mark] = False
+            elif np.abs(numbers).max(initial=0) >= _INT64:
+                self.whole[mark] = False
+                pattern = rf"{_LEADING_ZERO}|^\d{{19,}}$"
+        if self.code or not pattern:
             return
-        numbers = values.to_numpy(zero_copy_only=False)
-        numbers = numbers[np.isfinite(numbers)]
-        if (np.floor(numbers) != numbers).any():
-            self.whole[mark] = False
-            return
-        if np.abs(numbers).max(initial=0) >= _INT64:
-            self.whole[mark] = False
-        elif not pc.starts_with(cells, "0").true_count:
-            return
-        pattern = _LEADING_ZERO if self.whole[mark] else rf"{_LEADING_ZERO}|^\d{{19,}}$"
-        if self.code is None and (codes := pc.match_substring_regex(cells, pattern)).true_count:
+        if (codes := pc.match_substring_regex(cells, pattern)).true_count:
             self.code = first_where(codes, cells, lines)

@@ -1,15 +1,14 @@
 """Decides how each column is read, and refuses to guess where a guess would change values."""
 
 import re
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
 
 from trainport.manifest import ColumnType, DateOrder, DecimalMark, Spelling
 from trainport.refusal import Refusal, suggest
 from trainport_service.ingest.intake import Intake, listed, shown
 from trainport_service.ingest.tables import as_trained
-from trainport_service.ingest.tables.dates import parse_date
-from trainport_service.ingest.tables.missing import CATEGORY_GAP_WORDS
+from trainport_service.ingest.tables.dates import parse_date, parse_time_of_day
+from trainport_service.ingest.tables.missing import CATEGORY_MISSING_WORDS
 from trainport_service.ingest.tables.numbers import parse_number
 from trainport_service.ingest.tables.raw import RawTable, where
 from trainport_service.ingest.tables.survey import Survey
@@ -17,8 +16,8 @@ from trainport_service.ingest.tables.survey import Survey
 # A few words among numbers are faults. More of them, as in ticket numbers, make it a category.
 _FEW_STRAYS = 2
 _STRAY_SHARE = 0.02
-_PART_OF_A_TIME = re.compile(
-    r"(?i)\d{1,2}:[0-5]\d(:[0-5]\d(\.\d+)?)?( ?[ap]m)?"
+_DURATION_OR_MONTH = re.compile(
+    r"\d+:[0-5]\d(:[0-5]\d(\.\d+)?)?"
     r"|(19|20)\d\d[-/](0?[1-9]|1[0-2])|(0?[1-9]|1[0-2])/(19|20)\d\d"
 )
 
@@ -28,13 +27,12 @@ class ColumnPlan:
     name: str
     type: ColumnType
     declared: bool
-    gap_words: frozenset[str]
+    missing_words: frozenset[str]
     whole: bool = False
-    mark: str = "."
     units: frozenset[str] = frozenset({""})
     order: DateOrder = "ymd"
     respelled: dict[str, str] = field(default_factory=dict)
-    spelling: Spelling | None = None
+    spelling: Spelling = field(default_factory=Spelling)
 
 
 def plan_columns(surveys: dict[str, Survey], table: RawTable, intake: Intake) -> list[ColumnPlan]:
@@ -54,24 +52,31 @@ def plan_columns(surveys: dict[str, Survey], table: RawTable, intake: Intake) ->
     plans = []
     for name, kind in types.items():
         survey = surveys[name]
-        gap_words = _gap_words(name, kind, survey, intake)
-        plan = partial(ColumnPlan, name, kind, name in declared, gap_words)
+        plan = ColumnPlan(name, kind, name in declared, _missing_words(name, kind, survey, intake))
         if kind == "number":
             mark = as_trained.decimal_mark(name, surveys, table, intake)
             mark = mark or _decimal_mark(name, survey, marks, table, intake)
-            units, whole = _units(name, survey, intake), survey.numbers.whole[mark or "."]
-            semicolons = table.point_in_doubt and not table.typed
-            spelling = Spelling(decimal=mark, semicolons=semicolons, unit=max(units))
-            plans.append(plan(whole=whole, mark=mark or ".", units=units, spelling=spelling))
+            units, fractions = _units(name, survey, table, intake)
+            spelling = Spelling(
+                decimal=mark,
+                semicolons=table.point_in_doubt and not table.typed,
+                unit=max(units),
+                fractions=fractions,
+            )
+            whole = survey.numbers.whole[mark or "."]
+            plan = replace(plan, whole=whole, units=units, spelling=spelling)
         elif kind == "datetime":
             order = as_trained.date_order(name, surveys, table, intake)
             order = order or _date_order(name, survey, proven_orders, table, intake)
-            spelling = Spelling(date_order=order)
-            plans.append(plan(order=order or survey.dates.best_orders()[0], spelling=spelling))
-        else:
-            plans.append(
-                plan(respelled=_respelled(name, survey, intake) if kind == "category" else {})
+            spelling = Spelling(
+                date_order=order,
+                time_of_day=_is_time_of_day(name, survey, intake),
+                zoned=_zoned(name, survey, table, intake),
             )
+            plan = replace(plan, order=order or survey.dates.best_orders()[0], spelling=spelling)
+        elif kind == "category":
+            plan = replace(plan, respelled=_respelled(name, survey, intake))
+        plans.append(plan)
     return plans
 
 
@@ -81,7 +86,7 @@ def _infer_type(name: str, survey: Survey, table: RawTable, intake: Intake) -> C
         return "text"
     if not survey.present:
         intake.warn("empty_columns", "These columns have no values", shown(name))
-    numbers, dates = survey.numbers.count(), survey.dates.count()
+    numbers, dates = survey.numbers.count(), max(survey.dates.count(), survey.dates.times_of_day)
     fitting = max(numbers, dates)
     strays = survey.filled - fitting
     if fitting > strays and strays <= max(_FEW_STRAYS, _STRAY_SHARE * survey.filled):
@@ -97,14 +102,14 @@ def _infer_type(name: str, survey: Survey, table: RawTable, intake: Intake) -> C
     if max(survey.numbers.units.total(), dates) * 2 >= survey.filled > 0:
         summary = (
             "Columns that mix numbers or dates with other values were read as categories (with "
-            "`types` the other values become gaps)"
+            "`types` the other values become missing values)"
         )
         others = sorted(each for each in survey.values or () if not _is_bare_value(each))
         such_as = f", such as {listed(others[:3])}" if others else ""
         intake.warn("mixed_columns", summary, f"{shown(name)} has {strays:,} others{such_as}")
-    elif survey.first_cells and all(map(_PART_OF_A_TIME.fullmatch, survey.first_cells)):
+    elif survey.first_cells and all(map(_DURATION_OR_MONTH.fullmatch, survey.first_cells)):
         summary = (
-            "Times of day and months were read as categories, which have no order (write them as "
+            "Durations and months were read as categories, which have no order (write them as "
             "numbers or whole dates to keep it)"
         )
         intake.warn("partial_times", summary, f"{shown(survey.first_cells[0])} in {shown(name)}")
@@ -113,13 +118,13 @@ def _infer_type(name: str, survey: Survey, table: RawTable, intake: Intake) -> C
 
 def _is_bare_value(text: str) -> bool:
     number = parse_number(text)
-    return bool((number and not number.unit) or parse_date(text))
+    return bool((number and not number.unit) or parse_date(text) or parse_time_of_day(text))
 
 
-def _gap_words(name: str, kind: ColumnType, survey: Survey, intake: Intake) -> frozenset[str]:
-    words = set() if kind == "text" else survey.gap_words
+def _missing_words(name: str, kind: ColumnType, survey: Survey, intake: Intake) -> frozenset[str]:
+    words = set() if kind == "text" else survey.missing_words
     if kind == "category":
-        words = words & CATEGORY_GAP_WORDS
+        words = words & CATEGORY_MISSING_WORDS
         if (known := intake.request.categories.get(name)) is not None:
             words -= set(known)
         elif name in intake.options.types and not intake.predicting:
@@ -127,7 +132,7 @@ def _gap_words(name: str, kind: ColumnType, survey: Survey, intake: Intake) -> f
         elif survey.holds_short_codes():
             words -= {"NA"}
     if words:
-        summary = "Read as gaps (a category or text column named in `types` keeps them)"
+        summary = "Read as missing values (a category or text column named in `types` keeps them)"
         intake.warn("gap_words", summary, f"{listed(sorted(words))} in {shown(name)}")
     return frozenset(words)
 
@@ -140,14 +145,39 @@ def _respelled(name: str, survey: Survey, intake: Intake) -> dict[str, str]:
     return {value: value.lower() for value in survey.values or () if value not in known}
 
 
-def _units(name: str, survey: Survey, intake: Intake) -> frozenset[str]:
+def _units(
+    name: str, survey: Survey, table: RawTable, intake: Intake
+) -> tuple[frozenset[str], bool]:
+    """The units that a cell may have, and whether one without is the fraction of a percentage."""
+    shown_as_percent = name in table.percent_columns
     if trained := intake.request.spellings.get(name):
-        return frozenset({"", trained.unit})
+        fractions = trained.unit == "%" and (shown_as_percent or bool(trained.fractions))
+        return frozenset({"", trained.unit}), fractions
     units = survey.numbers.main_units()
+    if fractions := shown_as_percent and units <= {"", "%"} and not intake.predicting:
+        units = frozenset({"", "%"})
     if unit := max(units):
-        summary = "Read the numbers as written, without their unit"
+        summary = "Read the numbers as they are shown, without their unit"
         intake.warn("units", summary, f"{shown(unit)} in {shown(name)}")
-    return units
+    return units, fractions
+
+
+def _is_time_of_day(name: str, survey: Survey, intake: Intake) -> bool:
+    if trained := intake.request.spellings.get(name):
+        return trained.time_of_day
+    if found := survey.dates.times_of_day > survey.dates.count():
+        summary = "Read as times of day (`types` can make them categories)"
+        intake.warn("times_of_day", summary, shown(name))
+    return found
+
+
+def _zoned(name: str, survey: Survey, table: RawTable, intake: Intake) -> bool | None:
+    as_trained.check_offsets(name, survey, table, intake)
+    first = survey.dates.first_by_zoned
+    if len(first) > 1:
+        summary = "Times without a UTC offset, among others with one, were taken to be in UTC"
+        intake.warn("mixed_offsets", summary, where(name, first[False], table))
+    return next(iter(first)) if len(first) == 1 else None
 
 
 def _decimal_mark(

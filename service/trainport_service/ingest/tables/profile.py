@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import pyarrow as pa
@@ -14,6 +14,7 @@ from trainport.spec import MAX_CLASSES
 from trainport_service.ingest.intake import Intake, shown
 from trainport_service.ingest.tables.raw import RawTable
 
+_CHUNK_BYTES = 2**20
 _MAX_COUNTED_BYTES = 64 * 2**20
 _MAX_LISTED_BYTES = 2**18
 _MAX_LISTED_BYTES_IN_ALL = 2**20
@@ -23,7 +24,7 @@ _ID_NAME = re.compile(
     r"|^unnamed: 0|^__index_level_0__)$|[a-z](Id|ID)$|(?i:^id[\W_])"
 )
 _MIN_ROWS_TO_TELL = 20
-# Ids are still ids with a gap here and a repeated row there.
+# Ids are still ids with a missing value here and a repeated row there.
 _NEARLY_ALL = 0.95
 
 
@@ -33,16 +34,25 @@ def profile_table(
     columns = []
     with pq.ParquetFile(path) as file:
         for index, (name, kind) in enumerate(types.items()):
-            # By position: a name with a dot would be taken for a path into a nested column.
-            chunks = (
-                file.reader.read_row_group(group, [index], use_threads=False).column(0)
-                for group in range(file.num_row_groups)
-            )
+            chunks = _chunks(file, index)
             is_index = index == 0 and name in table.unnamed and len(table.unnamed) < len(types)
             columns.append(profile_column(name, kind, chunks, unnamed_index=is_index))
     for column in columns:
         _warn_of_near_twins(column, intake)
     return _within_budget(columns)
+
+
+def _chunks(file: pq.ParquetFile, column: int) -> Iterator[pa.ChunkedArray]:
+    """The row groups of a wide table are short, and counting each alone would take longest."""
+    parts, size = [], 0
+    for group in range(file.num_row_groups):
+        # By position: a name with a dot would be taken for a path into a nested column.
+        part = file.reader.read_row_group(group, [column], use_threads=False).column(0)
+        parts += part.chunks
+        size += part.nbytes
+        if size >= _CHUNK_BYTES or group == file.num_row_groups - 1:
+            yield pa.chunked_array(parts, part.type)
+            parts, size = [], 0
 
 
 def profile_column(

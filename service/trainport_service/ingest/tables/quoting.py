@@ -27,12 +27,12 @@ def regular_chunks(
     file: TextIO, delimiter: str, first_line: int, size: int, width: int | None = None
 ) -> Iterator[Chunk]:
     """Chunks of about `size` characters. `width` is the number of columns, once it is known."""
-    mender = _Mender(delimiter, width)
+    fixer = _QuoteFixer(delimiter, width)
     pending = ""
     while text := pending + _read_lines(file, size + _LOOK_AHEAD, first_line, pending):
         # A cell that opens before the limit closes within the look-ahead, or is too long anyway.
         limit = text.index("\n", min(size, len(text) - 1)) + 1
-        mended, end, strays = mender.mend(text, limit)
+        fixed, end, strays = fixer.fix(text, limit)
         lines = []
         line, counted = first_line, 0
         for position in strays:
@@ -40,7 +40,7 @@ def regular_chunks(
             counted = position
             lines.append(line)
         line_count = text.count("\n", 0, end)
-        yield Chunk(mended, first_line, line_count, lines)
+        yield Chunk(fixed, first_line, line_count, lines)
         first_line += line_count
         pending = text[end:]
 
@@ -64,7 +64,7 @@ def _read_lines(file: TextIO, size: int, first_line: int, pending: str) -> str:
     return text if text.endswith("\n") else text + "\n"
 
 
-class _Mender:
+class _QuoteFixer:
     def __init__(self, delimiter: str, width: int | None) -> None:
         self._delimiter = delimiter
         self._width = width
@@ -79,7 +79,7 @@ class _Mender:
         self._backslashed = re.compile(rf'"((?:[^"\\\n]++|\\.)*+){closing}')
         self._rest_of_cell = re.compile(rf"[^{edge}]*+")
 
-    def mend(self, text: str, limit: int) -> tuple[str, int, list[int]]:
+    def fix(self, text: str, limit: int) -> tuple[str, int, list[int]]:
         """The rows up to about `limit` with regular quotes, where they end, and stray quotes."""
         pieces, strays = [], []
         copied = position = quoted_until = 0

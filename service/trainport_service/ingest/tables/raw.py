@@ -2,7 +2,7 @@
 
 import unicodedata
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -52,6 +52,8 @@ class RawTable:
     """Whether `1.234` may well be a thousand, as where semicolons separate the cells."""
     unnamed: frozenset[str] = frozenset()
     """The columns that were given their names here."""
+    percent_columns: set[str] = field(default_factory=set)
+    """The columns whose fractions are shown as percentages. It grows as `blocks` is read."""
 
 
 def text_array(cells: Sequence[str | None]) -> pa.Array:

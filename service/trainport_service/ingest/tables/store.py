@@ -12,9 +12,9 @@ from trainport.refusal import Refusal
 from trainport_service.ingest.intake import Intake, shown
 from trainport_service.ingest.limits import MAX_BYTES, MAX_CELL_BYTES, MAX_ROWS
 from trainport_service.ingest.tables.as_trained import KnownCategories
-from trainport_service.ingest.tables.dates import TIMESTAMP, read_dates
+from trainport_service.ingest.tables.dates import TIMESTAMP, read_dates, read_times_of_day
 from trainport_service.ingest.tables.layout import no_rows
-from trainport_service.ingest.tables.numbers import parse_number, read_numbers
+from trainport_service.ingest.tables.numbers import as_percentages, parse_number, read_numbers
 from trainport_service.ingest.tables.plan import ColumnPlan, plan_columns
 from trainport_service.ingest.tables.profile import profile_table
 from trainport_service.ingest.tables.raw import (
@@ -49,22 +49,25 @@ def store_table(table: RawTable, intake: Intake) -> Manifest:
     types = {plan.name: plan.type for plan in plans}
     columns = [
         column.model_copy(update={"spelling": plan.spelling})
+        if plan.type in ("number", "datetime")
+        else column
         for plan, column in zip(plans, profile_table(path, types, table, intake), strict=True)
     ]
-    return Manifest(kind="table", rows=rows, columns=columns)
+    is_newer = any(plan.spelling.needs_version_2 for plan in plans)
+    return Manifest(format_version=2 if is_newer else 1, kind="table", rows=rows, columns=columns)
 
 
 def _survey(table: RawTable, spool: Path, intake: Intake) -> tuple[dict[str, Survey], int]:
     """Look at every cell, and keep the cleaned cells on disk for the second pass."""
     surveys: dict[str, Survey] = {}
-    stated_gaps = pa.array(intake.options.missing, pa.string())
+    stated_missing = pa.array(intake.options.missing, pa.string())
     rows = size_bytes = 0
     with spool.open("wb") as file:
         for block in table.blocks:
             columns = {_LINES: pa.array(block.lines, pa.int64())}
             for name, cells in block.cells.items():
-                if len(stated_gaps):
-                    cells = nulled(cells, pc.is_in(cells, stated_gaps))
+                if len(stated_missing):
+                    cells = nulled(cells, pc.is_in(cells, stated_missing))
                 _check_cell_size(name, cells, block.lines, table)
                 if name not in surveys:
                     surveys[name] = Survey()
@@ -116,7 +119,7 @@ class _Converter:
         self._plan = plan
         self._table = table
         self._intake = intake
-        self._gap_words = pa.array(plan.gap_words, pa.string())
+        self._missing_words = pa.array(plan.missing_words, pa.string())
         known = intake.request.categories.get(plan.name)
         self._known = KnownCategories(known) if known else None
         self._converted = 0
@@ -127,10 +130,14 @@ class _Converter:
         plan = self._plan
         if (cells := block.cells.get(plan.name)) is None:
             return pa.nulls(len(block.lines), _stored_type(plan))
-        if plan.gap_words:
-            cells = nulled(cells, pc.is_in(cells, self._gap_words))
+        if plan.missing_words:
+            cells = nulled(cells, pc.is_in(cells, self._missing_words))
         if plan.type == "number":
-            values = read_numbers(cells, plan.mark, plan.units, plan.whole)
+            values = read_numbers(cells, plan.spelling.decimal or ".", plan.units, plan.whole)
+            if plan.spelling.fractions:
+                values = as_percentages(values, cells)
+        elif plan.spelling.time_of_day:
+            values = read_times_of_day(cells)
         elif plan.type == "datetime":
             values = read_dates(cells, plan.order)
         else:
@@ -146,20 +153,20 @@ class _Converter:
         self._misfits += misfits.true_count
         self._first_misfit = self._first_misfit or first_where(misfits, cells, lines)
         if self._intake.predicting:
-            mend = "as it was in training. Correct it, or leave the cell empty."
+            fix = "as it was in training. Correct it, or leave the cell empty."
             number, unit = parse_number(self._first_misfit.text), max(self._plan.units)
             if self._plan.type == "number" and number and number.unit not in self._plan.units:
                 wanted = f"in {shown(unit)}" if unit else "without a unit"
-                mend = f"as in training, whose numbers were {wanted}. Convert it."
-            raise self._refusal(self._first_misfit, mend)
-        # Dividing by zero leaves infinities in many a table. They are gaps, with a warning.
+                fix = f"as in training, whose numbers were {wanted}. Convert it."
+            raise self._refusal(self._first_misfit, fix)
+        # Dividing by zero leaves infinities in many a table. They count as missing, with a warning.
         words = pc.and_not(misfits, pc.match_substring_regex(cells, r"(?i)^[-+]?inf(inity)?$"))
         if words.true_count and not self._plan.declared:
             name, kind = self._plan.name, self._plan.type
             raise self._refusal(
                 first_where(words, cells, lines),
                 "though most of that column is. Correct it, or set `types` to "
-                f"{shown(f'{name}:{kind}')} to read such cells as gaps or to "
+                f"{shown(f'{name}:{kind}')} to read such cells as missing values or to "
                 f"{shown(f'{name}:category')} to keep them.",
             )
 
@@ -169,11 +176,13 @@ class _Converter:
         if not self._converted:
             raise self._refusal(self._first_misfit, "nor is any other there. Check `types`.")
         first = where(self._plan.name, self._first_misfit, self._table)
-        summary = "Cells that are not finite or do not fit their column's type were read as gaps"
+        summary = "Cells that are not finite or do not fit their column's type were read as missing"
         self._intake.warn("unfit_cells", summary, f"{self._misfits:,} of {rows:,}, such as {first}")
 
-    def _refusal(self, cell: Example, mend: str) -> Refusal:
+    def _refusal(self, cell: Example, fix: str) -> Refusal:
         kind = "a number" if self._plan.type == "number" else "a date"
+        if self._plan.spelling.time_of_day:
+            kind = "a time of day"
         if self._plan.type == "number" and parse_number(cell.text):
             kind = "a finite number with the same unit and decimal mark"
-        return Refusal("file", f"{where(self._plan.name, cell, self._table)} is not {kind}, {mend}")
+        return Refusal("file", f"{where(self._plan.name, cell, self._table)} is not {kind}, {fix}")

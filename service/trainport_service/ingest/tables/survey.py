@@ -6,8 +6,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainport_service.ingest.tables.dates import DateTally, parse_date
-from trainport_service.ingest.tables.missing import GAP_WORDS
+from trainport_service.ingest.tables.dates import DateTally, parse_date, parse_time_of_day
+from trainport_service.ingest.tables.missing import MISSING_WORDS
 from trainport_service.ingest.tables.numbers import NumberTally, parse_number
 from trainport_service.ingest.tables.raw import Lines, content_bytes, nulled
 
@@ -17,7 +17,7 @@ _MAX_REMEMBERED_BYTES = 200_000
 _CHARACTERS_A_WORD = 2  # In scripts that are written without spaces.
 _WORDS_IN_A_PHRASE = 2.75
 _WORDS_IN_A_SENTENCE = 8
-_GAP_WORDS = pa.array(sorted(GAP_WORDS))
+_MISSING_WORDS = pa.array(sorted(MISSING_WORDS))
 _SHORT_CODE = re.compile(r"[A-Z]{2,5}")
 _SHOUTED_WORDS = {"YES", "TRUE", "FALSE", "MALE", "LOW", "HIGH"}
 
@@ -27,8 +27,8 @@ class Survey:
         self.present = 0
         """Cells that are not empty."""
         self.filled = 0
-        """Cells that are not a word for a gap either."""
-        self.gap_words: set[str] = set()
+        """Cells that are not a word for a missing value either."""
+        self.missing_words: set[str] = set()
         self.numbers = NumberTally()
         self.dates = DateTally()
         self.values: set[str] | None = set()
@@ -41,20 +41,21 @@ class Survey:
         present = len(cells) - cells.null_count
         self.present += present
         self.filled += present
-        if not present or (not self.gap_words and self.numbers.add_bare(cells, lines)):
+        if not present or (not self.missing_words and self.numbers.add_bare(cells, lines)):
             return
-        is_gap = pc.is_in(cells, _GAP_WORDS)
-        if is_gap.true_count:
-            self.filled -= is_gap.true_count
-            self.gap_words.update(cells.filter(is_gap).unique().to_pylist())
-            cells = nulled(cells, is_gap)
-        if is_gap.true_count == present or self.numbers.add_bare(cells, lines):
+        is_missing = pc.is_in(cells, _MISSING_WORDS)
+        if is_missing.true_count:
+            self.filled -= is_missing.true_count
+            self.missing_words.update(cells.filter(is_missing).unique().to_pylist())
+            cells = nulled(cells, is_missing)
+        if is_missing.true_count == present or self.numbers.add_bare(cells, lines):
             return
         self._remember(cells)
         self.first_cells = self.first_cells or cells.drop_null()[:_FIRST_CELLS].to_pylist()
         self._count_words(cells.drop_null())
         if self.values is None or any(
-            parse_number(each) or parse_date(each) for each in self.values
+            parse_number(each) or parse_date(each) or parse_time_of_day(each)
+            for each in self.values
         ):
             self.numbers.add_spelled(cells, lines)
             self.dates.add(cells, lines)
