@@ -135,25 +135,24 @@ class Spelling(Resource):
     def needs_version_2(self) -> bool:
         return bool(self.fractions) or self.time_of_day
 
-    def has_other_unit(self, trained: "Spelling | None") -> bool:
-        """Numbers without a unit go with any, unless they may be the fractions of percentages."""
-        if trained is None or self.unit == trained.unit:
-            return False
-        is_percent = self.unit == "%" and self.fractions is not None
-        return bool((self.unit and trained.unit) or is_percent or trained.fractions)
-
     def mismatch(self, trained: "Spelling | None") -> str | None:
         """Why these values cannot stand in for those of `trained`, as a clause."""
         if trained and (
-            self.has_other_unit(trained)
+            self._has_other_unit(trained)
             or self.time_of_day != trained.time_of_day
             or {self.zoned, trained.zoned} == {True, False}
         ):
             return f"has {self._holds()}, and training had {trained._holds()}"
         return None
 
+    def _has_other_unit(self, trained: "Spelling") -> bool:
+        """Numbers without a unit go with any, unless they may be the fractions of percentages."""
+        is_percent = self.unit == "%" and self.fractions is not None
+        matters = (self.unit and trained.unit) or is_percent or trained.fractions
+        return self.unit != trained.unit and bool(matters)
+
     def _holds(self) -> str:
-        if self.zoned is None and not self.time_of_day and not self.date_order:
+        if self.zoned is None and not (self.time_of_day or self.date_order):
             return f"numbers in {self.unit!r}" if self.unit else "plain values"
         offset = {True: " with a UTC offset", False: " without a UTC offset", None: ""}[self.zoned]
         return ("times of day" if self.time_of_day else "dates") + offset

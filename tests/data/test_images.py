@@ -69,6 +69,18 @@ def test_a_turned_photo_is_upright_in_training_and_in_prediction(cluster):
     assert [row["prediction"] for row in predict(cluster, job, rows)] == 2 * labels
 
 
+def test_dim_16_bit_images_are_told_apart_in_training_and_in_prediction(cluster):
+    def scan(level):
+        return encoded(Image.new("I;16", (32, 8), level))
+
+    levels = {"dim": 40, "bright": 200}
+    files = {f"{c}/{n}.png": scan(level + n) for c, level in levels.items() for n in range(10)}
+    job = cluster.run(QUICK | {"dataset": upload(cluster, zipped(files)), "model": "linear"})
+    assert any("crops 75%" in warning["message"] for warning in job["warnings"])
+    answers = predict(cluster, job, [as_text(scan(level)) for level in levels.values()])
+    assert [answer["prediction"] for answer in answers] == list(levels)
+
+
 def test_a_built_in_sets_model_predicts_its_own_score(cluster):
     job = cluster.run({"dataset": {"name": "fashion_mnist", "image_size": 20}, "epochs": 2})
     images, labels = TEST_IMAGES

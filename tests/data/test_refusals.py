@@ -3,7 +3,7 @@
 import pytest
 
 from trainport.defaults import resolve
-from trainport.manifest import ArrayFacts, Column, Manifest
+from trainport.manifest import ArrayFacts, Column, Manifest, Spelling
 from trainport.refusal import Refusal
 from trainport.spec import JobSpec
 
@@ -99,3 +99,43 @@ def test_arrays_that_are_not_shaped_like_images_are_told_the_shape():
     manifest = Manifest(kind="arrays", rows=100, arrays=facts)
     with pytest.raises(Refusal, match=r"\(N, C, H, W\).*has \(N, 28, 28\)"):
         resolve(JobSpec(dataset=ID, model="small_cnn"), drawn_seed=1, manifests={ID: manifest})
+
+
+WORKBOOK, TEXT = Spelling(unit="%", fractions=True), Spelling(unit="%", fractions=False)
+PLAIN = Spelling(fractions=False)
+
+
+def validated_on(name, trained, other):
+    def spelled(spelling):
+        changed = TABLE.column(name).model_copy(update={"spelling": spelling})
+        return TABLE.model_copy(update={"columns": [changed, TABLE.column("town")]})
+
+    other_id = "ds_" + "1" * 20
+    spec = JobSpec(dataset={"id": ID, "target": "town", "validation": other_id})
+    return resolve(spec, drawn_seed=1, manifests={ID: spelled(trained), other_id: spelled(other)})
+
+
+@pytest.mark.parametrize(
+    ("name", "trained", "other", "cause"),
+    [
+        ("price", WORKBOOK, PLAIN, "has plain values, and training had numbers in '%'"),
+        ("price", PLAIN, TEXT, "has numbers in '%', and training had plain values"),
+        ("price", Spelling(), WORKBOOK, "has numbers in '%'"),
+        ("day", Spelling(zoned=False), Spelling(zoned=True), "has dates with a UTC offset"),
+        ("day", Spelling(zoned=True), Spelling(zoned=False), "has dates without a UTC offset"),
+        ("day", Spelling(), Spelling(time_of_day=True), "has times of day"),
+    ],
+)
+def test_a_validation_upload_whose_values_mean_something_else_is_refused(
+    name, trained, other, cause
+):
+    with pytest.raises(Refusal, match=f"'{name}' {cause}"):
+        validated_on(name, trained, other)
+
+
+@pytest.mark.parametrize(
+    ("trained", "other"),
+    [(WORKBOOK, TEXT), (TEXT, WORKBOOK), (TEXT, PLAIN), (Spelling(), Spelling(unit="%"))],
+)
+def test_percentages_validate_each_other_and_old_uploads_go_together_as_they_did(trained, other):
+    assert validated_on("price", trained, other).dataset.features == ["price"]

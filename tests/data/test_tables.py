@@ -1,5 +1,6 @@
 import io
 import json
+import math
 import statistics
 
 import numpy as np
@@ -9,7 +10,16 @@ import torch
 
 from tests.support.cluster import on
 from tests.support.plain_loop import assert_same_result, weights_of
-from tests.support.uploads import documented, houses, predict, ratings, reviews, to_csv, upload
+from tests.support.uploads import (
+    documented,
+    houses,
+    predict,
+    ratings,
+    reviews,
+    to_csv,
+    to_xlsx,
+    upload,
+)
 from trainport.spec import ResolvedSpec
 from trainport_worker.data.split import split_rows
 
@@ -68,6 +78,7 @@ def test_a_regression_is_scored_and_predicted_in_its_own_units(cluster, priced):
 def test_scaling_and_missing_values_are_fitted_on_the_training_rows_alone(cluster, priced):
     rows, _ = split_rows(torch.zeros(len(HOUSES)), ResolvedSpec(**priced["spec"]))
     metadata = json.loads(cluster.artifact(priced["id"], "model.json"))
+    assert metadata["format_version"] == 1
     fitted = {feature["name"]: feature.get("center") for feature in metadata["inputs"]["features"]}
     for name, mean in (
         ("rooms.total", fitted["rooms.total"]),
@@ -81,11 +92,49 @@ def test_the_manual_predicts_the_same_even_for_what_training_never_saw(
     cluster, priced, tmp_path, monkeypatch
 ):
     odd = [{"town": "Ulm"}, {"town": None}, {"area": None}, {"area": 9000}, {"sold": None}]
-    odd.append({"sold": "2021-03-06T02:00:00+05:00"})
+    odd.append({"sold": "2021-03-06T02:00:00"})
     rows = [*STRANGERS, *(STRANGERS[0] | change for change in odd)]
     by_hand = documented(cluster, priced, tmp_path, monkeypatch)["predict_row"]
     answers = [row["prediction"] for row in predict(cluster, priced, rows)]
     assert answers == pytest.approx([by_hand(row) for row in rows], rel=1e-4)
+
+
+def test_percentages_times_of_day_and_constant_columns_mean_the_same_to_the_end(cluster):
+    def row(rate, hour):
+        y = 1000 * rate + 50 * math.cos(2 * math.pi * hour / 24)
+        same = {"five": 5, "shop": "a", "day": "2024-03-01", "never": None}
+        return {"rate": rate, "at": f"{hour:02}:00", **same, "y": y}
+
+    rows = [row(n % 50 / 100, n * 7 % 24) for n in range(300)]
+    as_text = [each | {"rate": f"{each['rate']:.0%}"} for each in rows]
+    text = upload(cluster, as_text, types="never:number")
+    dataset = {
+        "id": upload(cluster, to_xlsx(rows, rate="0%"), types="never:number"),
+        "validation": text,
+        "target": "y",
+        "features": ["rate", "at", "five", "shop", "day", "never"],
+    }
+    spec = {"optimizer": {"name": "sgd", "lr": 0.05}, "epochs": 15, "batch_size": 30, "seed": 1}
+    job = cluster.run(spec | {"dataset": dataset, "model": "linear"})
+    assert job["best"]["metrics"]["val_rmse"] < 1
+    warnings = {warning["code"]: warning["message"] for warning in job["warnings"]}
+    assert "'five', 'shop', 'day'" in warnings["constant_columns"]
+    assert json.loads(cluster.artifact(job["id"], "model.json"))["format_version"] == 2
+
+    asked = row(0.2, 6) | {"rate": "20%"}
+    others = [{"five": 6}, {"shop": "b"}, {"day": "2024-07-04 13:00"}, {"day": None}, {"never": 1}]
+    changes = [{}, {"rate": 0.2}, {"at": "6:00 AM"}, *others]
+    answers = predict(cluster, job, [asked | change for change in changes])
+    first, *rest = (each["prediction"] for each in answers)
+    assert first == pytest.approx(200, rel=0.02)
+    assert rest == pytest.approx([first] * len(rest), rel=1e-6)
+
+    child = cluster.run(spec | {"dataset": text, "init_from": job["id"], "epochs": 1})
+    (answer,) = predict(cluster, child, to_xlsx([row(0.2, 6)], rate="0%"))
+    assert answer["prediction"] == pytest.approx(200, rel=0.02)
+    plain = upload(cluster, rows, types="never:number")
+    refused = cluster.wait(cluster.submit({"dataset": plain, "init_from": job["id"]}))
+    assert "'rate' has plain values" in refused["error"]["message"]
 
 
 def test_labels_come_back_as_they_were_and_rows_without_one_are_counted(cluster):

@@ -107,7 +107,9 @@ def _images(dataset: DatasetSpec, manifest: Manifest, other: Manifest | None) ->
     rows = manifest.rows - facts.held_out_rows
     validation = choose_validation(dataset, rows, has_held_out=facts.held_out_rows > 0)
     filled = dataset.model_copy(update={"validation": validation, "augment": bool(dataset.augment)})
-    return Data(filled, "images", manifest.classes, min(facts.width, facts.height))
+    cropped = [warning for warning in manifest.warnings if warning.code == "images_cropped"]
+    size = min(facts.width, facts.height)
+    return Data(filled, "images", manifest.classes, size, warnings=cropped)
 
 
 def target_classes(target: Column, task: TaskName | None) -> Sequence[int | str] | None:
@@ -117,7 +119,7 @@ def target_classes(target: Column, task: TaskName | None) -> Sequence[int | str]
         return Refusal("dataset.target", f"The column {target.name!r} {problem}")
 
     if target.type == "datetime":
-        raise refuse("holds times. Predict a number or a category.")
+        raise refuse("holds times. Predict a number or a category, or upload it as one.")
     if target.distinct < 2:
         raise refuse("has fewer than two different values. Choose another target.")
     is_number = target.type == "number"
@@ -160,11 +162,10 @@ def _check_same_type(column: Column, other: Manifest) -> None:
             f"Its column {column.name!r} has the type {found.type}, and training's has "
             f"{column.type}. Upload one of them again with `types`.",
         )
-    if found.spelling and column.spelling and found.spelling.has_other_unit(column.spelling):
+    if found.spelling and (mismatch := found.spelling.mismatch(column.spelling)):
         raise Refusal(
             "dataset.validation",
-            f"Its column {column.name!r} is in {found.spelling.unit!r}, and training's is in "
-            f"{column.spelling.unit!r}. Convert it, and upload it again.",
+            f"Its column {column.name!r} {mismatch}. Convert it, and upload it again.",
         )
 
 

@@ -85,7 +85,7 @@ class Decoder:
     def _decode(self, row: int) -> np.ndarray:
         size = self._inputs.crop_size
         with self._files.blaming(row):
-            image = decode_image(self._files.read(row), size)
+            image = decode_image(self._files.read(row), size, self._inputs.levels)
         square = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
         return np.atleast_3d(np.asarray(square.convert("L") if self._inputs.grey else square))
 
@@ -126,8 +126,18 @@ class Images(Upload):
         return int(_index_column(upload, "size").to_numpy().sum())
 
     def fit(self, upload: LocalDataset, rows: Tensor) -> Inputs:
-        channels = 1 if upload.manifest.images and upload.manifest.images.grey else 3
-        return image_inputs(self.context, mean=[0.5] * channels, std=[0.25] * channels)
+        facts = upload.manifest.images
+        assert facts is not None
+        channels = 1 if facts.grey else 3
+        inputs = image_inputs(self.context, mean=[0.5] * channels, std=[0.25] * channels)
+        if inputs.levels and facts.levels and inputs.levels != facts.levels:
+            self.context.warn(
+                "other_levels",
+                f"These images have {facts.levels} as black and white, but are read with "
+                f"{inputs.levels}, as in the job of init_from. Scale them to that, or train "
+                "without init_from.",
+            )
+        return inputs.model_copy(update={"levels": inputs.levels or facts.levels})
 
     def training_feed(self, upload: LocalDataset, inputs: Inputs) -> Feed:
         assert isinstance(inputs, ImageInputs)
@@ -142,7 +152,13 @@ class Images(Upload):
         if size_bytes > room_bytes // 2:
             print(f"Decoded, the images would take {size_bytes:,} bytes, so they are streamed.")
             return StreamingFeed(decoder, inputs, hardware, augmented=augmented)
-        identity = (manifest.files, manifest.fingerprint, decoder.shape, _CACHE_VERSION)
+        identity = (
+            manifest.files,
+            manifest.fingerprint,
+            decoder.shape,
+            inputs.levels,
+            _CACHE_VERSION,
+        )
         key = f"decoded-{hashlib.sha256(repr(identity).encode()).hexdigest()}"
         pixels = Store(mapped(cache.obtain(key, size_bytes, decoder.write_all)), hardware)
         return PixelFeed(pixels.take, inputs, hardware, augmented=augmented)

@@ -137,13 +137,15 @@ def _follow(parent: ModelMetadata, data: Data) -> None:
         )
     for name in data.spellings.keys() & parent.spellings.keys():
         own, theirs = data.spellings[name], parent.spellings[name]
-        if own.has_other_unit(theirs):
+        if mismatch := own.mismatch(theirs):
             raise JobFailure(
                 "invalid_model",
-                f"The column {name!r} is in {own.unit!r}, and the job of init_from had it in "
-                f"{theirs.unit!r}. Convert it, and upload the dataset again.",
+                f"The column {name!r} {mismatch} in the job of init_from. Convert it, and upload "
+                "the dataset again.",
             )
-        data.spellings[name] = own.model_copy(update={"unit": own.unit or theirs.unit})
+        zoned = theirs.zoned if own.zoned is None else own.zoned
+        kept = {"unit": own.unit or theirs.unit, "zoned": zoned}
+        data.spellings[name] = own.model_copy(update=kept)
 
 
 def read_columns(data: LocalDataset, names: list[str] | None = None) -> pa.Table:

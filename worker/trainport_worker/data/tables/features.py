@@ -6,6 +6,7 @@ So a category of a thousand values costs four bytes a row, not four thousand.
 
 import math
 from itertools import pairwise
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -13,6 +14,7 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from trainport.defaults.parts import some
 from trainport.metadata import CategoryFeature, NumberFeature, TableInputs
 from trainport_worker.data.dataset import Feed, Store
 from trainport_worker.data.tables.unknown import unknown_share, warn_of_unknown
@@ -40,14 +42,19 @@ def fit(training_rows: pa.Table, context: Context) -> TableInputs:
     most_bins = min(_MAX_BINS, _MAX_BINS_IN_ALL // training_rows.num_columns)
     if context.spec.model.name == "linear":
         most_bins = 0
-    return TableInputs(
-        features=[
-            _fit_category(name, column, context)
-            if pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
-            else _fit_number(name, column, most_bins, context)
-            for name, column in zip(training_rows.column_names, training_rows.columns, strict=True)
-        ]
-    )
+    features = [
+        _fit_category(name, column, context)
+        if pa.types.is_string(column.type) or pa.types.is_large_string(column.type)
+        else _fit_number(name, column, most_bins, context)
+        for name, column in zip(training_rows.column_names, training_rows.columns, strict=True)
+    ]
+    if constant := [feature.name for feature in features if feature.constant]:
+        context.warn(
+            "constant_columns",
+            f"The training rows have no two different values in {some(constant)}, so a value there "
+            "has no effect on a prediction. Leave such columns out, or add rows that differ.",
+        )
+    return TableInputs(features=features)
 
 
 def inherit(inputs: TableInputs, training_rows: pa.Table, context: Context) -> TableInputs:
@@ -59,8 +66,14 @@ def inherit(inputs: TableInputs, training_rows: pa.Table, context: Context) -> T
     warn_of_unknown(shares, context)
     inputs = inputs.model_copy(deep=True)
     for feature in inputs.features:
-        if isinstance(feature, NumberFeature) and feature.bounds:
-            scaled = (_numbers(training_rows[feature.name]) - feature.center) / feature.scale
+        if isinstance(feature, CategoryFeature):
+            continue
+        values = _numbers(training_rows[feature.name])
+        known = values[~np.isnan(values)]
+        if (known != feature.center).any():
+            feature.constant = None
+        if feature.bounds:
+            scaled = (values - feature.center) / feature.scale
             scaled = np.append(scaled, feature.bounds)
             feature.bounds = float(np.nanmin(scaled)), float(np.nanmax(scaled))
     return inputs
@@ -77,8 +90,8 @@ def _fit_category(name: str, column: pa.ChunkedArray, context: Context) -> Categ
             f"The column {name!r} has {len(counts):,} values. Only the {MAX_CATEGORY_VALUES:,} "
             "most frequent are told apart.",
         )
-    values = [None if is_gap else value for _, value, is_gap in counts[:MAX_CATEGORY_VALUES]]
-    return CategoryFeature(name=name, values=values)
+    values = [None if is_null else value for _, value, is_null in counts[:MAX_CATEGORY_VALUES]]
+    return CategoryFeature(name=name, values=values, constant=len(values) == 1)
 
 
 def _fit_number(
@@ -86,7 +99,11 @@ def _fit_number(
 ) -> NumberFeature:
     values = _numbers(column)
     known = values[~np.isnan(values)] if column.null_count < len(column) else np.zeros(1)
-    center, scale = known.mean(), known.std() if np.ptp(known) else 1.0
+    center, scale = known.mean(), known.std()
+    constant: Literal["value", "missing"] | None = None
+    if not np.ptp(known):
+        center, scale = known[0], 1.0
+        constant = "value" if column.null_count < len(column) else "missing"
     bins = min(most_bins, len(column) // _ROWS_PER_BIN)
     edges = _quantiles(known, bins)
     # Each value counts once, so that a code such as -999 stands out however often it occurs.
@@ -103,7 +120,7 @@ def _fit_number(
             "outliers",
             f"The column {name!r} runs from {distinct[0]:g} to {distinct[-1]:g}, but mostly lies "
             f"near {middle:g}, where this model can hardly tell values apart. If the far ones "
-            "stand for gaps, upload it with those as `missing`.",
+            "stand for missing values, upload it with those as `missing`.",
         )
     edges = np.unique(((edges - center) / scale).round(20).astype(np.float32))
     least, most = (distinct[[0, -1]] - center) / scale
@@ -117,8 +134,15 @@ def _fit_number(
         bounds=None if context.spec.model.name == "linear" else bounds,
         edges=edges.tolist() if len(edges) > 2 else [],
         flags_gaps=column.null_count > 0,
-        cycles=list(_CYCLES) if is_time else [],
+        cycles=_cycles(name, context) if is_time else [],
+        constant=constant,
     )
+
+
+def _cycles(name: str, context: Context) -> list[float]:
+    upload = context.request.files.dataset
+    column = upload.manifest.column(name) if upload else None
+    return [_DAY] if column and column.spelling and column.spelling.time_of_day else list(_CYCLES)
 
 
 def _quantiles(values: np.ndarray, bins: int) -> np.ndarray:
@@ -126,7 +150,7 @@ def _quantiles(values: np.ndarray, bins: int) -> np.ndarray:
 
 
 def _numbers(column: pa.ChunkedArray) -> np.ndarray:
-    """With NaN for gaps, and times in seconds."""
+    """With NaN for missing values, and times in seconds."""
     if pa.types.is_timestamp(column.type):
         return np.asarray(_numbers(column.cast(pa.int64())) / 1e6)
     return np.asarray(column.cast(pa.float64(), safe=False).to_numpy())
@@ -138,9 +162,12 @@ def encode(table: pa.Table, inputs: TableInputs) -> list[np.ndarray]:
         column = table[feature.name]
         if isinstance(feature, CategoryFeature):
             codes = pc.index_in(column.cast(pa.string()), pa.array(feature.values, pa.string()))
-            parts = [codes.fill_null(-1).to_numpy()]
+            parts = [np.zeros(len(codes)) if feature.constant else codes.fill_null(-1).to_numpy()]
         else:
             values = _numbers(column)
+            if feature.constant:  # The weights for any other value have never been trained.
+                missing = (np.isnan(values) & feature.flags_gaps) | (feature.constant == "missing")
+                values = np.where(missing, np.nan, feature.center)
             scaled = (values - feature.center) / feature.scale
             parts = [scaled.clip(*feature.bounds) if feature.bounds else scaled]
             parts += [np.isnan(values)] * feature.flags_gaps

@@ -12,7 +12,7 @@ _TEXTS_AT_ONCE = 4096
 
 
 def texts(column: pa.ChunkedArray) -> Iterator[list[str]]:
-    """A column's texts, some at a time. A gap is an empty text."""
+    """A column's texts, some at a time. A missing value is an empty text."""
     for start in range(0, len(column), _TEXTS_AT_ONCE):
         yield column.slice(start, _TEXTS_AT_ONCE).cast(pa.string()).fill_null("").to_pylist()
 
