@@ -55,10 +55,10 @@ def read(source: Source, intake: Intake) -> Manifest:
             width = max((len(row.cells) for row in head), default=0)
             padded = [Row(row.line, row.cells + [""] * (width - len(row.cells))) for row in head]
             layout = find_layout(padded, "row", intake)
-            body = (row for row in chain(head, rows) if row.line >= layout.first_line)
+            data = (row for row in chain(head, rows) if row.line >= layout.first_line)
             percent_columns: set[str] = set()
             body = _noting_percentages(
-                _filled_across(body, merges, layout), layout, percent_columns
+                _filled_across(data, merges, layout), layout, percent_columns
             )
             table = RawTable(
                 tidied(blocks_of_rows(body, layout, intake), layout, intake),
