@@ -12,7 +12,7 @@ expect.set_options(timeout=PATIENCE_MILLISECONDS)
 class Tab:
     def __init__(self, page, url, key=None):
         self.page, self.url = page, url
-        self.faults, self.requests = [], []
+        self.faults, self.requests, self.posts = [], [], []
         # Chromium logs each failed request as an error. A test that causes one names it here.
         self.may_fail_with = []
         page.set_default_timeout(PATIENCE_MILLISECONDS)
@@ -29,6 +29,8 @@ class Tab:
 
     def _note_request(self, request):
         self.requests.append(request.url)
+        if request.method == "POST":
+            self.posts.append(request.url)
         is_own = request.url.removeprefix("blob:").startswith((f"{self.url}/", "data:"))
         if not is_own or "tpk_" in request.url:
             self.faults.append(f"a request to {request.url}")

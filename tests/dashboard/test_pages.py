@@ -4,6 +4,7 @@ import re
 
 from playwright.sync_api import expect
 
+from tests.groups.scripted import post, sweep_of, train_all
 from tests.service.conftest import Service
 from tests.support.cluster import TINY_JOB, wait_until
 from tests.support.fake_worker import epoch, log, started
@@ -27,7 +28,7 @@ def test_a_key_is_asked_for_and_travels_only_in_a_header(team, open_tab):
     job_id = trained(team, team.fake(), [1, 0.5], name="not hers")
     key = team.new_key("alice")
     tab = open_tab(team, f"jobs/{job_id}")
-    tab.may_fail_with = ["401", "403"]
+    tab.may_fail_with = ["401"]
     for attempt in ("tpk_wrong", key):
         tab.field("API key").fill(attempt)
         tab.click("Continue")
@@ -35,16 +36,153 @@ def test_a_key_is_asked_for_and_travels_only_in_a_header(team, open_tab):
             expect(tab.page.get_by_role("dialog").get_by_role("alert")).to_contain_text("key")
     assert tab.download("model.safetensors") == b"weights"
     tab.page.reload()
-    tab.click("Delete")
-    tab.click("Delete job")
-    expect(tab.page.get_by_role("alert")).to_contain_text("admin")
+    expect(tab.page.get_by_role("banner")).to_contain_text("alice (user)")
+    expect(tab.page.locator(".heading .actions > *")).to_have_text(["Run again"])
+    tab.go("workers")
+    expect(tab.card("fake")).to_be_visible()
+    expect(tab.card("fake").get_by_role("button")).to_have_count(0)
+    own = team.calling_with(key).post("/v1/jobs", json=TINY_JOB).json()["id"]
+    tab.go(f"jobs/{own}")
+    expect(tab.page.locator(".heading .actions > *")).to_have_text(["Pause", "Run again", "Cancel"])
 
+    with tab.page.expect_popup() as opening:
+        tab.page.evaluate("open(location.href)")  # The new tab has a copy of the key.
+    other = opening.value
+    expect(other.get_by_role("banner")).to_contain_text("alice")
     tab.go("submit")
     expect(tab.card("From a shell")).to_contain_text("Bearer $TRAINPORT_API_KEY")
     assert key not in tab.page.content()
     tab.click("Forget key")
     expect(tab.field("API key")).to_be_visible()
-    assert tab.page.evaluate("sessionStorage.length + localStorage.length") == 0
+    expect(other.get_by_label("API key")).to_be_visible()
+    for page in (tab.page, other):
+        assert page.evaluate("sessionStorage.length + localStorage.length") == 0
+    other.close()
+
+
+def test_nothing_outlives_its_page(team, as_admin):
+    worker = team.fake()
+    first, second = (trained(team, worker, [1], name=name) for name in ("first", "second"))
+    tab = as_admin(f"jobs/{first}")
+    tab.may_fail_with = ["409"]
+    tab.click("Delete")
+    tab.go(f"jobs/{second}")
+    expect(tab.title).to_contain_text("second")
+    expect(tab.page.get_by_role("dialog")).to_have_count(0)
+
+    # Replies that come once the page has been left neither show an error nor lead away.
+    held = []
+    tab.page.route(
+        "**/v1/jobs/*",
+        lambda route: held.append(route) if route.request.method == "DELETE" else route.fallback(),
+    )
+    refusal = {"status": 409, "json": {"detail": "Too late."}}
+    for answer in (lambda route: route.fulfill(**refusal), lambda route: route.fallback()):
+        tab.go(f"jobs/{second}")
+        tab.click("Delete")
+        tab.click("Delete job")
+        wait_until(lambda: tab.page.title() and held, "the request")
+        tab.go("workers")
+        with tab.page.expect_response(lambda reply: reply.request.method == "DELETE"):
+            answer(held.pop())
+        tab.page.wait_for_event("requestfinished", lambda sent: sent.method == "GET")
+        expect(tab.title).to_have_text("Workers")
+        expect(tab.page.get_by_role("alert")).to_be_empty()
+    assert [job["id"] for job in team.get("/v1/jobs")["data"]] == [first]
+
+
+def test_a_double_click_acts_once(team, as_admin):
+    job_id = team.submit(TINY_JOB)
+    team.order("pause", job_id)
+    tab = as_admin(f"jobs/{job_id}")
+    tab.click("Resume")
+    pause = tab.page.get_by_role("button", name="Pause")
+    pause.dispatch_event("click", {"detail": 2})  # However late the second click comes.
+    tab.click("Cancel")
+    tab.click("Cancel job")
+    expect(tab.title).to_contain_text("cancelled")
+    assert [url.rpartition("/")[2] for url in tab.posts] == ["resume", "cancel"]
+
+
+def test_a_long_list_is_searched_and_sorted_and_back_finds_the_place(team, as_admin):
+    worker = team.fake(devices=1)
+    for name, val_loss in [("Élan", 0.5), ("best", 0.25), ("unvalidated", None)]:
+        team.submit(TINY_JOB | {"name": name})
+        assignment = worker.take()
+        worker.report(
+            assignment, epoch(1, 1, val_loss, val_accuracy=0.99996), epoch(2, 1, val_loss)
+        )
+        worker.put_artifact(assignment, "model.safetensors")
+        worker.exit(assignment)
+    for number in range(55):
+        fields = {"name": f"waits {number}", "priority": int(number == 53)}
+        team.submit(TINY_JOB | fields | {"parallel": {"devices": 2}})
+    tab = as_admin("jobs")
+    queue, history = (tab.card(name).locator(".lead > a") for name in ("Queue", "History"))
+    expect(queue).to_have_text(["waits 53", *(f"waits {number}" for number in range(49))])
+    tab.click("Show more")
+    expect(queue).to_have_count(55)
+    tab.click("Validation loss")
+    expect(history).to_have_text(["best", "Élan", "unvalidated"])
+    expect(tab.row("History", "Élan")).to_contain_text("0.5000")
+
+    history.first.scroll_into_view_if_needed()
+    place = tab.page.evaluate("scrollY")
+    history.first.click()
+    expect(tab.row("Downloads", "Best weights: epoch 1")).to_contain_text("model.safetensors")
+    expect(tab.page.locator("dl")).to_contain_text("0.999960")
+    assert tab.page.evaluate("scrollY") == 0 < place
+    tab.page.go_back()
+    expect(queue).to_have_count(55)
+    wait_until(lambda: tab.page.evaluate("scrollY") == place, "the place")
+    tab.page.get_by_label("Search name or id").fill("éLA")
+    expect(tab.page.locator(".lead > a")).to_have_text(["Élan"])
+
+
+def test_a_log_shows_its_last_lines_to_a_reader_who_has_scrolled_up(team, as_admin):
+    worker = team.fake()
+    tab = as_admin(f"jobs/{team.submit(TINY_JOB)}")
+    assignment, box = worker.take(), tab.card("Logs").locator("pre")
+    worker.report(assignment, log("early\n" * 100))
+    expect(box).to_contain_text("early")
+    box.evaluate("box => new Promise(done => requestAnimationFrame(() => done(box.scrollTop = 0)))")
+    worker.report(assignment, log("the end"))
+    worker.exit(assignment)
+    expect(box).to_contain_text("the end")
+    assert box.evaluate("box => box.scrollTop") == 0
+
+
+def test_a_trial_that_is_resumed_after_its_sweep_shows_as_it_stands(team, as_admin):
+    worker = team.fake(devices=1)
+    path = post(team, "sweep", sweep_of([0.1, 0.9999], halving=True, max_parallel=1))
+    train_all(worker)
+    ended = team.get(path)
+    team.order("resume", ended["trials"][1]["job_id"])
+    assignment = worker.take()
+    tab = as_admin(path.removeprefix("/v1/"))
+    trial = tab.row("Trials", "Trial 2").get_by_role("cell")
+    expect(trial.nth(2)).to_have_text("running")
+    worker.report(assignment, epoch(5, val_loss=0.001))
+    worker.exit(assignment)
+    expect(trial).to_have_text(["Trial 2", "0.001000", "succeeded", "0.9999", "5"])
+    assert team.get(path)["best"] == ended["best"]
+
+
+def test_outliers_are_told_from_an_ordinary_curve(as_admin):
+    usual_range = (
+        "async values => (await import('./dashboard/charts/scales.js')).usualRange(values)"
+    )
+    cases = [
+        ([2.3, 0.9, 0.5, 0.4, 0.35], [0.35, 2.3]),
+        ([0.9, 0.5, 4000, 0.4], [0.4, 0.9]),
+        ([0.9, 0.5, 0.4, 1e3, 1e9, 1e30], [0.4, 0.9]),
+        ([0.97, 0.98, 0.1, 0.99], [0.97, 0.99]),
+        ([1000, 1001, 1002, 2000, 2001, 2002], [1000, 2002]),
+        ([1, 1, 1, 5], [1, 5]),
+        ([7], [7, 7]),
+    ]
+    page = as_admin("experiments").page
+    assert [(values, page.evaluate(usual_range, values)) for values, _ in cases] == cases
 
 
 def test_markup_stays_text_on_every_page(team, as_admin):
@@ -126,6 +264,11 @@ def test_a_script_gets_charts_as_it_prints_and_shows_its_source(open_tab, tmp_pa
 def test_ten_thousand_epochs_are_thinned_but_keep_a_spike(team, as_admin):
     losses = [50 if number == 7777 else 1 / number for number in range(1, 10_001)]
     tab = as_admin(f"jobs/{trained(team, team.fake(), losses)}")
+    expect(tab.card("Loss").locator(".outlier")).to_have_count(1)
+    heights = [y for _, y in tab.points("Loss")]
+    assert heights[0] < (min(heights) + max(heights)) / 2, "the spike has flattened the curve"
+    tab.click("Fit outliers")
+    expect(tab.card("Loss").locator(".outlier")).to_have_count(0)
     points = tab.points("Loss")
     assert len(points) <= 4 * tab.card("Loss").bounding_box()["width"] < len(losses)
     peak_x = min(points, key=lambda point: point[1])[0]
@@ -149,7 +292,7 @@ def test_ticked_jobs_are_overlaid_with_their_differences(team, as_admin):
     expect(cells).to_have_text(["optimizer.lr", "0.01", "0.25"])
 
 
-def test_workers_show_their_devices_and_can_be_drained(team, as_admin):
+def test_workers_show_their_devices_and_problems_and_can_be_drained(team, as_admin):
     tab = as_admin("workers")
     expect(tab.page.get_by_text("No worker has joined")).to_be_visible()
     worker = team.fake("rig", 1, accelerator="cuda", online=False)
@@ -157,6 +300,13 @@ def test_workers_show_their_devices_and_can_be_drained(team, as_admin):
     team.submit(TINY_JOB | {"name": "holder"})
     worker.sync(usage=[{"memory_used_bytes": 2 * 2**30, "utilization_percent": 85}])
     expect(tab.card("rig")).to_contain_text(re.compile("cuda:0holder.*85% busy2.0 GiB of 8.0 GiB"))
+    worker.offer["problems"] = [
+        {"code": "device_unusable", "message": "It fell off the bus.", "device": "cuda:0"},
+        {"code": "disk_full", "message": "Free some space."},
+    ]
+    worker.sync()
+    expect(tab.card("rig").locator(".device")).to_contain_text("It fell off the bus.")
+    expect(tab.card("rig").locator(".notice")).to_have_text(re.compile("disk_full.*Free some"))
     tab.click("Drain")
     expect(tab.card("rig")).to_contain_text("draining")
 
@@ -166,7 +316,7 @@ def test_no_page_is_wider_than_a_phone_and_the_theme_can_be_chosen(team, as_admi
     job_id = trained(team, team.fake(word[:60]), [2, 1], name=word, tags=[word])
     tab = as_admin("", viewport={"width": 360, "height": 700}, color_scheme="dark")
     pages = ["jobs", f"jobs/{job_id}", f"overlay?jobs={job_id}", "experiments", "datasets"]
-    for path in [*pages, "workers", "submit"]:
+    for path in [*pages, "workers", f"submit?from={job_id}", "submit?kind=sweeps"]:
         tab.go(path)
         expect(tab.page.locator("main .card").first).to_be_visible()
         assert tab.page.evaluate("document.documentElement.scrollWidth") == 360, path

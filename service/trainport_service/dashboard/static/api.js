@@ -2,6 +2,7 @@
 
 import { h } from "./dom.js";
 import { askForKey, currentKey } from "./key.js";
+import { visitSignal } from "./visit.js";
 
 export class ApiError extends Error {
   /** `status` is 0 if no reply came. */
@@ -38,6 +39,7 @@ export function lost(error) {
 }
 
 async function withKey(attempt) {
+  const visit = visitSignal();
   for (;;) {
     const key = currentKey();
     try {
@@ -45,6 +47,7 @@ async function withKey(attempt) {
     } catch (error) {
       if (!error.wantsKey) throw error;
       await askForKey(key, error.message);
+      visit.throwIfAborted(); // What was asked for on a page that has been left is not sent again.
     }
   }
 }
@@ -60,7 +63,9 @@ export function request(method, path, { query, body, headers, signal } = {}) {
       headers: { ...credentials, ...headers, ...(body && { "Content-Type": "application/json" }) },
     }).catch(lost);
     if (response.ok) return response;
-    throw new ApiError(response.status, await response.json().catch(() => null));
+    const problem = await response.json().catch(() => null);
+    signal?.throwIfAborted();
+    throw new ApiError(response.status, problem);
   });
 }
 

@@ -1,7 +1,7 @@
 // The command that does from a shell what a page does.
 
 import { urlOf } from "./api.js";
-import { prettyJson } from "./format.js";
+import { prettyJson } from "./json.js";
 import { currentKey } from "./key.js";
 
 const quoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;

@@ -1,29 +1,30 @@
 // Numbers, times and parts of a job, as people read them.
 
 export const NOTHING = "–";
-const JSON_WIDTH = 56;
 
 export const count = (value) => (value == null ? NOTHING : Math.round(value).toLocaleString("en"));
 
 export const plural = (amount, noun) => `${count(amount)} ${noun}${amount === 1 ? "" : "s"}`;
 
-export const percent = (share) => (share == null ? NOTHING : `${Math.round(share * 100)}%`);
+/** Only none is 0%, and only all is 100%. */
+export function percent(share) {
+  if (share == null) return NOTHING;
+  if (share > 0 && share < 0.005) return "<1%";
+  return share >= 0.995 && share < 1 ? ">99%" : `${Math.round(share * 100)}%`;
+}
 
-/** Four significant digits, with trailing zeros, so that a column of them lines up. */
+/** Four significant digits, so that a column lines up; more where those would make a perfect 1. */
 export function measure(value) {
   if (value == null) return NOTHING;
   const size = Math.abs(value);
   if (size === 0) return "0";
   if (size < 1e-3 || size >= 1e9) return value.toExponential(2).replace("e+", "e");
+  if (size >= 0.99995 && size < 1) return value.toFixed(Math.ceil(-Math.log10(1 - size)) + 1);
   return size >= 1000 ? count(value) : value.toPrecision(4);
 }
 
-/** A value of a spec's field. */
-export function setting(value, digits = 3) {
-  if (typeof value === "string") return value;
-  if (typeof value !== "number" || Number.isInteger(value)) return JSON.stringify(value) ?? NOTHING;
-  return String(Number(value.toPrecision(digits)));
-}
+/** A value of a spec's field, never rounded: a momentum of 0.9999 is not one of 1. */
+export const setting = (value) => (typeof value === "string" ? value : (JSON.stringify(value) ?? NOTHING));
 
 export function bytes(size) {
   if (size == null) return NOTHING;
@@ -62,10 +63,19 @@ export function ago(time) {
 /** An id begins with its time, so its end is what tells it from its neighbours. */
 export const shortId = (id) => `${id.split("_")[0]}_…${id.slice(-6)}`;
 
-export const nameOf = (resource) => resource.name ?? shortId(resource.id);
+const hasName = ({ name }) => /[^\s\p{Default_Ignorable_Code_Point}]/u.test(name ?? "");
 
-/** For jobs that may share a name, as those of one sweep do. */
-export const uniqueNameOf = ({ id, name }) => (name ? `${name} …${id.slice(-6)}` : shortId(id));
+export const nameOf = (resource) => (hasName(resource) ? resource.name : shortId(resource.id));
+
+/** For one that may share its name, as the jobs of a sweep do. */
+export const uniqueNameOf = (resource) => (hasName(resource) ? `${resource.name} …${resource.id.slice(-6)}` : shortId(resource.id));
+
+/** The names by id, with the end of the id where two would look alike. */
+export function uniqueNames(resources) {
+  const lookOf = (resource) => nameOf(resource).normalize().trim().replace(/\s+/g, " ");
+  const alike = Map.groupBy(resources, lookOf);
+  return new Map(resources.map((each) => [each.id, (alike.get(lookOf(each)).length > 1 ? uniqueNameOf : nameOf)(each)]));
+}
 
 /** Such as "mlp on penguins.csv". A script has no model, and need not have a dataset. */
 export function workOf(spec, datasetNames) {
@@ -78,26 +88,4 @@ export function workOf(spec, datasetNames) {
 export function parallelOf({ strategy, devices, world_size }) {
   const width = world_size ?? devices;
   return width === 1 || width == null ? strategy.replace("auto", "single") : `${strategy} × ${width}`;
-}
-
-/** JSON in which a list or an object that is short enough has one line. */
-export function prettyJson(value, indent = "", used = 0) {
-  if (value === null || typeof value !== "object") return JSON.stringify(value);
-  const isList = Array.isArray(value);
-  const [open, close] = isList ? "[]" : "{}";
-  const inner = `${indent}  `;
-  const items = Object.entries(value).map(([name, item]) => {
-    const key = isList ? "" : `${JSON.stringify(name)}: `;
-    return key + prettyJson(item, inner, inner.length + key.length);
-  });
-  const line = open + items.join(", ") + close;
-  if (used + line.length <= JSON_WIDTH && !line.includes("\n")) return line;
-  return `${open}\n${inner}${items.join(`,\n${inner}`)}\n${indent}${close}`;
-}
-
-/** `{a: {b: 1}}` as `[["a.b", 1]]`. Lists are values. */
-export function flatten(object, prefix = "") {
-  return Object.entries(object).flatMap(([name, value]) =>
-    value?.constructor === Object ? flatten(value, `${prefix}${name}.`) : [[prefix + name, value]],
-  );
 }

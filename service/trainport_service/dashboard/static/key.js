@@ -4,6 +4,7 @@ import { h } from "./dom.js";
 
 const ITEM = "trainport.key";
 const forgetButton = document.getElementById("forget");
+const otherTabs = new BroadcastChannel("trainport.sign-out");
 let asking = null;
 
 export const currentKey = () => sessionStorage.getItem(ITEM) ?? localStorage.getItem(ITEM);
@@ -48,8 +49,14 @@ export function askForKey(refused, reason) {
   return asking;
 }
 
-forgetButton.hidden = !currentKey();
-forgetButton.onclick = () => {
+function signOut() {
   keep(null);
   location.reload(); // What the key could read goes with it.
+}
+
+forgetButton.hidden = !currentKey();
+forgetButton.onclick = () => {
+  otherTabs.postMessage(null);
+  signOut();
 };
+otherTabs.onmessage = () => asking || signOut();

@@ -1,5 +1,7 @@
 // Keeps a page up to date: only while it can be seen, and through restarts of the service.
 
+import { learnCaller } from "./caller.js";
+
 const RETRY_SECONDS = 2;
 // A browser has six connections to a host for all of its tabs.
 const MAX_AT_ONCE = 3;
@@ -42,6 +44,7 @@ export function poll(page, refresh) {
       hurry = new AbortController();
       let seconds = RETRY_SECONDS;
       try {
+        await learnCaller(page.signal);
         seconds = await refresh();
         outage.hidden = true;
       } catch (error) {

@@ -11,6 +11,7 @@ import { overlayPage } from "./pages/overlay.js";
 import { submitPage } from "./pages/submit.js";
 import { sweepPage } from "./pages/sweep.js";
 import { workersPage } from "./pages/workers.js";
+import { beginVisit } from "./visit.js";
 import { empty, prose } from "./widgets.js";
 
 // The path, the page, and the entry of the navigation that it belongs to.
@@ -29,15 +30,15 @@ const ROUTES = [
 const THEMES = ["auto", "light", "dark"];
 
 const main = document.querySelector("main");
-let visit;
 
 function show() {
-  visit?.abort();
-  const own = (visit = new AbortController());
+  const root = h("div.page");
+  const { controller: own, memory } = beginVisit(root);
   const [, path, search] = location.hash.match(/^#?([^?]*)\??(.*)$/);
   const [pattern, render, section] = ROUTES.find(([pattern]) => pattern.test(path)) ?? [];
   const page = {
-    root: h("div.page"),
+    root,
+    memory,
     signal: own.signal,
     id: pattern?.exec(path)[1],
     query: new URLSearchParams(search),
@@ -46,10 +47,11 @@ function show() {
     },
     /** Notes a choice in the address, without a step in the browser's history. */
     remember(name, value) {
+      if (own.signal.aborted) return;
       if (value) page.query.set(name, value);
       else page.query.delete(name);
       const query = String(page.query).replaceAll("%2C", ",");
-      history.replaceState(null, "", `#${path}${query && "?"}${query}`);
+      history.replaceState(history.state, "", `#${path}${query && "?"}${query}`);
     },
     fail(error) {
       if (own.signal.aborted) return;
@@ -65,7 +67,6 @@ function show() {
   for (const link of document.querySelectorAll("nav a")) {
     link.ariaCurrent = link.hash === `#/${section}` ? "page" : null;
   }
-  document.getElementById("toasts").replaceChildren();
   fill(main, page.root);
   if (render) render(page);
   else page.fail({ status: 404, message: "The dashboard has no page at this address." });
@@ -84,8 +85,16 @@ function setTheme(theme) {
 
 addEventListener("hashchange", () => {
   show();
-  scrollTo(0, 0);
   main.focus({ preventScroll: true });
 });
+// The first click may have put another button under the pointer, such as Pause for Resume. So the
+// second click of a double click does nothing, and neither does a key that is held down.
+const ignoreRepeat = (event) => {
+  const isRepeat = event.type === "click" ? event.detail > 1 : event.repeat && event.key === "Enter";
+  if (!isRepeat || !event.target.closest(":is(main, dialog) :is(button, a)")) return;
+  event.preventDefault();
+  event.stopPropagation();
+};
+for (const type of ["click", "keydown"]) addEventListener(type, ignoreRepeat, { capture: true });
 setTheme(localStorage.getItem("trainport.theme") ?? "auto");
 show();

@@ -1,6 +1,7 @@
 // The names of datasets, which a spec knows only by id.
 
 import { list } from "./api.js";
+import { uniqueNames } from "./format.js";
 
 const NEWEST = 200;
 
@@ -12,5 +13,5 @@ export async function learnNames(specs, signal) {
   if (!ids.length) return;
   const { data } = await list("datasets", signal, { most: NEWEST });
   for (const id of ids) datasetNames.set(id, null);
-  for (const { id, name } of data) datasetNames.set(id, name);
+  for (const [id, name] of uniqueNames(data)) datasetNames.set(id, name);
 }

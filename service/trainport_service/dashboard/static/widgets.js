@@ -2,7 +2,9 @@
 
 import { call, download } from "./api.js";
 import { h } from "./dom.js";
-import { ago, bytes, count, NOTHING, prettyJson } from "./format.js";
+import { ago, bytes, count, NOTHING } from "./format.js";
+import { prettyJson } from "./json.js";
+import { visitSignal } from "./visit.js";
 
 export const badge = (status) => h("span.badge", { class: `is-${status}` }, status.replaceAll("_", " "));
 
@@ -67,12 +69,13 @@ export function jobProgress({ progress: { epoch, epochs, step, steps }, status }
 }
 
 /**
- * Each column is `[title, cell(row), classes]`: `number` aligns right, and `wide` and `extra` show
- * only where there is room. A row's `detailOf` is a sentence, which gets the whole width below it.
+ * Each column is `[title, cell(row), classes, sortKey]`: `number` aligns right, and `wide` and
+ * `extra` show only where there is room. A row's `detailOf` is a sentence, which gets the whole
+ * width below it. `sorting` is `{sort, onSort}`, where a `sort` is a key, with a minus if it falls.
  */
-export function table(columns, rows, { isChosen, detailOf } = {}) {
+export function table(columns, rows, { isChosen, detailOf, sorting } = {}) {
   const shown = columns.filter(Boolean);
-  const head = shown.map(([title, , kind]) => h("th", { scope: "col", class: kind }, title));
+  const head = shown.map(([title, , kind, key]) => (key && sorting ? sortingHead(title, kind, key, sorting) : h("th", { scope: "col", class: kind }, title)));
   const cells = (row) => shown.map(([, cell, kind]) => h("td", { class: kind }, cell(row)));
   const body = rows.map((row) => {
     const detail = detailOf?.(row);
@@ -86,9 +89,20 @@ export function table(columns, rows, { isChosen, detailOf } = {}) {
   return h("div.scroll", h("table", h("thead", h("tr", head)), body));
 }
 
-export function toast(message) {
+function sortingHead(title, kind, key, { sort, onSort }) {
+  const direction = sort === key ? "ascending" : sort === `-${key}` && "descending";
+  const button = h("button.sort", { type: "button", onclick: () => onSort(sort === key ? `-${key}` : key) }, title);
+  return h("th", { scope: "col", class: kind, "aria-sort": direction }, button);
+}
+
+const toasts = document.getElementById("toasts");
+
+/** It goes with its page, whose `signal` this is. */
+function toast(message, signal) {
+  if (signal.aborted) return;
   const note = h("div.notice.error", h("span", prose(message)), h("button.quiet", { onclick: () => note.remove() }, "Dismiss"));
-  document.getElementById("toasts").replaceChildren(note);
+  signal.addEventListener("abort", () => note.remove());
+  toasts.replaceChildren(note);
 }
 
 /** A button that ignores clicks while its `work` runs, and shows why that failed. */
@@ -96,10 +110,12 @@ export function action(label, work, properties) {
   const onclick = async ({ currentTarget: button }) => {
     if (button.isBusy) return;
     button.isBusy = true; // Not `disabled`, which would drop the keyboard's focus.
+    const signal = visitSignal();
+    toasts.replaceChildren();
     try {
-      await work(button);
+      await work(button, signal);
     } catch (error) {
-      if (error.name !== "AbortError") toast(error.message);
+      toast(error.message, signal);
     } finally {
       button.isBusy = false;
     }
@@ -140,25 +156,27 @@ export const textCard = (title, text, shown = text) =>
 export const jsonCard = (title, value, shown = value) => textCard(title, prettyJson(value), prettyJson(shown));
 
 export function deleteButton(noun, path, consequence, hashAfterwards) {
-  const remove = async () => {
+  const remove = async (_, signal) => {
     if (!(await confirmed(`Delete this ${noun} for good?`, consequence, `Delete ${noun}`))) return;
     await call("DELETE", path);
-    location.replace(hashAfterwards);
+    if (!signal.aborted) location.replace(hashAfterwards);
   };
   return action("Delete", remove, { class: "danger" });
 }
 
-/** Resolves to whether the user agreed. */
+/** Resolves to whether the user agreed. Leaving the page is a no. */
 export function confirmed(title, body, verb, tone = "danger") {
   const back = h("button", { type: "button", onclick: () => dialog.close() }, "Go back");
   const buttons = h("div.actions", back, h("button", { class: tone, value: "yes" }, verb));
   const form = h("form.stack", { method: "dialog" }, h("h2", title), h("div.muted", body), buttons);
   const dialog = document.body.appendChild(h("dialog", { "aria-label": title }, form));
+  const signal = visitSignal();
+  signal.addEventListener("abort", () => dialog.close());
   dialog.showModal();
   return new Promise((resolve) => {
     dialog.onclose = () => {
       dialog.remove();
-      resolve(dialog.returnValue === "yes");
+      resolve(dialog.returnValue === "yes" && !signal.aborted);
     };
   });
 }

@@ -34,7 +34,7 @@ export class LineChart {
     };
     const log = h("button.quiet", { "aria-pressed": String(this.isLog), onclick: toggle }, "Log scale");
     this.reset = h("button.quiet", { hidden: true, onclick: () => this.#zoomTo(null) }, "Reset zoom");
-    this.element = card(title, this.frame.element, this.#legend, this.reset, log);
+    this.element = card(title, this.frame.element, this.#legend, this.reset, this.frame.outliersButton, log);
     this.element.classList.add("chart");
     this.#listen(this.frame.element);
   }
@@ -59,20 +59,16 @@ export class LineChart {
     if (this.#zoom?.[0] >= last) this.#zoom = null;
     this.reset.hidden = !this.#zoom;
     const [from, to] = (this.span = this.#zoom ?? [first, last]);
-    let [low, high] = [Infinity, -Infinity];
+    const values = [];
     const spans = this.#series.map(({ x, y }) => {
       let [start, end] = [nearestIndex(x, from), nearestIndex(x, to)];
       if (x[start] < from) start++;
       if (x[end] > to) end--;
-      for (let index = start; index <= end; index++) {
-        if (!this.#isDrawable(y[index])) continue;
-        low = Math.min(low, y[index]);
-        high = Math.max(high, y[index]);
-      }
+      for (let index = start; index <= end; index++) if (this.#isDrawable(y[index])) values.push(y[index]);
       return [start, end];
     });
-    if (low > high) return frame.drawMessage(this.isLog ? "No value above zero." : "No finite value.");
-    frame.drawAxes({ low: from, high: to, whole: true }, { low, high, log: this.isLog });
+    if (!values.length) return frame.drawMessage(this.isLog ? "No value above zero." : "No finite value.");
+    frame.drawAxes({ low: from, high: to, whole: true }, frame.yAxisOf(values, this.isLog));
     this.paths = this.#series.map((series, index) => this.#curve(series, ...spans[index]));
     const faintFirst = this.paths.toSorted((a, b) => b.matches(".faint") - a.matches(".faint"));
     frame.canvas.append(this.#markLine(), ...faintFirst, this.#marks);
@@ -91,6 +87,7 @@ export class LineChart {
       { style: `color: ${color}`, class: look },
       svg("path.line", { d: runs.map((run) => `M${run.map(point).join("L")}`).join("") }),
       svg("path.dots", { d: dots.map((index) => `M${point(index)}h0`).join("") }),
+      runs.flat().map((index) => this.frame.outlierMark(toX(x[index]), y[index])),
     );
   }
 

@@ -86,3 +86,28 @@ export function thin(y, first, last, column, isDrawable) {
   }
   return runs;
 }
+
+const OUTLIER_SHARE = 0.05;
+const OUTLIER_GAP = 10;
+
+/** The range of `values`, less those so far out that they would flatten the rest. */
+export function usualRange(values) {
+  const sorted = Float64Array.from(values).sort();
+  const kept = sorted.subarray(0, usualCount(sorted));
+  const mirrored = kept.map((value) => -value).reverse();
+  return [-mirrored[usualCount(mirrored) - 1], kept.at(-1)];
+}
+
+/** How many of the rising values lie below the first gap that dwarfs their own spread. */
+function usualCount(sorted) {
+  const few = Math.max(1, sorted.length * OUTLIER_SHARE);
+  for (let count = Math.max(2, Math.ceil(sorted.length / 2)); count < sorted.length; count++) {
+    const top = sorted[count - 1];
+    const spread = top - sorted[0];
+    // Many values are outliers only if of another magnitude, as those of a run that diverged are.
+    const isFew = sorted.length - count <= few && count > 2;
+    const yardstick = isFew ? spread : Math.max(spread, Math.abs(top));
+    if (spread > 0 && sorted[count] - top > OUTLIER_GAP * yardstick) return count;
+  }
+  return sorted.length;
+}

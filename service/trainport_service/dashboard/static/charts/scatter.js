@@ -15,7 +15,7 @@ export class ScatterChart {
     const title = `${metric} by ${parameter}`;
     this.frame = new Frame(title, page.signal, () => this.#draw());
     this.frame.element.removeAttribute("tabindex"); // The table of trials has the same figures.
-    this.element = card(title, this.frame.element);
+    this.element = card(title, this.frame.element, this.frame.outliersButton);
     this.element.classList.add("chart");
   }
 
@@ -31,9 +31,8 @@ export class ScatterChart {
     const points = this.#points.filter(({ y }) => y !== null);
     if (!points.length) return frame.drawMessage("No trial has a result yet.");
     const [axis, place] = this.#xAxis(this.#points.map(({ x }) => x));
-    const results = points.map(({ y }) => y);
     frame.readout.hidden = true;
-    frame.drawAxes(axis, { low: Math.min(...results), high: Math.max(...results) });
+    frame.drawAxes(axis, frame.yAxisOf(points.map(({ y }) => y)));
     for (const { x, y, label, href, color, look } of points) {
       const cx = frame.toX(place(x));
       const rows = [
@@ -44,12 +43,12 @@ export class ScatterChart {
         cx,
         cy: frame.toY(y),
         r: 5.5,
-        class: look,
+        class: frame.sideOf(y) ? "beyond" : look,
         style: `color: ${color}`,
         onpointerenter: () => frame.showReadout(cx, label, rows),
         onpointerleave: () => (frame.readout.hidden = true),
       });
-      frame.canvas.append(svg("a", { href, tabindex: -1 }, dot));
+      frame.canvas.append(svg("a", { href, tabindex: -1, style: `color: ${color}` }, frame.outlierMark(cx, y), dot));
     }
   }
 

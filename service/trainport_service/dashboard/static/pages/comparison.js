@@ -5,6 +5,8 @@ import { Board } from "../charts/board.js";
 import { colorOf } from "../charts/frame.js";
 import { fill, h, patch } from "../dom.js";
 import { count, measure, nameOf, NOTHING, percent } from "../format.js";
+import { fieldsOf, withField } from "../forms/form.js";
+import { isSetByVariants } from "../forms/groups.js";
 import { isActive } from "../history.js";
 import { poll } from "../live.js";
 import { learnNames } from "../names.js";
@@ -46,10 +48,13 @@ export function comparisonPage(page) {
       return { label, color, look: id > 0 && "dashed", epochs: histories.of(variant) };
     });
     board.showRuns(runs, ["loss", "val_loss", "samples_per_second"]);
-    patch(bottom, jsonCard("Job", comparison.job));
-    return isActive(comparison) ? 1 : 10;
+    patch(bottom, jsonCard("Job", sharedSettings(comparison.job)));
+    return [comparison, ...variants].some(isActive) ? 1 : 10;
   });
 }
+
+const sharedSettings = (job) =>
+  fieldsOf(job).reduce((shared, [path]) => (isSetByVariants(path) ? withField(shared, path, undefined) : shared), job);
 
 function speedBars(variants) {
   const idealOf = ({ samples_per_second, efficiency }) => (efficiency ? samples_per_second / efficiency : 0);

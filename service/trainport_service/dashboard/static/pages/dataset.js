@@ -1,8 +1,9 @@
 // What the service understood of one upload.
 
 import { get } from "../api.js";
+import { mayChange } from "../caller.js";
 import { h, patch } from "../dom.js";
-import { bytes, count, percent } from "../format.js";
+import { bytes, count, nameOf, percent } from "../format.js";
 import { poll } from "../live.js";
 import { badge, card, deleteButton, dotted, figures, heading, notice, table, warnings, when } from "../widgets.js";
 
@@ -11,7 +12,8 @@ const MAX_SHOWN = 500;
 export function datasetPage(page) {
   poll(page, async () => {
     const dataset = await get(`datasets/${page.id}`, page.signal);
-    const { id, name, status, error, columns, classes } = dataset;
+    const { id, status, error, columns, classes } = dataset;
+    const name = nameOf(dataset);
     page.title(name);
     patch(
       page.root,
@@ -19,7 +21,7 @@ export function datasetPage(page) {
         [name, badge(status)],
         dotted(dataset.owner, when(dataset.created_at), h("code", id), dataset.path),
         status === "ready" && h("a.button.primary", { href: `#/submit?dataset=${id}` }, "Train on it"),
-        deleteButton("dataset", `datasets/${id}`, "Its jobs keep their models, but can no longer be resumed.", "#/datasets"),
+        mayChange(dataset) && deleteButton("dataset", `datasets/${id}`, "Its jobs keep their models, but can no longer be resumed.", "#/datasets"),
       ),
       status === "processing" && notice("info", null, "It is being read. That goes on if you leave this page."),
       error && notice("error", null, error.message),
@@ -48,11 +50,11 @@ const facts = ({ kind, rows, held_out_rows, columns, classes, image_size, shape,
   );
 
 function columnTable({ columns, rows }) {
-  const gaps = ({ missing }) => (missing ? h("span", { title: `${percent(missing / rows)} of the rows` }, count(missing)) : h("span.muted", "none"));
+  const missingOf = ({ missing }) => (missing ? h("span", { title: `${percent(missing / rows)} of the rows` }, count(missing)) : h("span.muted", "none"));
   const kinds = [
     ["Name", ({ name }) => h("b", name), "lead"],
     ["Read as", ({ type, identifier }) => [type, identifier && h("small", "an id: left out unless named")]],
-    ["Gaps", gaps, "number"],
+    ["Missing", missingOf, "number"],
     ["Distinct", ({ distinct }) => count(distinct), "number"],
     ["Values", ({ values }) => tags(values ?? []), "wide indented"],
   ];

@@ -2,14 +2,14 @@
 
 import { list, upload } from "../api.js";
 import { fill, h, patch } from "../dom.js";
-import { clearFaults, field, select, showFaults } from "../fields.js";
-import { bytes, count, NOTHING } from "../format.js";
+import { bytes, count, NOTHING, uniqueNames } from "../format.js";
+import { clearFaults, field, select, showFaults } from "../forms/fields.js";
 import { poll } from "../live.js";
 import { badge, card, empty, heading, meter, notice, table, when } from "../widgets.js";
 
 const ROWS = 100;
-const COLUMNS = [
-  ["Name", ({ id, name, owner }) => [h("a", { href: `#/datasets/${id}` }, name), h("small", owner)], "lead"],
+const columnsOf = (names) => [
+  ["Name", ({ id, owner }) => [h("a", { href: `#/datasets/${id}` }, names.get(id)), h("small", owner)], "lead"],
   ["Status", ({ status }) => badge(status)],
   ["Kind", ({ kind }) => kind ?? NOTHING, "wide"],
   ["Rows", ({ rows }) => count(rows), "number"],
@@ -20,18 +20,18 @@ const COLUMNS = [
 export function datasetsPage(page) {
   page.title("Datasets");
   const body = h("div.stack");
-  let most = ROWS;
+  page.memory.most ??= ROWS;
   const showMore = () => {
-    most += ROWS;
+    page.memory.most += ROWS;
     refresh();
   };
   fill(page.root, heading("Datasets"), card("Upload", uploadForm(page)), body);
 
   const refresh = poll(page, async () => {
-    const { data, has_more } = await list("datasets", page.signal, { most });
+    const { data, has_more } = await list("datasets", page.signal, { most: page.memory.most });
     const more = has_more && h("footer", h("button.link", { onclick: showMore }, "Show more"));
     const advice = h("p", "The built-in sets, such as Fashion-MNIST and CIFAR-10, need none.");
-    patch(body, data.length ? card("Uploads", [table(COLUMNS, data), more]) : empty("No uploads yet", advice));
+    patch(body, data.length ? card("Uploads", [table(columnsOf(uniqueNames(data)), data), more]) : empty("No uploads yet", advice));
     return data.some(({ status }) => status === "processing") ? 1 : 10;
   });
 }
@@ -50,7 +50,9 @@ function uploadForm(page) {
     event.preventDefault();
     clearFaults(form);
     const sent = new FormData();
-    for (const [name, value] of new FormData(form)) if (value !== "") sent.append(name, value);
+    for (const [name, value] of new FormData(form)) {
+      if ((name === "name" ? value.trim() : value) !== "") sent.append(name, value);
+    }
     send.disabled = true;
     try {
       const { id } = await upload("datasets", {}, sent, onProgress, page.signal);
@@ -96,7 +98,7 @@ function readOptions() {
       text("Encoding", "encoding"),
       choice("Decimal mark", "decimal", [[".", "point"], [",", "comma"]]),
       choice("Order of dates", "date_order", ["dmy", "mdy", "ymd"]),
-      text("More spellings of a gap", "missing", "-999"),
+      text("More spellings of missing", "missing", "-999"),
       text("Lines above the table", "skip_rows"),
       text("Sheet", "sheet"),
     ),

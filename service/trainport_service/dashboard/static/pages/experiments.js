@@ -30,7 +30,7 @@ const KINDS = {
 export function experimentsPage(page) {
   page.title("Experiments");
   const body = h("div.stack");
-  const most = { comparisons: ROWS, sweeps: ROWS };
+  const most = (page.memory.most ??= { comparisons: ROWS, sweeps: ROWS });
   fill(page.root, heading("Experiments"), body);
 
   function listing(kind, { data, has_more }) {

@@ -1,6 +1,7 @@
 // What the pages of a comparison and of a sweep have in common.
 
 import { call } from "../api.js";
+import { mayChange } from "../caller.js";
 import { h } from "../dom.js";
 import { nameOf, workOf } from "../format.js";
 import { hasEnded, History } from "../history.js";
@@ -24,9 +25,10 @@ export function groupHeader(noun, group, refresh) {
     heading(
       [nameOf(group), badge(status)],
       dotted(noun, workOf(group.job, datasetNames), group.owner, when(group.created_at), h("code", id)),
-      hasEnded(group)
-        ? deleteButton(noun, path, "Its jobs go with it, with their weights and curves.", "#/experiments")
-        : action("Cancel", cancel, { class: "danger" }),
+      mayChange(group) &&
+        (hasEnded(group)
+          ? deleteButton(noun, path, "Its jobs go with it, with their weights and curves.", "#/experiments")
+          : action("Cancel", cancel, { class: "danger" })),
     ),
     status_reason && notice(status === "failed" ? "error" : "info", null, status_reason),
   ];

@@ -1,6 +1,7 @@
 // One job: how it stands, its curves, and all that it left behind.
 
 import { call, get, list } from "../api.js";
+import { mayChange, maySubmit } from "../caller.js";
 import { Board } from "../charts/board.js";
 import { fill, h, patch } from "../dom.js";
 import { bytes, count, duration, measure, nameOf, parallelOf, plural, secondsBetween, timeLeft, workOf } from "../format.js";
@@ -60,19 +61,19 @@ export function jobPage(page) {
 
 function header(job, refresh) {
   const { id, status, spec } = job;
-  const order = async (verb, body) => {
+  const send = async (verb, body) => {
     await call("POST", `jobs/${id}/${verb}`, { body });
     refresh();
   };
   const cancel = async () => {
     const fate = spec.script ? "Its script is stopped." : "What it has learned is kept, and it can be resumed.";
-    if (await confirmed("Cancel this job?", fate, "Cancel job")) await order("cancel");
+    if (await confirmed("Cancel this job?", fate, "Cancel job")) await send("cancel");
   };
   const extend = async () => {
     const total = h("input", { type: "number", required: true, min: spec.epochs + 1, value: spec.epochs * 2 });
     const question = h("label.field", h("span", "Epochs in all"), total);
     if (await confirmed("Train for longer", question, "Resume", "primary")) {
-      await order("resume", { epochs: total.valueAsNumber });
+      await send("resume", { epochs: total.valueAsNumber });
     }
   };
   const tags = spec.tags.map((tag) => h("a.tag", { href: `#/jobs?${new URLSearchParams({ tag })}` }, tag));
@@ -80,14 +81,17 @@ function header(job, refresh) {
   return heading(
     [nameOf(job), badge(status)],
     dotted(workOf(spec, datasetNames), job.owner, when(job.created_at), h("code", id), group, tags.length > 0 && tags),
-    // One key for both, so that the keyboard's focus stays on the button.
-    isActive(job) && action("Pause", () => order("pause"), { "data-key": "pause" }),
-    !isActive(job) && status !== "succeeded" && action("Resume", () => order("resume"), { "data-key": "pause" }),
-    status === "succeeded" && !spec.script && action("Train longer", extend),
-    h("a.button", { href: `#/submit?from=${id}` }, "Run again"),
-    hasEnded(job)
-      ? deleteButton("job", `jobs/${id}`, "Its weights, curves and logs go with it.", "#/jobs")
-      : action("Cancel", cancel, { class: "danger" }),
+    mayChange(job) && [
+      // One key for both, so that the keyboard's focus stays on the button.
+      isActive(job) && action("Pause", () => send("pause"), { "data-key": "pause" }),
+      !isActive(job) && status !== "succeeded" && action("Resume", () => send("resume"), { "data-key": "pause" }),
+      status === "succeeded" && !spec.script && action("Train longer", extend),
+    ],
+    maySubmit(spec) && h("a.button", { href: `#/submit?from=${id}` }, "Run again"),
+    mayChange(job) &&
+      (hasEnded(job)
+        ? deleteButton("job", `jobs/${id}`, "Its weights, curves and logs go with it.", "#/jobs")
+        : action("Cancel", cancel, { class: "danger" })),
   );
 }
 
@@ -145,11 +149,26 @@ function attemptsCard({ attempts, checkpoint, spec }) {
   ]);
 }
 
-function filesCard({ id, losses, spec }, artifacts) {
+/** What the files of a training job are. Its weights are stored as an attempt ends in order. */
+function purposesOf(job) {
+  const isCurrent = !isActive(job) && !job.warnings.some(({ code }) => code === "weights_outdated");
+  const best = `Best weights: ${isCurrent ? `epoch ${count(job.best?.epoch)}, ` : ""}the lowest validation loss`;
+  return new Map([
+    [WEIGHTS, job.best ? best : "Last weights, as no validation chose the best"],
+    ["last.safetensors", "Last weights"],
+    ["model.json", "Model metadata: its inputs and outputs"],
+    [ONNX, `The weights of ${WEIGHTS}, as ONNX`],
+  ]);
+}
+
+function filesCard(job, artifacts) {
+  const { id, losses, spec } = job;
+  const purposes = spec.script ? new Map() : purposesOf(job);
   const has = (wanted) => artifacts.some(({ name }) => name === wanted);
   const artifact = (name, size) => ({
     id: `artifacts/${name}`,
     button: downloadButton(name, `jobs/${id}/artifacts/${encodeURIComponent(name)}`, name),
+    purpose: purposes.get(name),
     size,
   });
   const metrics = downloadButton("metrics.csv", `jobs/${id}/metrics`, "metrics.csv", { format: "csv" });
@@ -159,7 +178,7 @@ function filesCard({ id, losses, spec }, artifacts) {
     losses.length > 0 && { id: "metrics", button: metrics, size: plural(losses.at(-1).epoch, "epoch") },
   ].filter(Boolean);
   const columns = [
-    ["Name", ({ button }) => button],
+    ["Name", ({ button, purpose }) => [button, h("small", purpose)]],
     ["Size", ({ size }) => h("span.muted", size), "number"],
   ];
   return card("Downloads", files.length ? table(columns, files) : h("p.muted.padded", "There is nothing to download yet."));

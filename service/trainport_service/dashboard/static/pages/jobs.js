@@ -5,7 +5,8 @@ import { spark } from "../charts/spark.js";
 import { curlOf } from "../curl.js";
 import { fill, h, patch } from "../dom.js";
 import { count, measure, nameOf, parallelOf, plural, timeLeft, uniqueNameOf, workOf } from "../format.js";
-import { hasEnded, isActive } from "../history.js";
+import { select } from "../forms/fields.js";
+import { isActive } from "../history.js";
 import { poll } from "../live.js";
 import { datasetNames, learnNames } from "../names.js";
 import {
@@ -25,6 +26,17 @@ import {
 import { MAX_OVERLAID } from "./overlay.js";
 
 const STATUSES = ["running", "queued", "paused", "succeeded", "failed", "cancelled"];
+const SORTS = new Map([
+  ["-created_at", "Newest first"],
+  ["created_at", "Oldest first"],
+  ["name", "Name, A to Z"],
+  ["-name", "Name, Z to A"],
+  ["loss", "Lowest loss"],
+  ["-loss", "Highest loss"],
+  ["val_loss", "Lowest validation loss"],
+  ["-val_loss", "Highest validation loss"],
+  ["queue", "Next in the queue"],
+]);
 const ROWS = 50;
 const MAX_REASON_LENGTH = 400;
 
@@ -32,10 +44,15 @@ export function jobsPage(page) {
   page.title("Jobs");
   const chosen = new Set(page.query.get("chosen")?.split(","));
   const [top, statuses, body] = [h("div"), h("div"), h("div.stack.jobs")];
-  const most = { queue: ROWS, rest: ROWS };
+  const most = (page.memory.most ??= { queue: ROWS, rest: ROWS });
   let lists;
 
-  const filters = () => Object.fromEntries(["status", "owner", "tag"].map((name) => [name, page.query.get(name)]));
+  const filters = () => Object.fromEntries(["status", "q", "owner", "tag"].map((name) => [name, page.query.get(name)]));
+
+  function sort() {
+    const usual = filters().status === "queued" ? "queue" : "-created_at";
+    return SORTS.has(page.query.get("sort")) ? page.query.get("sort") : usual;
+  }
 
   function filterBy(name, value) {
     page.remember(name, value);
@@ -57,6 +74,7 @@ export function jobsPage(page) {
     patch(top, heading("Jobs", null, overlay, h("a.button.primary", { href: "#/submit" }, "New job")));
     const options = [["", "all"], ...STATUSES.map((status) => [status, status])];
     patch(statuses, segments("Status", options, filters().status ?? "", (status) => filterBy("status", status)));
+    order.value = sort();
   }
 
   function listing(title, name, nothing) {
@@ -65,7 +83,8 @@ export function jobsPage(page) {
       most[name] += ROWS;
       refresh();
     };
-    const looks = { isChosen: ({ id }) => chosen.has(id), detailOf: reasonOf };
+    const sorting = name === "rest" && { sort: sort(), onSort: (value) => filterBy("sort", value) };
+    const looks = { isChosen: ({ id }) => chosen.has(id), detailOf: reasonOf, sorting };
     return card(title, [
       data.length ? table(columns(chosen, choose), data, looks) : h("p.muted.padded", nothing),
       has_more && h("footer", h("button.link", { onclick: showMore }, "Show more")),
@@ -82,7 +101,7 @@ export function jobsPage(page) {
     patch(
       body,
       queue && listing("Queue", "queue", "Nothing is running or waiting."),
-      listing(queue ? "History" : "Matching jobs", "rest", "None of the latest jobs has ended yet."),
+      listing(queue ? "History" : "Matching jobs", "rest", "None has ended yet."),
     );
   }
 
@@ -95,34 +114,36 @@ export function jobsPage(page) {
       value: page.query.get(name),
       oninput: ({ target }) => filterBy(name, target.value.trim()),
     });
-  fill(page.root, top, h("div.filters", statuses, search("owner", "Owner"), search("tag", "Tag")), body);
+  const order = Object.assign(select("sort", [...SORTS]), { ariaLabel: "Sort", onchange: () => filterBy("sort", order.value) });
+  const searches = [search("q", "Search name or id"), search("owner", "Owner"), search("tag", "Tag")];
+  fill(page.root, top, h("div.filters", statuses, searches, order), body);
   drawTools();
 
   const refresh = poll(page, async () => {
-    lists = await readLists(filters(), most, page.signal);
-    const jobs = [...(lists.queue?.data ?? []), ...lists.rest.data];
+    const asked = () => JSON.stringify([filters(), sort()]);
+    const before = asked();
+    const found = await readLists(filters(), sort(), most, page.signal);
+    const jobs = [...(found.queue?.data ?? []), ...found.rest.data];
     await learnNames(jobs.map(({ spec }) => spec), page.signal);
+    if (asked() !== before) return 0;
+    lists = found;
     drawLists();
-    return jobs.some(isActive) ? 1.5 : 4;
+    const readsEveryJob = filters().q || /name|loss/.test(sort());
+    return readsEveryJob ? 5 : jobs.some(isActive) ? 1.5 : 4;
   });
 }
 
-async function readLists(filters, most, signal) {
-  const read = (status, most) => list("jobs", signal, { ...filters, status, most });
-  if (filters.status) return { rest: await read(filters.status, most.rest) };
+async function readLists(filters, sort, most, signal) {
+  const read = (query) => list("jobs", signal, { ...filters, ...query });
+  if (filters.status) return { rest: await read({ sort, most: most.rest }) };
   // In the order of a job's life, so that one that moves on meanwhile is not missed.
-  const paused = await read("paused", most.queue);
-  const queued = await read("queued", most.queue);
-  const running = await read("running", most.queue);
-  const latest = await read(null, most.rest + paused.data.length + queued.data.length + running.data.length);
-  const inTurn = queued.data.reverse().sort((a, b) => (a.queue_position ?? 1e9) - (b.queue_position ?? 1e9));
-  const rest = latest.data.filter(hasEnded);
-  const seen = new Set(rest.map(({ id }) => id));
-  const queue = [...running.data.reverse(), ...inTurn, ...paused.data.reverse()].filter(({ id }) => !seen.has(id) && seen.add(id));
-  return {
-    queue: { data: queue, has_more: paused.has_more || queued.has_more || running.has_more },
-    rest: { data: rest, has_more: latest.has_more },
-  };
+  const paused = await read({ status: "paused", sort: "created_at", most: most.queue });
+  const queued = await read({ status: "queued", sort: "queue", most: most.queue });
+  const running = await read({ status: "running", sort: "created_at", most: most.queue });
+  const rest = await read({ ended: true, sort, most: most.rest });
+  const seen = new Set(rest.data.map(({ id }) => id));
+  const queue = [...running.data, ...queued.data, ...paused.data].filter(({ id }) => !seen.has(id) && seen.add(id));
+  return { queue: { data: queue, has_more: paused.has_more || queued.has_more || running.has_more }, rest };
 }
 
 function columns(chosen, choose) {
@@ -145,12 +166,13 @@ function columns(chosen, choose) {
   ];
   return [
     [h("span.unseen", "Overlay"), box, "tight"],
-    ["Job", title, "lead"],
+    ["Job", title, "lead", "name"],
     ["Status", (job) => [badge(job.status), h("small", noteOf(job))], "status"],
     ["Epoch", (job) => Object.values(jobProgress(job)), "progress wide"],
-    ["Loss", loss, "number wide"],
+    ["Loss", loss, "number wide", "loss"],
+    ["Validation loss", ({ best }) => [measure(best?.val_loss), best && h("small", `best, epoch ${count(best.epoch)}`)], "number score wide", "val_loss"],
     ["Devices", place, "extra"],
-    ["Submitted", (job) => [when(job.created_at), h("small", job.owner)], "extra"],
+    ["Submitted", (job) => [when(job.created_at), h("small", job.owner)], "extra", "created_at"],
   ];
 }
 

@@ -11,36 +11,52 @@ const LINES = 500;
 const TERMINAL_CODES = /\x1b\[[0-?]*[ -/]*[@-~]/g;
 
 export class LogCard {
-  #text = h("pre.wrapped", { tabindex: 0, hidden: true });
+  #box = h("pre.wrapped", { tabindex: 0, hidden: true });
   #note = h("small.muted");
+  #latest = "";
+  #isFollowing = true;
   #job;
 
   constructor(page) {
     const path = `jobs/${page.id}/logs`;
-    const body = h("div.stack.padded", this.#text, this.#note);
+    const box = this.#box;
     this.save = downloadButton("Download all", path, `${page.id}.log`);
     this.save.className = "quiet";
-    this.element = card("Logs", body, this.save);
+    this.element = card("Logs", h("div.stack.padded", box, this.#note), this.save);
+    // Only scrolling up stops the following. A narrower window also moves the end out of sight.
+    let lastTop = 0;
+    box.onscroll = () => {
+      const isAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
+      this.#isFollowing = isAtEnd || (this.#isFollowing && box.scrollTop >= lastTop);
+      lastTop = box.scrollTop;
+      if (isAtEnd && box.textContent !== this.#latest) this.#show();
+    };
     this.refresh = poll(page, async () => {
       const reply = await request("GET", path, { query: { tail: LINES }, signal: page.signal });
-      this.#show(await reply.text().catch(lost));
+      this.#latest = (await reply.text().catch(lost)).replace(TERMINAL_CODES, "");
+      this.#show();
       return this.#job && isActive(this.#job) ? 2 : 30;
     });
   }
 
   follow(job) {
-    if (this.#job && this.#job.status !== job.status) this.refresh();
+    if (this.#job && (this.#job.status !== job.status || this.#job.attempt !== job.attempt)) this.refresh();
     this.#job = job;
   }
 
-  #show(text) {
-    const box = this.#text;
-    const wasAtEnd = box.scrollHeight - box.scrollTop - box.clientHeight < 8;
-    // Lines would slip away from under a reader who has scrolled up.
-    if (!wasAtEnd) return patch(this.#note, "Scroll to the end to follow new lines.");
+  #show() {
+    const [box, text] = [this.#box, this.#latest];
+    // Lines are added below a reader who has scrolled up, but none is taken from above.
+    if (!this.#isFollowing && !text.startsWith(box.textContent)) {
+      const catchUp = () => {
+        this.#isFollowing = true;
+        this.#show();
+      };
+      return patch(this.#note, h("button.link", { onclick: catchUp }, "Show the newer lines"));
+    }
     box.hidden = this.save.hidden = !text;
-    patch(box, text.replace(TERMINAL_CODES, ""));
-    box.scrollTop = box.scrollHeight;
+    patch(box, text);
+    if (this.#isFollowing) box.scrollTop = box.scrollHeight;
     const isCut = text.split("\n").length > LINES;
     patch(this.#note, text ? isCut && `The last ${count(LINES)} lines.` : "The job has printed nothing.");
   }

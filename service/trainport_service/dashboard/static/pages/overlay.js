@@ -4,8 +4,9 @@ import { get } from "../api.js";
 import { Board } from "../charts/board.js";
 import { colorOf } from "../charts/frame.js";
 import { fill, h, patch } from "../dom.js";
-import { count, flatten, measure, nameOf, plural, setting, uniqueNameOf } from "../format.js";
+import { count, measure, plural, setting, uniqueNames } from "../format.js";
 import { History, isActive, stampOf } from "../history.js";
+import { flatten } from "../json.js";
 import { fewAtOnce, poll } from "../live.js";
 import { datasetNames, learnNames } from "../names.js";
 import { badge, card, empty, heading, jobLink, notice, swatch, table } from "../widgets.js";
@@ -35,11 +36,8 @@ export function overlayPage(page) {
       }
     });
     const found = runs.filter(({ isGone }) => !isGone);
-    const names = found.map(({ job }) => nameOf(job));
-    for (const run of found) {
-      const name = nameOf(run.job);
-      run.label = names.indexOf(name) === names.lastIndexOf(name) ? name : uniqueNameOf(run.job);
-    }
+    const names = uniqueNames(found.map(({ job }) => job));
+    for (const run of found) run.label = names.get(run.id);
     await learnNames(found.map(({ job }) => job.spec), page.signal);
     const gone = runs.filter(({ isGone }) => isGone).map(({ id }) => notice("warning", null, `There is no job ${id}.`));
     patch(top, gone, card("Jobs", table(COLUMNS, found)));
@@ -63,8 +61,8 @@ function differencesCard(runs) {
   const fields = [...new Set(specs.flatMap((spec) => [...spec.keys()]))].filter((field) => field !== "name" && differs(field));
   if (!fields.length) return card("Differences", h("p.muted.padded", "These jobs have the same settings."));
   const cell = (value) => {
-    const text = datasetNames.get(value) ?? setting(value ?? undefined, 12);
-    return text.length > MAX_SETTING_LENGTH ? `${text.slice(0, MAX_SETTING_LENGTH)}…` : text;
+    const text = datasetNames.get(value) ?? setting(value ?? undefined);
+    return text.length > MAX_SETTING_LENGTH ? h("span", { title: text }, `${text.slice(0, MAX_SETTING_LENGTH)}…`) : text;
   };
   const columns = runs.map(({ label, color }, index) => [[swatch(color), label], (field) => cell(specs[index].get(field))]);
   return card("Differences", table([["Field", (field) => h("code", field), "tight"], ...columns], fields));

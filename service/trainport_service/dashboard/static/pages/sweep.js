@@ -42,7 +42,7 @@ export function sweepPage(page) {
       scatter.show(trials.map(point).reverse());
     }
     patch(bottom, trialsCard(sweep, trials), jsonCard("Job", sweep.job));
-    return isActive(sweep) ? 1.5 : 10;
+    return [sweep, ...trials].some(isActive) ? 1.5 : 10;
   });
 }
 

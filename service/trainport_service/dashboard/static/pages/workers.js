@@ -1,10 +1,11 @@
 // The workers, their devices, and who holds them.
 
 import { call, list } from "../api.js";
+import { isAdmin } from "../caller.js";
 import { fill, h, patch } from "../dom.js";
 import { count, gibibytes, nameOf, plural, shortId } from "../format.js";
 import { poll } from "../live.js";
-import { action, badge, card, dotted, empty, figures, heading, jobLink, meter, when } from "../widgets.js";
+import { action, badge, card, dotted, empty, figures, heading, jobLink, meter, notice, prose, when } from "../widgets.js";
 
 export function workersPage(page) {
   page.title("Workers");
@@ -25,40 +26,49 @@ export function workersPage(page) {
   });
 }
 
+const takesWork = ({ status, problems }) => status === "online" && problems.every(({ device }) => device);
+
 function totals(workers, busy) {
   const online = workers.filter(({ status }) => status === "online");
   const free = workers.reduce((sum, { free_devices }) => sum + free_devices, 0);
+  const troubled = workers.filter(({ problems }) => problems.length).length;
   return figures(
     ["Workers online", `${count(online.length)} / ${count(workers.length)}`],
     ["Devices in use", count(busy)],
     ["Devices free", count(free)],
+    troubled > 0 && ["Workers with a problem", count(troubled)],
   );
 }
 
 function workerCard(worker, jobNames, refresh) {
-  const { id, name, status, devices, drained } = worker;
-  const order = (label, method, suffix) =>
-    action(label, () => call(method, `workers/${id}${suffix}`).then(refresh), { class: "quiet" });
+  const { id, name, status, devices, drained, problems } = worker;
+  const button = (label, method, suffix) =>
+    isAdmin() && action(label, () => call(method, `workers/${id}${suffix}`).then(refresh), { class: "quiet" });
   const facts = dotted(
     plural(devices.length, worker.accelerator === "cuda" ? "GPU" : "CPU slot"),
     `Trainport ${worker.version}`,
     `torch ${worker.torch_version}`,
     status === "offline" && ["last seen ", when(worker.last_seen_at)],
   );
-  const tiles = devices.map((device) => tile(device, status, jobNames));
+  const problemsOf = (device) => problems.filter((problem) => problem.device === device.id);
+  // A device that cannot be read at all may have no tile.
+  const general = problems.filter(({ device }) => !devices.some((each) => each.id === device));
+  const notices = general.map(({ code, message, device }) => notice("error", `${device ?? "It"} takes no work (${code}).`, message));
+  const tiles = devices.map((device) => tile(device, takesWork(worker), problemsOf(device), jobNames));
   const element = card(
     name,
-    h("div.stack.padded", h("p.muted", facts), h("div.devices", tiles)),
-    drained ? order("Undrain", "POST", "/undrain") : status !== "offline" && order("Drain", "POST", "/drain"),
-    status === "offline" && order("Forget", "DELETE", ""),
+    h("div.stack.padded", h("p.muted", facts), notices, h("div.devices", tiles)),
+    drained ? button("Undrain", "POST", "/undrain") : status !== "offline" && button("Drain", "POST", "/drain"),
+    status === "offline" && button("Forget", "DELETE", ""),
+    problems.some(({ device }) => !device) && badge("withdrawn"),
     badge(status),
   );
   element.dataset.key = id;
   return element;
 }
 
-function tile({ id, name, job_id, memory_bytes, memory_used_bytes: used, utilization_percent: load }, status, jobNames) {
-  const idle = h("span.muted", status === "online" ? "free" : "not available");
+function tile({ id, name, job_id, memory_bytes, memory_used_bytes: used, utilization_percent: load }, isOffered, problems, jobNames) {
+  const idle = problems.length ? badge("withdrawn") : h("span.muted", isOffered ? "free" : "not available");
   return h(
     "div.device",
     { class: job_id && "busy" },
@@ -66,6 +76,7 @@ function tile({ id, name, job_id, memory_bytes, memory_used_bytes: used, utiliza
     h("small", dotted(name, used == null && memory_bytes && gibibytes(memory_bytes))),
     load != null && h("small", `${load}% busy`, meter(load / 100, "Utilization")),
     used != null && memory_bytes && h("small", `${gibibytes(used)} of ${gibibytes(memory_bytes)}`, meter(used / memory_bytes, "Memory")),
+    problems.map(({ code, message }) => h("small.fault", h("b", `${code}: `), prose(message))),
   );
 }
 

@@ -1,10 +1,10 @@
 // Labelled inputs that are named as the API names them, so that a refusal finds its field.
 
-import { h } from "./dom.js";
-import { prose } from "./widgets.js";
+import { h } from "../dom.js";
+import { prose } from "../widgets.js";
 
 export function field(label, control, hint) {
-  return h("div.field", h("label.field", h("span", label), control), hint && h("small.muted", hint));
+  return h("div.field", h("label.field", h("span", label), control), hint && h("small.muted", typeof hint === "string" ? prose(hint) : hint));
 }
 
 /** Each option is `[value, label]`, or a value that is its own label. */
@@ -25,11 +25,11 @@ export function clearFaults(form) {
 export function showFaults(form, error) {
   clearFaults(form);
   if (!error.errors?.length) return [error.message];
-  const controls = [...form.querySelectorAll("[name]")].filter((control) => !control.closest("[hidden]"));
+  const controls = [...form.querySelectorAll("[name]")].filter((control) => !control.closest("[hidden], :disabled"));
   const homeless = [];
   for (const [index, { field: path, message }] of error.errors.entries()) {
     const own = `${path.replace(/^job\./, "").replaceAll("[", ".")}.`;
-    const control = controls.findLast(({ name }) => own.startsWith(`${name}.`));
+    const [control] = controls.filter(({ name }) => own.startsWith(`${name}.`)).sort((a, b) => b.name.length - a.name.length);
     if (!control) {
       homeless.push(`${path}: ${message}`);
       continue;
