@@ -1,5 +1,6 @@
 // A job's spec as a form, with controls for the fields that most jobs need.
 
+import { caller } from "../caller.js";
 import { h } from "../dom.js";
 import { plural, uniqueNames } from "../format.js";
 import { isObject } from "../json.js";
@@ -67,6 +68,7 @@ export class JobForm extends Form {
     const models = this.models.map(({ name }) => name).filter((name) => name !== "custom");
     const losses = this.schema.at(["loss", "name"]).choices.filter((name) => name !== "custom");
     const isCompared = this.replacedBy(["parallel", "strategy"]) === COMPARED;
+    const quota = caller.max_devices;
     const main = [
       this.text("Name", "name", { maxlength: 200, placeholder: "optional" }),
       this.#datasetChoice(),
@@ -79,7 +81,7 @@ export class JobForm extends Form {
         this.number("Learning rate", "optimizer.lr"),
         this.choice("Optimizer", "optimizer.name"),
       ],
-      !isCompared && [this.choice("Strategy", "parallel.strategy"), this.number("Devices", "parallel.devices")],
+      !isCompared && [this.choice("Strategy", "parallel.strategy"), this.number("Devices", "parallel.devices", quota ? `at most ${quota}` : undefined)],
     ];
     const more = [
       trains && [
