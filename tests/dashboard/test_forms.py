@@ -149,7 +149,7 @@ def test_every_field_of_a_comparison_and_of_a_sweep_can_be_set(team, as_admin):
     job = TINY_JOB | {"dataset": {"name": "synthetic", "validation": 0.2}}
     tab.field("The job as JSON").fill(json.dumps(job | {"max_parallel": 2}))
     expect(tab.field("Trials at a time")).to_have_value("2")
-    tab.field("One in how many goes on").fill("2")
+    tab.field("Halving factor").fill("2")
     sweep = submit(tab, team, "sweeps")
     shown = [sweep[name] for name in ("metric", "trial_count", "max_parallel")]
     assert (shown, sweep["halving"]["factor"]) == (["val_mae", 3, 2], 2)

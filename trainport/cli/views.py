@@ -101,6 +101,8 @@ def print_dry_run(checked: DryRun) -> None:
         counts = f"{check.parameters:,} parameters, {check.trainable_parameters:,} trainable"
         given, made = (", ".join(map(str, s)) for s in (check.input_shapes, check.output_shapes))
         say(err, f"Checked on one batch: {counts}; takes {given} and gives {made}.", "green")
+    if checked.status_reason:
+        say(err, f"It would wait: {checked.status_reason}", "yellow")
     for warning in checked.warnings:
         say(err, f"warning: {warning.message}", "yellow")
 

@@ -51,8 +51,8 @@ export class SweepForm extends Form {
       Boolean(this.value.halving) &&
         h(
           "div.fields",
-          this.number("First stop, after epoch", "halving.min_epochs"),
-          this.number("One in how many goes on", "halving.factor", this.schema.at(["halving", "factor"]).default),
+          this.number("Minimum epochs", "halving.min_epochs"),
+          this.number("Halving factor", "halving.factor", this.schema.at(["halving", "factor"]).default),
         ),
     ];
   }
