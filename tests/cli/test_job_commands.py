@@ -42,6 +42,8 @@ def test_a_job_goes_from_a_file_to_downloaded_weights(trainport, cluster, tmp_pa
     assert json.loads(trainport("jobs", "--tag", tag, "--json").stdout) == [cluster.job(job_id)]
     found = json.loads(trainport("jobs", "--search", job_id[-12:].upper(), "--json").stdout)
     assert [job["id"] for job in found] == [job_id]
+    asked = json.loads(trainport("spec", job_id).stdout)
+    assert asked == TINY_JOB | {"model": {"name": "linear"}, "tags": [tag]}
     events = trainport("watch", job_id, "--json").stdout.splitlines()
     assert list(map(json.loads, events)) == cluster.events(job_id)
     assert trainport("logs", job_id, "--follow").stdout == cluster.logs(job_id)

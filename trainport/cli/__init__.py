@@ -21,6 +21,7 @@ COMMANDS = {
         "jobs.submit",
         "jobs.jobs",
         "jobs.status",
+        "jobs.spec",
         "jobs.watch",
         "jobs.pause",
         "jobs.resume",

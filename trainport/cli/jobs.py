@@ -1,6 +1,6 @@
 """The commands that submit, list and steer jobs."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -9,6 +9,7 @@ from trainport.cli.connected import connected
 from trainport.cli.options import Bundle, JobId, JobOrGroupId, Json, Limit, Watch, flag
 from trainport.cli.output import ExitCode, Failure, err, out, print_json, print_newest, say
 from trainport.client import Client
+from trainport.kinds import StrategyOrAuto
 from trainport.resources import AT_REST, Job, JobStatus
 
 NoWait = Annotated[bool, flag("--no-wait", help="Return at once, while the job is still stopping.")]
@@ -122,9 +123,7 @@ def resume(
     epochs: Annotated[
         int | None, flag("--epochs", metavar="N", help="A higher total of epochs.")
     ] = None,
-    strategy: Annotated[
-        Literal["auto", "single", "dp", "ddp"] | None, flag("--strategy", help="Another strategy.")
-    ] = None,
+    strategy: Annotated[StrategyOrAuto | None, flag("--strategy", help="Another strategy.")] = None,
     devices: Annotated[
         str | None, flag("--devices", metavar="N|all", help="Another number of devices.")
     ] = None,

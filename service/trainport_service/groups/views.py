@@ -8,7 +8,7 @@ from sqlalchemy import select as select_columns
 from sqlmodel import Session, col, select
 
 from trainport.groups import Comparison, Sweep, SweepSummary, Trial, Variant
-from trainport.metrics import RISING_METRICS
+from trainport.kinds import METRICS
 from trainport.resources import ENDED, JobStatus, Page
 from trainport_service.database.pages import page
 from trainport_service.groups import life, report, scoring
@@ -111,7 +111,7 @@ def _sweep(
     return Sweep(
         **fields,
         **vars(plan),
-        goal="maximize" if plan.metric in RISING_METRICS else "minimize",
+        goal=METRICS[plan.metric],
         trial_count=len(trials),
         trials_ended=sum(trial.status in {*ENDED, "halved"} for trial in trials),
         epochs_trained=sum(trial.epochs for trial in trials),

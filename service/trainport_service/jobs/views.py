@@ -11,6 +11,7 @@ from trainport.refusal import suggest
 from trainport.resources import Artifact, Attempt, Epoch, Job, Page
 from trainport_service.database.pages import page
 from trainport_service.errors import Rejection, no_such, quoted
+from trainport_service.jobs.inputs import shown_spec
 from trainport_service.jobs.listing import Listing, job_ids
 from trainport_service.jobs.positions import positions
 from trainport_service.scheduling.dispatch import Outlook
@@ -56,10 +57,7 @@ def submitted_spec(session: Session, job_id: str) -> dict[str, Any]:
     row = session.get(JobRow, job_id)
     if row is None:
         raise no_such("job", job_id)
-    asked = row.submitted_spec
-    if asked.get("script", {}).get("env"):
-        return asked | {"script": asked["script"] | {"env": row.spec["script"]["env"]}}
-    return asked
+    return shown_spec(job_id, row.submitted_spec)
 
 
 def epochs(session: Session, job_id: str, after: int, limit: int) -> Page[Epoch]:
@@ -94,6 +92,7 @@ def _jobs(session: Session, outlook: Outlook, rows: Sequence[Row[Any]]) -> list[
     def describe(row: Row[Any]) -> Job:
         fields = row._asdict() | {
             "name": row.spec["name"],
+            "spec": shown_spec(row.id, row.spec),
             "queue_position": places.get(row.id),
             "attempts": attempts[row.id],
             "placement": attempts[row.id][-1].placement if row.attempt else None,

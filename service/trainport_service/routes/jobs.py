@@ -1,5 +1,6 @@
 """Finding and steering jobs."""
 
+from functools import partial
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Body, Query
@@ -52,20 +53,9 @@ async def list_jobs(
     limit: Limit = 100,
 ) -> Page[Job]:
     """The jobs, by default newest first."""
-    outlook = service.store.outlook
-    return await service.read(
-        views.jobs,
-        outlook,
-        status=status,
-        owner=owner,
-        tag=tag,
-        group_id=group_id,
-        ended=ended,
-        q=q,
-        sort=sort,
-        after=after,
-        limit=limit,
-    )
+    filters = {"status": status, "ended": ended, "owner": owner, "tag": tag, "group_id": group_id}
+    listed = partial(views.jobs, q=q, sort=sort, after=after, limit=limit, **filters)
+    return await service.read(listed, service.store.outlook)
 
 
 @router.get("/{job_id}", responses=NO_SUCH_JOB)
