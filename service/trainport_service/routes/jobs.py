@@ -53,8 +53,18 @@ async def list_jobs(
     limit: Limit = 100,
 ) -> Page[Job]:
     """The jobs, by default newest first."""
-    filters = {"status": status, "ended": ended, "owner": owner, "tag": tag, "group_id": group_id}
-    listed = partial(views.jobs, q=q, sort=sort, after=after, limit=limit, **filters)
+    listed = partial(
+        views.jobs,
+        status=status,
+        ended=ended,
+        owner=owner,
+        tag=tag,
+        group_id=group_id,
+        q=q,
+        sort=sort,
+        after=after,
+        limit=limit,
+    )
     return await service.read(listed, service.store.outlook)
 
 
