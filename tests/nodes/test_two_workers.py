@@ -79,10 +79,10 @@ def test_a_stall_on_one_worker_puts_the_stacks_of_both_in_the_log(pair):
 
 def test_a_node_may_take_any_time_to_load_its_data_but_not_to_connect(pair):
     spec = {"dataset": "fashion_mnist", "model": "linear", "epochs": 1}
-    pair.run(spec | on("single", 1, workers=["b"]))
-    (stored,) = pair.b.settings["data_dir"].glob("cache/image-sets/fashion_mnist-*[0-9]")
-    stored.rename(stored.with_name("put-aside"))
-    with FileLock(f"{stored}.lock"):
+    cache = pair.b.settings["data_dir"] / "cache"
+    for decoded in cache.glob("files/fashion_mnist-*"):
+        decoded.unlink()
+    with FileLock(cache / "fashion_mnist.lock"):
         job_id = pair.submit(spec | SPREAD | {"stall_seconds": 2})
         held = pair.call("GET", f"/v1/jobs/{job_id}", params={"wait": 3}).json()
         (leader,) = ranks_of(pair.a)

@@ -1,6 +1,9 @@
 """What the service does with workers' problems, and with the jobs that they hand back."""
 
-from tests.support.cluster import TINY_JOB, on
+import subprocess
+import sys
+
+from tests.support.cluster import TINY_JOB, clean_environment, on
 
 
 def fall_ill(worker, *devices):
@@ -82,6 +85,14 @@ def test_a_dry_run_says_when_no_worker_could_start_the_job(service):
     assert reason() is None
     fall_ill(worker)
     assert "fake (disk_full)" in reason()
+
+
+def test_the_command_line_shows_each_problem(service):
+    fall_ill(service.fake(accelerator="cuda"), "cuda:1")
+    command = [sys.executable, "-m", "trainport", "workers", "--url", service.url]
+    shown = subprocess.check_output(command, text=True, env=clean_environment())
+    assert " 1/2 " in shown
+    assert "fake cuda:1 takes no work (device_unusable). Scripted." in shown
 
 
 def test_a_comparison_takes_a_worker_that_is_sound(service):

@@ -84,6 +84,7 @@ def test_a_rank_starts_warm_and_sees_no_setting_of_the_workers(cluster, worker):
     assert not [name for name in imported if name.startswith(("torch._dynamo", "trainport"))]
     names, visible_gpus = re.search(r"environment (.*\]) (.*)", logs).groups()
     assert not [name for name in json.loads(names) if name.startswith("TRAINPORT_")]
+    assert "HF_TOKEN" in json.loads(names)
     assert visible_gpus == "''"
 
 
@@ -109,9 +110,7 @@ def test_a_hung_rank_ends_as_stalled_with_every_stack_in_the_log(cluster, worker
 
 
 def test_waiting_for_a_dataset_is_no_stall(cluster, worker):
-    cluster.wait(cluster.submit({"dataset": "cifar100"}))
-    (lock,) = worker.settings["data_dir"].glob("cache/image-sets/cifar100-*[0-9]")
-    with FileLock(f"{lock}.lock"):
+    with FileLock(worker.settings["data_dir"] / "cache" / "cifar100.lock"):
         job_id = cluster.submit({"dataset": "cifar100", "stall_seconds": 1})
         held = cluster.call("GET", f"/v1/jobs/{job_id}", params={"wait": 3}).json()
     assert held["status"] == "running"
