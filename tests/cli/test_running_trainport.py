@@ -24,6 +24,7 @@ def up(tmp_path):
     flags = ["--port", 0, "--data-dir", "data", "--cpu-devices", 2]
     environment = {"PYTHONPATH": ".:", "TRAINPORT_NAME": "by-variable", "TRAINPORT_PORT": "unused"}
     environment["TRAINPORT_API_KEY"] = "tpk_of_the_user_whose_shell_this_is"
+    environment["HF_TOKEN"] = "hf_of_the_operator"
     with started("up", *flags, log=tmp_path / "up.log", env=environment, cwd=tmp_path) as process:
         yield process
 
@@ -69,6 +70,7 @@ def test_ups_worker_outlasts_the_first_key_and_checkpoints_at_ctrl_c(up, tmp_pat
     shown = titles_and_environments(up.pid)
     assert b"worker" in shown
     assert b"tpk_" not in shown
+    assert b"hf_of_the_operator" not in shown
     family = psutil.Process(up.pid).children(recursive=True)
 
     os.killpg(up.pid, signal.SIGINT)

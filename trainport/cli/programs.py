@@ -28,6 +28,7 @@ _FORMATS = {
 _SECRETS = ("api_key", "database_url", "url")  # A URL may hold a password.
 _KEY = variable_for("api_key")
 _DATABASE = (variable_for("database_url"), "PGPASSWORD")
+_HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 
 
 def _setting(name: str, metavar: str, help: str, default: str | bool = False) -> Any:
@@ -104,9 +105,9 @@ def up(
     # The worker's address is known only once the service listens; until then any will do.
     flags = context.params | {"url": DEFAULT_URL, "api_key": credential}
     service, worker = environment(ServiceSettings, flags), environment(WorkerSettings, flags)
-    service = _without(service, _KEY) | {OWN_WORKER_VARIABLE: digest(credential)}
+    service = _without(service, _KEY, *_HUB_TOKENS) | {OWN_WORKER_VARIABLE: digest(credential)}
     worker = _without(worker, *_DATABASE)
-    conceal(_KEY, *_DATABASE)
+    conceal(_KEY, *_DATABASE, *_HUB_TOKENS)
     raise typer.Exit(run_together(service, worker, worker_may_leave=exit_when_idle is not None))
 
 
