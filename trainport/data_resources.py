@@ -87,6 +87,8 @@ class DatasetColumn(Resource):
     """Its name."""
     type: ColumnType
     """How it was understood."""
+    time_of_day: bool = False
+    """Whether it is a `datetime` column of times without a date."""
     missing: int
     """The number of missing values."""
     distinct: int

@@ -159,6 +159,12 @@ def test_a_file_that_is_not_sent_as_a_form_is_told_how_to_be(service):
         assert "multipart" in reply.json()["detail"]
 
 
+def test_a_column_of_times_without_a_date_says_so(service):
+    rows = "".join(f"08:{n:02},2024-03-01 08:{n:02}\n" for n in range(60))
+    columns = service.upload(f"opens,sold\n{rows}".encode()).json()["columns"]
+    assert [column["time_of_day"] for column in columns] == [True, False]
+
+
 def test_too_large_an_upload_is_refused_before_it_is_sent(service):
     with unfinished_upload(service, 2 * MAX_BYTES) as link:
         assert link.recv(100).startswith(b"HTTP/1.1 413")

@@ -197,10 +197,7 @@ def _facts(manifest: Manifest) -> DatasetFacts:
         kind=manifest.kind,
         rows=manifest.rows,
         size_bytes=manifest.size_bytes,
-        columns=[
-            DatasetColumn.model_validate(dict(column) | {"values": _few(column)})
-            for column in manifest.columns
-        ],
+        columns=list(map(_column, manifest.columns)),
         classes=manifest.classes or labels or None,
         held_out_rows=images.held_out_rows if images else None,
         image_size=[images.width, images.height] if images else None,
@@ -208,6 +205,12 @@ def _facts(manifest: Manifest) -> DatasetFacts:
         in_place=manifest.fingerprint is not None,
         warnings=manifest.warnings,
     )
+
+
+def _column(column: Column) -> DatasetColumn:
+    time_of_day = bool(column.spelling and column.spelling.time_of_day)
+    shown = {"values": _few(column), "time_of_day": time_of_day}
+    return DatasetColumn.model_validate(dict(column) | shown)
 
 
 def _few(column: Column) -> list[int] | list[str] | None:
