@@ -11,7 +11,8 @@ ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 # The dependencies first, so that a change to the code does not fetch PyTorch again.
 WORKDIR /src
 COPY pyproject.toml ./
-RUN python -c "import tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*project['dependencies'], *project['optional-dependencies']['postgres'], sep='\n')" > requirements.txt \
+ARG EXTRAS="huggingface onnx postgres"
+RUN python -c "import sys, tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*project['dependencies'], *(each for extra in sys.argv[1:] for each in project['optional-dependencies'][extra]), sep='\n')" $EXTRAS > requirements.txt \
     && pip install -r requirements.txt
 COPY . .
 RUN pip install --no-deps .
@@ -20,6 +21,8 @@ RUN useradd --create-home --uid 1000 trainport && install -d -o trainport -g tra
 USER 1000
 WORKDIR /home/trainport
 ENV TRAINPORT_DATA_DIR=/data
+# Downloaded weights and compiled kernels outlive the container.
+ENV XDG_CACHE_HOME=/data/.cache TRITON_HOME=/data/.cache CUDA_CACHE_PATH=/data/.cache/cuda
 VOLUME /data
 
 ENTRYPOINT ["tini", "--"]

@@ -16,6 +16,10 @@ x-environment: &environment
   TRAINPORT_ALLOW_CODE: "${TRAINPORT_ALLOW_CODE:-false}"
   WORKER_KEY: /keys/worker.key
 
+x-worker-environment: &worker-environment
+  <<: *environment
+  HF_TOKEN: "${HF_TOKEN:-}"
+
 x-worker: &worker
   <<: *container
   command: [sh, -ec, 'TRAINPORT_API_KEY=$$(cat "$$WORKER_KEY") exec trainport worker']
@@ -70,7 +74,7 @@ services:
   worker:
     <<: *worker
     environment:
-      <<: *environment
+      <<: *worker-environment
       TRAINPORT_NAME: cpu
     volumes: ["worker-data:/data", "worker-key:/keys:ro"]
 
@@ -78,7 +82,7 @@ services:
     <<: *worker
     profiles: [gpu]
     environment:
-      <<: *environment
+      <<: *worker-environment
       TRAINPORT_NAME: gpu
     volumes: ["gpu-worker-data:/data", "worker-key:/keys:ro"]
     deploy:
@@ -92,6 +96,28 @@ services:
     profiles: [postgres]
     restart: unless-stopped
     security_opt: ["no-new-privileges:true"]
+    # Asked to stop, it serves on until the service has gone. `depends_on` would order the two, but
+    # before Compose 2.20 it cannot name a container whose profile may be off.
+    command:
+      - sh
+      - -c
+      - |
+        has_clients() {
+          psql --username "$$POSTGRES_USER" --tuples-only --command "
+            SELECT 'connected' FROM pg_stat_activity WHERE backend_type = 'client backend'
+            AND datname = current_database() AND pid <> pg_backend_pid()" | grep -q connected
+        }
+        stop() {
+          while has_clients; do echo "Waiting for the service to disconnect."; sleep 1; done
+          kill -INT "$$server"
+          wait "$$server"
+          exit "$$?"
+        }
+        trap stop INT TERM
+        docker-entrypoint.sh postgres &
+        server=$$!
+        wait "$$server"
+    stop_grace_period: 3m # The workers' time, the service's, and its own.
     environment:
       POSTGRES_USER: trainport
       POSTGRES_PASSWORD: "${POSTGRES_PASSWORD:-}" # The image refuses to start without one.

@@ -3,7 +3,9 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
+import sys
 import tomllib
 from contextlib import ExitStack
 from pathlib import Path
@@ -11,13 +13,24 @@ from pathlib import Path
 import httpx
 import pytest
 import yaml
+from sqlalchemy import make_url
 
 from tests.cli.commands import BIN, ROOT
 from tests.client.stand_ins import unused_port
-from tests.support.cluster import TINY_JOB, Program, clean_environment
+from tests.service.conftest import postgres  # noqa: F401
+from tests.support.cluster import TINY_JOB, Cluster, Program, clean_environment
+from tests.support.postgres import find_programs
 from trainport import Client
 
 COMPOSE = ROOT / "docker-compose.yml"
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+# In place of the one in PostgreSQL's image, which becomes the server.
+ENTRYPOINT = """
+import signal
+signal.signal(signal.SIGINT, lambda *_: print("stopped"))
+print("serving", flush=True)
+signal.pause()
+"""
 
 
 def containers(**variables):
@@ -77,7 +90,7 @@ def test_no_secret_has_a_default():
         value
         for container in containers().values()
         for name, value in container["environment"].items()
-        if re.search("PASSWORD|API_KEY|DATABASE_URL|AUTH_METHOD", name)
+        if re.search("PASSWORD|API_KEY|TOKEN|DATABASE_URL|AUTH_METHOD", name)
     ]
     assert set(secrets) == {""}
 
@@ -86,7 +99,75 @@ def test_the_image_is_built_from_all_that_the_wheel_needs():
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())
     needed = project["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     needed += ["pyproject.toml", project["project"]["readme"]]
-    assert {f"!{name}" for name in needed} <= set((ROOT / ".dockerignore").read_text().split())
+    let_in = set((ROOT / ".dockerignore").read_text().split())
+    assert {f"!{Path(name).parts[0]}" for name in needed} <= let_in
+
+
+def test_the_image_installs_every_extra_that_users_have():
+    extras = re.search(r'^ARG EXTRAS="(.*)"', DOCKERFILE, re.MULTILINE)[1]
+    listing = re.search(r"^RUN (python -c .*) > requirements.txt", DOCKERFILE, re.MULTILINE)[1]
+    variables = {"EXTRAS": extras, "PATH": str(BIN)}
+    listed = subprocess.check_output(listing, shell=True, cwd=ROOT, env=variables, text=True)
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = set(project["dependencies"])
+    for extra in project["optional-dependencies"].keys() - {"bench", "dev"}:
+        wanted |= set(project["optional-dependencies"][extra])
+    assert set(listed.splitlines()) == wanted
+
+
+def test_the_image_keeps_downloaded_weights_in_its_volume():
+    lines = re.findall(r"^ENV (.*)", DOCKERFILE, re.MULTILINE)
+    variables = dict(setting.split("=") for line in lines for setting in line.split())
+    ask = "from huggingface_hub.constants import HF_HOME; print(HF_HOME)"
+    folder = subprocess.check_output([sys.executable, "-c", ask], env=variables, text=True)
+    volume = re.search(r"^VOLUME (.*)", DOCKERFILE, re.MULTILINE)[1]
+    assert Path(folder).is_relative_to(volume)
+
+
+def test_the_hubs_token_reaches_the_workers_alone():
+    given = containers(HF_TOKEN="hf_secret")
+    holders = [name for name, c in given.items() if c["environment"].get("HF_TOKEN") == "hf_secret"]
+    assert holders == ["worker", "gpu-worker"]
+
+
+def test_workers_stop_before_the_service_and_postgres_may_wait_for_both():
+    services = containers()
+
+    def grace_seconds(name):
+        period = services[name]["stop_grace_period"]
+        return int(period[:-1]) * {"s": 1, "m": 60}[period[-1]]
+
+    for worker in ("worker", "gpu-worker"):
+        assert "service" in services[worker]["depends_on"]
+        assert grace_seconds("postgres") > grace_seconds(worker) + grace_seconds("service")
+
+
+def test_postgres_is_told_to_stop_only_once_the_service_has_gone(postgres, tmp_path):  # noqa: F811
+    entrypoint = tmp_path / "docker-entrypoint.sh"
+    entrypoint.write_text(f"#!{sys.executable}\n{ENTRYPOINT}")
+    entrypoint.chmod(0o755)
+    url = postgres.url_for(tmp_path)
+    place = make_url(url)
+    variables = {
+        "PATH": os.pathsep.join([str(tmp_path), str(find_programs()), os.environ["PATH"]]),
+        "POSTGRES_USER": place.username,
+        "PGPASSWORD": place.password or "",
+        "PGHOST": place.host,
+        "PGPORT": str(place.port),
+        "PGDATABASE": place.database,
+    }
+    container = Container(containers()["postgres"]["command"], tmp_path / "log", variables)
+    try:
+        with Cluster(tmp_path, database_url=url) as service:
+            container.wait_for_output("serving")
+            container.process.send_signal(signal.SIGINT)
+            container.wait_for_output(r"(Waiting for the service.*\n){2}")
+            service.submit(TINY_JOB)
+            assert "stopped" not in container.output()
+        assert container.process.wait(30) == 0
+        assert "stopped" in container.output()
+    finally:
+        container.stop()
 
 
 def test_the_containers_commands_make_keys_once_train_a_job_and_stop(tmp_path):
