@@ -66,7 +66,7 @@ services:
     volumes: ["service-data:/data", "worker-key:/keys"]
     stop_grace_period: 30s
     healthcheck:
-      test: [CMD, python, -c, "import trainport; trainport.Client().health()"]
+      test: [CMD, python, -c, "import trainport; trainport.Client().health(live=True)"]
       interval: 10s
       timeout: 10s
       start_period: 2m
