@@ -29,8 +29,7 @@ def run(bench: Bench) -> None:
     folder = generated.write_photos(bench.folder / "photos", bench.size(256, 16), size=256)
     epochs = bench.size(4, 2)
     with bench.cluster(1, allow_code=True) as cluster:
-        small_job = _job(folder, rows=4 * BATCH_SIZE, epochs=1)
-        processes = _loader_processes(cluster, small_job)
+        processes = _loader_processes(cluster, _job(folder, rows=4 * BATCH_SIZE, epochs=1))
         rows = BATCH_SIZE * processes * bench.size(12, 1)
         print(f"  {epochs} epochs of {rows:,} rows, {processes} loader processes on each side")
         seconds = bench.interleave(
@@ -44,7 +43,8 @@ def run(bench: Bench) -> None:
             show(side, rates[side], "rows/s", digits=0)
         faster = show("against the DataLoader", ratios(*rates.values()), "times")
         judge("as fast as the DataLoader", met=faster >= TARGET)
-        require("a resumed job has a calm one's weights", _resumes_exactly(cluster, small_job))
+        long_job = _job(folder, rows, epochs=bench.size(epochs, 15))
+        require("a resumed job has a calm one's weights", _resumes_exactly(cluster, long_job))
 
 
 def _job(folder: Path, rows: int, epochs: int) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def _ours(cluster: Cluster, job: dict[str, Any]) -> float:
     job_id = cluster.submit(job)
     event = next_epoch(cluster, job_id)
     began = time.perf_counter()
-    while event["epoch"] < job["epochs"]:
+    while event["data"]["epoch"] < job["epochs"]:
         event = next_epoch(cluster, job_id, after=event["id"])
     seconds = time.perf_counter() - began
     cluster.wait(job_id)
@@ -108,13 +108,14 @@ def _plain_loop(folder: Path, rows: int, epochs: int, processes: int) -> float:
 
 def _resumes_exactly(cluster: Cluster, job: dict[str, Any]) -> bool:
     job = job | {"deterministic": True}
-    job_id = cluster.submit(job | {"epochs": 100_000})
+    job_id = cluster.submit(job)
     wait_until(lambda: cluster.job(job_id)["progress"]["step"], "the first step")
-    cluster.call("POST", f"/v1/jobs/{job_id}/pause")
-    print(f"  paused at step {cluster.wait(job_id)['progress']['step']}")
-    epochs = {"epochs": len(cluster.metrics(job_id)) + 2}
-    cluster.call("POST", f"/v1/jobs/{job_id}/resume", json=epochs)
+    cluster.http.post(f"/v1/jobs/{job_id}/pause")
+    if (paused := cluster.wait(job_id))["status"] != "paused":
+        raise CannotRun(f"the job has {paused['status']} before it could be paused")
+    print(f"  paused at step {paused['progress']['step']}")
+    cluster.call("POST", f"/v1/jobs/{job_id}/resume")
     if (resumed := cluster.wait(job_id))["status"] != "succeeded":
         raise CannotRun(f"the resumed job has failed: {resumed['error']}")
-    calm_id = cluster.run(job | epochs)["id"]
+    calm_id = cluster.run(job)["id"]
     return len({cluster.artifact(each, "last.safetensors") for each in (job_id, calm_id)}) == 1

@@ -21,7 +21,7 @@ def train(setting: Setting) -> Trial:
     if setting.ranks > 1:
         model = distribute(model, find_unused=False)
     # At a real rate it would learn the batch by heart, and denormal gradients are slow.
-    optimizer = torch.optim.AdamW(plain.parameters(), lr=0.0, fused=True)
+    optimizer = torch.optim.SGD(plain.parameters(), 0.0, spec.optimizer.momentum or 0, fused=True)
     images, labels = (part.to(device) for part in next(iter(setting.loader)))
     images = images.permute(0, 2, 3, 1).contiguous().permute(0, 3, 1, 2)
     began = setting.now()
