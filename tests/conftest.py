@@ -1,16 +1,38 @@
+import importlib
 import os
+import pkgutil
 
 import pytest
-from hypothesis.internal.conjecture import providers
 
 from tests.support.cluster import Cluster
+from tests.support.fast import Fast
 
 # For the processes that tests start: many share few cores, and each imports the same source.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-# Hypothesis mixes in the literals of whichever of our modules are imported, so that even a seeded
-# test would draw other examples after other tests. It has no public switch for that.
-providers._get_local_constants = lambda: providers._local_constants
+
+PACKAGES = ("trainport", "trainport_service", "trainport_worker")
+RUN_ON_IMPORT = (".__main__", ".migrations.env", ".sitecustomize")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--fast", action="store_true", help="skip the tests that start a program")
+
+
+def pytest_configure(config):
+    if config.getoption("fast"):
+        config.pluginmanager.register(Fast())
+
+
+def pytest_collection_finish(session):
+    """Hypothesis mixes in the literals of those of our modules that are imported. With all of them
+    imported, a seeded test draws the same examples alone as after any other test.
+    """
+    if any(item.get_closest_marker("hypothesis") for item in session.items):
+        for name in PACKAGES:
+            for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
+                if not module.name.endswith(RUN_ON_IMPORT):
+                    importlib.import_module(module.name)
 
 
 @pytest.fixture(scope="session")
