@@ -6,24 +6,26 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.cluster import Cluster, on
+from tests.gpu.devices import DEVICE, real_gpu, two_gpus
+from tests.support.cluster import on
 from tests.support.plain_loop import assert_matches_plain_loop, losses_of
 from trainport_worker.runtime.precision import WithPrecision
 from trainport_worker.strategies.dp import FunctionalDataParallel
 
 pytestmark = pytest.mark.gpu
-GPUS = torch.cuda.device_count()
-two_gpus = pytest.mark.skipif(GPUS < 2, reason="needs two GPUs")
 
 MLP = {
     "model": {"name": "mlp", "hidden": [16]},
     "dataset": {"name": "synthetic", "samples": 49, "classes": 3},
     "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.01},
+    "precision": "fp32",
     "epochs": 5,
     "batch_size": 16,
     "seed": 1,
 }
 CNN = {"dataset": {"name": "fashion_mnist", "augment": True}, "batch_size": 32, "seed": 1}
+# In the stand-in's images the class is a position, which augmentation would shift.
+EASY_CNN = CNN | {"dataset": {"name": "fashion_mnist", "augment": False}, "epochs": 4}
 PLACES = [
     pytest.param(on("single", 1), id="single"),
     pytest.param(on("ddp", 1), id="nccl-1"),
@@ -34,32 +36,23 @@ PLACES = [
 ]
 
 
-@pytest.fixture(scope="module")
-def gpus(tmp_path_factory):
-    assert GPUS, "these tests need a CUDA GPU"
-    with Cluster(tmp_path_factory.mktemp("gpus")) as cluster:
-        worker = cluster.add_worker(gpus="0,1" if GPUS > 1 else "0")
-        assert "A fork cannot use CUDA" not in worker.output()
-        yield cluster
-
-
 @pytest.mark.parametrize("place", PLACES)
 def test_every_strategy_matches_a_plain_loop_on_the_cpu(gpus, place):
     job = gpus.run(MLP | place)
-    assert job["placement"]["workers"][0]["devices"][0].startswith("cuda:")
+    assert job["placement"]["workers"][0]["devices"][0].startswith(DEVICE)
     assert_matches_plain_loop(gpus, job)
 
 
 @pytest.mark.parametrize("place", PLACES)
-@pytest.mark.parametrize("precision", ["fp32", "fp16", "auto"])
+@pytest.mark.parametrize("precision", [None, pytest.param("fp16", marks=real_gpu), "auto"])
 def test_a_cnn_learns_in_every_precision(gpus, place, precision):
-    job = gpus.run(CNN | place | {"precision": precision})
+    job = gpus.run(EASY_CNN | place | ({"precision": precision} if precision else {}))
     assert losses_of(job)[-1] < losses_of(job)[0] / 2
 
 
 @pytest.mark.parametrize("devices", [1, pytest.param(2, marks=two_gpus)])
 def test_deterministic_weights_survive_a_resume_and_a_move(gpus, devices):
-    spec = CNN | {"deterministic": True, "epochs": 2}
+    spec = CNN | {"deterministic": True, "schedule": "constant", "epochs": 2}
     job_id = gpus.run(spec | {"epochs": 1})["id"]
     gpus.call("POST", f"/v1/jobs/{job_id}/resume", json={"epochs": 2} | on("ddp", devices))
     assert gpus.wait(job_id)["status"] == "succeeded"
@@ -67,6 +60,7 @@ def test_deterministic_weights_survive_a_resume_and_a_move(gpus, devices):
     assert gpus.artifact(job_id, "last.safetensors") == calm
 
 
+@real_gpu
 def test_deterministic_attention_repeats(gpus):
     dataset = {"name": "fashion_mnist", "limit": 32, "validation": 0}
     spec = {"model": "vit_b_16", "dataset": dataset, "batch_size": 16, "epochs": 2, "seed": 1}
@@ -74,12 +68,14 @@ def test_deterministic_attention_repeats(gpus):
     assert len({gpus.artifact(job["id"], "last.safetensors") for job in jobs}) == 1
 
 
-def test_running_out_of_gpu_memory_halves_the_pieces(gpus):
+@real_gpu
+def test_running_out_of_gpu_memory_halves_the_micro_batches(gpus):
     dataset = {"name": "fashion_mnist", "image_size": 2048, "validation": 0}
     job = gpus.run({"dataset": dataset, "batch_size": 200, "epochs": 1})
     assert job["attempts"][0]["end_reason"] == "out_of_memory"
 
 
+@real_gpu
 @pytest.mark.parametrize("wrapper", [nn.DataParallel, FunctionalDataParallel])
 def test_two_replicas_on_one_gpu_give_the_plain_gradient_in_the_type_asked_for(wrapper):
     model, inputs = nn.Linear(8, 2).cuda(), torch.randn(5, 8, device="cuda")

@@ -38,6 +38,20 @@ def test_install_keeps_an_environment_and_repeats_only_for_a_new_pyproject(make,
     assert installs_so_far() == 2
 
 
+def test_the_gpu_report_installs_nothing_and_takes_the_python_that_is_there(make, tmp_path):
+    for python in ("machines", ".venv/bin/python"):
+        write_program(tmp_path / python, 'echo "$0 $@"')
+
+    def started():
+        return make("gpu-report", "PYTHON=./machines").stdout.strip()
+
+    assert started() == "./machines -m tests.gpu.report"
+    (tmp_path / ".wheels").mkdir()
+    assert started() == "./machines -m tests.gpu.report --wheels .wheels"
+    (tmp_path / ".venv/.installed").touch()
+    assert started() == ".venv/bin/python -m tests.gpu.report"
+
+
 def test_an_old_python_is_refused_by_name(make, tmp_path):
     pretend = "import sys; sys.version_info = (3, 10, 0)"
     write_program(tmp_path / "old", f'exec "{sys.executable}" -c "{pretend}; $2"')
