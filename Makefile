@@ -22,7 +22,7 @@ serve: install ## Run the service and a worker
 test: install ## Run the tests that need no GPU
 	$(BIN)/pytest -n 2 --dist loadfile $(ARGS)
 
-test-fast: install ## Run those of them that start no program
+test-fast: install ## Run those of them that start no program, but for property tests
 	$(BIN)/pytest -n 2 --dist loadfile --fast $(ARGS)
 
 test-lowest: $(LOWEST)/.installed ## Run them on the lowest versions that pyproject.toml allows

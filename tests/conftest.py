@@ -28,7 +28,8 @@ def pytest_collection_finish(session):
     """Hypothesis mixes in the literals of those of our modules that are imported. With all of them
     imported, a seeded test draws the same examples alone as after any other test.
     """
-    if any(item.get_closest_marker("hypothesis") for item in session.items):
+    draws_examples = any(item.get_closest_marker("hypothesis") for item in session.items)
+    if draws_examples and not session.config.getoption("fast"):
         for name in PACKAGES:
             for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
                 if not module.name.endswith(RUN_ON_IMPORT):
