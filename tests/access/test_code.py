@@ -3,7 +3,6 @@
 from tests.access.conftest import Team
 from tests.service.samples import ARRAY_METADATA
 from tests.support.cluster import TINY_JOB
-from trainport_service.jobs.inputs import shown_spec
 
 CODE_JOB = TINY_JOB | {"model": {"name": "custom", "code": "class Net: ...", "class": "Net"}}
 
@@ -64,7 +63,7 @@ def test_only_its_owner_can_run_a_script_again_with_its_hidden_env(tmp_path, ref
         script = {"code": "pass", "env": {"TOKEN": "hunter-two", "MODE": "slow"}}
         first = jo.post("/v1/jobs", json={"script": script}).json()
         worker.exit(worker.take())
-        spec = shown_spec(first["id"], first["spec"])
+        spec = first["spec"]
         spec["script"]["env"]["MODE"] = "fast"
 
         for other in (team.member("kim", allow_code=True), team.http):
