@@ -254,8 +254,7 @@ def test_env_reaches_the_script_and_is_never_shown(cluster):
     assert "the-operators-token" not in shown
     assert "'MY_TOKEN': '[hidden]'" in log
     assert "} 10\n" in log
-    again = cluster.http.post("/v1/jobs", json=job["spec"]).json()
-    assert again["errors"][0]["field"] == "script.env.MY_TOKEN"
+    assert "} 10\n" in cluster.logs(failed(cluster, job["spec"])["id"])
 
 
 def test_a_bundle_runs_a_file_or_a_module(cluster):
