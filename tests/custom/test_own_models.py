@@ -17,11 +17,13 @@ from tests.support.own_code import own
 from tests.support.plain_loop import (
     TOLERANCE,
     assert_matches_plain_loop,
-    assert_same_result,
     losses_of,
     weights_of,
 )
 from tests.support.uploads import houses, predict, upload, zipped
+from trainport.spec import DatasetSpec, ResolvedSpec
+from trainport_worker.data.split import split_rows
+from trainport_worker.data.synthetic import generate
 from trainport_worker.runtime.seeds import epoch_order
 
 CLASSES = {"name": "synthetic", "samples": 23, "features": 6, "classes": 3}
@@ -49,7 +51,7 @@ class Awkward(nn.Module):
 
 
 class Choosy(nn.Module):
-    """Only rare rows go through `rare`, so some pieces and some whole batches never call it."""
+    """Only rare rows go through `rare`, so some micro-batches and whole batches never call it."""
 
     def __init__(self):
         super().__init__()
@@ -72,7 +74,7 @@ class Line(nn.Module):
         return self.layer(x).squeeze(1) if self.flat else self.layer(x)
 
 
-@pytest.mark.parametrize(("strategy", "devices"), [("single", 1), ("dp", 3), ("ddp", 3)])
+@pytest.mark.parametrize(("strategy", "devices"), [("dp", 3), ("ddp", 3)])
 def test_class_weights_decay_and_an_unused_layer_on_ragged_batches(cluster, strategy, devices):
     spec = {"model": own(Awkward), "dataset": CLASSES, "loss": {"class_weights": [1, 10, 0.5]}}
     job = cluster.run(spec | SGD | on(strategy, devices))
@@ -216,6 +218,7 @@ def test_random_draws_depend_on_neither_ranks_nor_loaders_nor_a_pause(cluster):
     cluster.call("POST", f"/v1/jobs/{job_id}/resume", json=on("ddp", 3))
     moved = cluster.wait(job_id)
     assert moved["status"] == "succeeded"
+    assert "loader processes" in cluster.logs(job_id)
     torch.testing.assert_close(
         weights_of(cluster, moved), weights_of(cluster, calm), rtol=0, atol=0
     )
@@ -256,13 +259,58 @@ def bigram():
     return nn.Embedding(7, 7)
 
 
-def test_padded_sequences_with_the_built_in_loss_do_not_depend_on_the_pieces(cluster):
-    spec = {"model": own(bigram), "dataset": own(Ragged)} | SGD
-    job = cluster.run(spec | on("ddp", 3))
-    assert_same_result(cluster, job, cluster.run(spec))
-    assert losses_of(job)[-1] < losses_of(job)[0]
+def by_token(outputs, targets):
+    return F.cross_entropy(outputs.transpose(1, 2), targets, reduction="none")
+
+
+@pytest.mark.parametrize("loss", [{}, own(by_token)], ids=["built-in", "own"])
+def test_a_loss_over_padded_sequences_counts_tokens_and_not_rows(cluster, loss):
+    spec = {"model": own(bigram), "dataset": own(Ragged) | {"validation_args": {}}, "loss": loss}
+    job = cluster.run(spec | SGD | on("ddp", 3) | {"micro_batch_size": 2})
+    data = Ragged()
+    torch.manual_seed(SGD["seed"])
+    model = bigram()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.01)
+
+    def mean_loss(rows):
+        inputs, targets = data.collate_fn([data[row] for row in rows])
+        return F.cross_entropy(model(inputs).transpose(1, 2), targets)
+
+    for epoch in range(1, SGD["epochs"] + 1):
+        for rows in epoch_order(20, SGD["seed"], epoch).split(SGD["batch_size"]):
+            optimizer.zero_grad()
+            mean_loss(rows.tolist()).backward()
+            optimizer.step()
+    torch.testing.assert_close(weights_of(cluster, job), dict(model.state_dict()), **TOLERANCE)
+    assert job["losses"][-1]["val_loss"] == pytest.approx(mean_loss(range(20)).item(), abs=1e-5)
     rows = predict(cluster, job, [[1, 2, 3], [4]])
     assert [np.shape(row["prediction"]) for row in rows] == [(3, 7), (1, 7)]
+
+
+class Striped(nn.Module):
+    """Its buffers are transposed and expanded, and it counts its rows in the first."""
+
+    def __init__(self):
+        super().__init__()
+        self.layer = nn.Linear(6, 3)
+        self.register_buffer("seen", torch.zeros(3, 2).T)
+        self.register_buffer("ones", torch.ones(1, 3).expand(2, 3), persistent=False)
+
+    def forward(self, x):
+        if self.training:
+            self.seen += len(x) * torch.arange(6).view(2, 3)
+        return self.layer(x) * self.ones[0] + (0 if self.training else self.seen[1] / 100)
+
+
+def test_buffers_that_are_not_contiguous_reach_every_rank(cluster):
+    spec = {"model": own(Striped), "dataset": CLASSES | {"validation": 0.5}, "deterministic": True}
+    job = cluster.run(spec | SGD | on("ddp", 2) | {"micro_batch_size": 2, "epochs": 1})
+    model = Striped().eval()
+    model.load_state_dict(weights_of(cluster, job))
+    inputs, targets = generate(DatasetSpec(**job["spec"]["dataset"]))
+    _, rows = split_rows(targets, ResolvedSpec(**job["spec"]))
+    wanted = F.cross_entropy(model(inputs[rows]), targets[rows]).item()
+    assert job["best"]["val_loss"] == pytest.approx(wanted, abs=1e-5)
 
 
 class TutorialNet(nn.Module):

@@ -2,16 +2,20 @@
 
 import copy
 import importlib
+import os
 
 import pytest
 import torch
 from torch._utils import ExceptionWrapper
 
+from trainport.defaults import place, resolve
 from trainport.metadata import ImageInputs, ModelMetadata, TokenInputs
+from trainport.spec import JobSpec
 from trainport_worker.models import build_model
 from trainport_worker.programs.failures import explain
 from trainport_worker.runtime.hardware import CudaHardware
 from trainport_worker.runtime.precision import WithPrecision
+from trainport_worker.runtime.rendezvous import listen_on
 
 IMAGES = ImageInputs(channels=3, size=32, crop_size=32, mean=[0] * 3, std=[1] * 3)
 TOKENS = TokenInputs(column="text", tokenizer={}, pad_id=0)
@@ -81,3 +85,43 @@ def test_deterministic_leaves_attention_only_its_plain_kernel(monkeypatch):
         assert torch.nn.attention._cur_sdpa_kernel_backends() == [kinds.MATH]
     assert not torch.backends.cudnn.benchmark
     assert not torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize(
+    ("asked", "accelerator", "is_recent", "precision"),
+    [
+        ({}, "cuda", True, "tf32"),
+        ({}, "cuda", False, "fp32"),
+        ({}, "cpu", True, "fp32"),
+        ({"precision": "fp32"}, "cuda", True, "fp32"),
+        ({"deterministic": True}, "cuda", True, "fp32"),
+        ({"deterministic": True, "precision": "tf32"}, "cuda", True, "tf32"),
+    ],
+)
+def test_tf32_is_the_default_where_it_exists(asked, accelerator, is_recent, precision):
+    spec = resolve(JobSpec(dataset="synthetic", **asked), drawn_seed=1)
+    placed = place(spec, devices=1, accelerator=accelerator, has_bf16=is_recent)
+    assert placed.precision == precision
+    assert resolve(JobSpec(**placed.model_dump()), drawn_seed=2).precision == precision
+
+
+def test_tf32_is_turned_on_and_cudnn_plans_nothing_for_shapes_that_vary(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    for flag in ("benchmark", "allow_tf32"):
+        monkeypatch.setattr(torch.backends.cudnn, flag, False)
+    kinds, hardware = torch.nn.attention.SDPBackend, CudaHardware(0, warn=print)
+    with torch.nn.attention.sdpa_kernel([kinds.FLASH_ATTENTION, kinds.CUDNN_ATTENTION]):
+        hardware.configure(deterministic=False, tf32=True)
+        assert torch.backends.cudnn.benchmark
+        hardware.expect_varying_shapes()
+        assert torch.nn.attention._cur_sdpa_kernel_backends() == [kinds.FLASH_ATTENTION]
+    assert not torch.backends.cudnn.benchmark
+    assert torch.backends.cudnn.allow_tf32
+    assert torch.backends.cuda.matmul.allow_tf32
+
+
+def test_the_operators_network_interface_stands(monkeypatch):
+    monkeypatch.setattr(os, "environ", {"NCCL_SOCKET_IFNAME": "ib"})
+    listen_on("eth0")
+    assert os.environ == {"NCCL_SOCKET_IFNAME": "ib", "GLOO_SOCKET_IFNAME": "eth0"}

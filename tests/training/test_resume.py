@@ -156,7 +156,9 @@ def test_a_resume_keeps_what_it_does_not_name(cluster):
     assert spec["micro_batch_size"] == 30
 
 
-def test_deterministic_fp16_outlasts_a_rank_without_a_piece(cluster):
-    cluster.run(
-        TINY_JOB | on("ddp", 3) | {"batch_size": 4, "deterministic": True, "precision": "fp16"}
-    )
+def test_deterministic_fp16_outlasts_a_rank_without_a_micro_batch(cluster):
+    spec = TINY_JOB | {"batch_size": 4, "deterministic": True, "precision": "fp16", "seed": 1}
+    spread, alone = cluster.run(spec | on("ddp", 3)), cluster.run(spec)
+    assert spread["spec"]["micro_batch_size"] == 2
+    assert weights_of(cluster, spread)["weight"].equal(weights_of(cluster, alone)["weight"])
+    assert spread["losses"][-1]["loss"] < spread["losses"][0]["loss"] / 2

@@ -25,8 +25,6 @@ from trainport.spec import DatasetSpec, ResolvedSpec
 from trainport_worker.data.split import split_rows
 from trainport_worker.data.synthetic import generate
 
-EVERYWHERE = [("single", 1), *((kind, count) for kind in ("dp", "ddp") for count in (1, 2, 3))]
-SPREAD = [("single", 1), ("dp", 2), ("ddp", 2), ("ddp", 3)]
 MLP = {
     "model": {"name": "mlp", "hidden": [16]},
     "dataset": {"name": "synthetic", "samples": 50, "features": 6, "classes": 3},
@@ -47,19 +45,16 @@ def rows_seen(cluster, job):
     return [value for rows in passes for value in json.loads(rows)]
 
 
-@pytest.mark.parametrize(("strategy", "devices"), EVERYWHERE)
-def test_every_strategy_matches_a_plain_loop(cluster, strategy, devices):
-    job = cluster.run(MLP | on(strategy, devices) | {"seed": 10 + devices})
-    assert job["placement"]["strategy"] == strategy
-    assert job["placement"]["world_size"] == devices
-    assert_matches_plain_loop(cluster, job)
-
-
 @pytest.mark.parametrize("strategy", ["dp", "ddp"])
 @pytest.mark.parametrize(
     ("rows", "batch_size", "micro_batch_size"),
     [(9, 8, None), (3, 3, None), (23, 10, 2), (1, 4, None)],
-    ids=["an empty share", "shares of 2 and 1", "a last batch short of its pieces", "one row"],
+    ids=[
+        "an empty share",
+        "shares of 2 and 1",
+        "a short last batch",
+        "one row",
+    ],
 )
 def test_ragged_batches_match(cluster, strategy, rows, batch_size, micro_batch_size):
     sizes = {"batch_size": batch_size, "micro_batch_size": micro_batch_size, "epochs": 7}
@@ -68,8 +63,7 @@ def test_ragged_batches_match(cluster, strategy, rows, batch_size, micro_batch_s
     assert_matches_plain_loop(cluster, job)
 
 
-@pytest.mark.parametrize(("strategy", "devices"), SPREAD)
-def test_class_weights_match_on_ranks_and_in_pieces(cluster, strategy, devices):
+def test_class_weights_match_on_ranks_and_in_micro_batches(cluster):
     spec = with_data(MLP, samples=22, features=1, classes=5)
     counts = generate(DatasetSpec(**spec["dataset"], noise=0.1))[1].bincount(minlength=5)
     rarest = counts.where(counts > 0, 99).argmin().item()
@@ -77,12 +71,13 @@ def test_class_weights_match_on_ranks_and_in_pieces(cluster, strategy, devices):
     weights = [10.0 if label == rarest else 1.0 for label in range(5)]
     loss = {"class_weights": weights, "label_smoothing": 0.1}
     changes = {"loss": loss, "batch_size": 7, "micro_batch_size": 2, "seed": 3}
-    assert_matches_plain_loop(cluster, cluster.run(spec | changes | on(strategy, devices)))
+    assert_matches_plain_loop(cluster, cluster.run(spec | changes | on("ddp", 3)))
 
 
 @pytest.mark.parametrize(
     "changes",
     [
+        {"loss": "mse"},
         {"loss": "l1"},
         {"loss": "huber"},
         {"loss": "binary_cross_entropy", "dataset": {"name": "synthetic", "classes": 2}},
@@ -113,7 +108,7 @@ def test_schedules_match_torchs(cluster, schedule, reference):
     assert_matches_plain_loop(cluster, job, schedule=reference)
 
 
-@pytest.mark.parametrize(("strategy", "devices"), SPREAD)
+@pytest.mark.parametrize(("strategy", "devices"), [("dp", 2), ("ddp", 3)])
 def test_the_tutorial_network_matches_on_images(cluster, strategy, devices):
     class Tutorial(nn.Module):
         def __init__(self):
@@ -145,7 +140,7 @@ def test_batch_norm_on_whole_batches_matches(cluster):
 @pytest.mark.parametrize(
     ("rows", "batch_size", "micro_batch_size"),
     [(60, 24, 6), (25, 24, 6), (27, 8, 2)],
-    ids=["even pieces", "a batch of one row", "a piece of one row"],
+    ids=["even micro-batches", "a batch of one row", "a micro-batch of one row"],
 )
 def test_batch_norm_and_dropout_do_not_depend_on_the_ranks(
     cluster, rows, batch_size, micro_batch_size

@@ -1,6 +1,5 @@
 """With no GPU at hand, catches a tensor left on the CPU and a step that waits for the device."""
 
-import asyncio
 from contextlib import nullcontext
 
 import pytest
@@ -8,20 +7,17 @@ import torch
 import torchvision
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from tests.support.in_process import ingest, request_for
 from tests.support.uploads import coloured_images, houses, ratings, reviews, to_csv, zipped
-from tests.support.workers import write_fashion_mnist
 from trainport.catalogue import MODELS
 from trainport.defaults import place, resolve
 from trainport.metadata import ImageInputs, ModelMetadata
 from trainport.spec import JobSpec
-from trainport_service.ingest import IngestRequest, run_ingest
 from trainport_worker.data import load_data
 from trainport_worker.models import build_model, initial_model
-from trainport_worker.runtime.cache import Cache
 from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.group import RankGroup
 from trainport_worker.runtime.hardware import CudaHardware, Hardware
-from trainport_worker.runtime.messages import LocalDataset, LocalFiles, RankRequest
 from trainport_worker.strategies import STRATEGIES
 from trainport_worker.tasks import TASKS
 from trainport_worker.training.gradients import Gradients
@@ -68,14 +64,6 @@ class MetaHardware(Hardware):
         return True
 
 
-def ingest(content, folder):
-    (folder / "upload").write_bytes(content)
-    request = IngestRequest(source=folder / "upload", filename="upload", output=folder / "stored")
-    manifest = asyncio.run(run_ingest(request))
-    files = {name: request.output / name for name in manifest.files}
-    return LocalDataset(manifest=manifest, files=files)
-
-
 @pytest.fixture(scope="module", params=JOBS)
 def launch(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("launch")
@@ -85,22 +73,7 @@ def launch(request, tmp_path_factory):
         drawn_seed=1,
         manifests={UPLOAD: data.manifest} if data else {},
     )
-    return RankRequest(
-        local_rank=0,
-        job_id="job",
-        spec=place(spec, devices=1, accelerator="cuda", has_bf16=True),
-        strategy="single",
-        accelerator="cuda",
-        devices=1,
-        rank=0,
-        threads=1,
-        files=LocalFiles(dataset=data),
-        scratch_dir=folder,
-        datasets_dir=write_fashion_mnist(folder),
-        data_root=None,
-        # With no room, uploaded images are streamed.
-        cache=Cache(folder=folder / "cache", limit_bytes=0),
-    )
+    return request_for(place(spec, devices=1, accelerator="cuda", has_bf16=True), folder, data)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.14", reason="2.9 needs a driver even for a fake GPU")

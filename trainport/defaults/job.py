@@ -9,7 +9,7 @@ from trainport.defaults.built_in import resolve_built_in
 from trainport.defaults.custom import resolve_custom_dataset
 from trainport.defaults.lineage import check_lineage, inherit
 from trainport.defaults.loss import resolve_loss, task_implied_by
-from trainport.defaults.model import fit_image_size, resolve_model
+from trainport.defaults.model import check_size, fit_image_size, resolve_model
 from trainport.defaults.parallel import merged, resolve_parallel
 from trainport.defaults.parts import Data, given, refuse_other_options
 from trainport.defaults.script import revise_script
@@ -58,13 +58,14 @@ def resolve(
         data = resolve_built_in(spec.dataset)
     task = _task(spec, data)
     model = resolve_model(spec.model, data, inherits_weights=parent is not None)
-    info = MODELS[model.name]
+    info, dataset = MODELS[model.name], fit_image_size(data, model)
+    check_size(model, data, dataset)
     epochs = spec.epochs or info.defaults["epochs"]
     batch_size = spec.batch_size or info.defaults["batch_size"]
     _check_early_stopping(spec, task, data)
     is_strict = spec.deterministic or "precision" in spec.model_fields_set
     filled = {
-        "dataset": fit_image_size(data, model),
+        "dataset": dataset,
         "model": model,
         "task": task,
         "loss": resolve_loss(spec.loss, task, data.classes).model_dump(),

@@ -9,7 +9,16 @@ OVERLAP = "validation_overlap"
 
 _INPUTS = ("features", "text", "user", "item", "image_size")
 # Whether weights fit changed code is for the check to find out.
-_FREE_MODEL_OPTIONS = ("dropout", "freeze", "regularization", "code", "bundle", "class_", "args")
+_FREE_MODEL_OPTIONS = (
+    "revision",
+    "dropout",
+    "freeze",
+    "regularization",
+    "code",
+    "bundle",
+    "class_",
+    "args",
+)
 
 
 def inherit(spec: JobSpec, parent: ResolvedSpec) -> JobSpec:

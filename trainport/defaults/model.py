@@ -1,5 +1,8 @@
 """Completes a job's `model`, and fits the size of its images to it."""
 
+import math
+from itertools import pairwise
+
 from trainport.catalogue import (
     DEFAULT_MODELS,
     MODELS,
@@ -15,6 +18,7 @@ from trainport.spec import DatasetSpec, ModelSpec
 
 # Photographs are scaled down to this for the small models, which gain nothing from more.
 _LARGEST_DEFAULT_FOR_SMALL_MODELS = 64
+MAX_DENSE_PARAMETERS = 2**32
 
 
 def resolve_model(model: ModelSpec | None, data: Data, *, inherits_weights: bool) -> ModelSpec:
@@ -65,6 +69,26 @@ def fit_image_size(data: Data, model: ModelSpec) -> DatasetSpec:
         largest = USUAL_IMAGE_SIZE if is_large else _LARGEST_DEFAULT_FOR_SMALL_MODELS
         size = max(min(data.image_size, largest), info.min_image_size or 8)
     return dataset.model_copy(update={"image_size": size})
+
+
+def check_size(model: ModelSpec, data: Data, dataset: DatasetSpec) -> None:
+    """The size of a stack of linear layers is the user's to choose, and is known at once."""
+    if model.name not in ("linear", "mlp"):
+        return
+    features = (
+        dataset.features if isinstance(dataset.features, int) else len(dataset.features or ())
+    )
+    # At least so many: a category or a colour image has more inputs.
+    inputs = max(features, (dataset.image_size or 1) ** 2, math.prod(data.row_shape))
+    widths = [inputs, *(model.hidden or ()), len(data.classes or ()) or 1]
+    parameters = sum((before + 1) * after for before, after in pairwise(widths))
+    if parameters > MAX_DENSE_PARAMETERS:
+        raise Refusal(
+            "model.hidden" if model.hidden else "model.name",
+            f"This {model.name} has at least {parameters:,} parameters, which take "
+            f"{4 * parameters / 1e9:,.0f} GB, and four times that to train with Adam. The limit is "
+            f"{MAX_DENSE_PARAMETERS:,}. Make the layers narrower, or the inputs smaller.",
+        )
 
 
 def _takes(info: ModelInfo, data: Data) -> bool:
