@@ -5,7 +5,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, JsonValue, Tag, field_validator
 
-from trainport.metrics import Metric
 from trainport.resources import JobStatus, Measure, Resource
 from trainport.spec import Epochs, JobSpec, Name, ParallelSpec, Strict
 
@@ -80,7 +79,7 @@ class SweepRequest(Strict):
     """What all trials have in common. They share one seed, unless `seed` is swept."""
     parameters: Annotated[dict[Name, Choice], Field(min_length=1, max_length=MAX_PARAMETERS)]
     """For each field, by a dotted path such as `optimizer.lr`: a list of values, or a range."""
-    metric: Metric | None = None
+    metric: SweepMetric | None = None
     """What makes a trial the best. Accuracy, F1 and AUC should be high, the others low. By default
     `val_loss`, or `loss` if the job has no validation rows."""
     trials: TrialCount | None = None
@@ -179,7 +178,7 @@ class SweepSummary(Group):
     """The swept fields, each with its list or range."""
     search: Literal["grid", "random"]
     """How the trials were chosen."""
-    metric: Metric
+    metric: SweepMetric
     """What the trials are ranked by."""
     goal: Literal["minimize", "maximize"]
     """Whether the best is the lowest or the highest."""

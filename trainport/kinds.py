@@ -54,7 +54,8 @@ STRATEGIES = {
     "ddp": StrategyKind(many_devices=True, rank_per_device=True),
 }
 
-METRICS: dict[str, Goal] = {"val_loss": "minimize", "loss": "minimize"} | {
+_LOSSES: dict[str, Goal] = {"val_loss": "minimize", "loss": "minimize"}
+METRICS = _LOSSES | {
     name: goal
     for task in TASKS.values()
     for name, goal in {**task.metrics, **task.two_class_metrics}.items()

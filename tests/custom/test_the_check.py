@@ -86,7 +86,7 @@ MISTAKES = {
     "import": ({"model": {"code": "import nowhere_at_all"}}, "No module named 'nowhere_at_all'"),
     "name": ({"model": own(Net) | {"class": "net"}}, "Did you mean 'Net'?"),
     "which": ({"model": {"code": own(Net, Tutorial)["code"]}}, "Tutorial, Net"),
-    "args": ({"model": own(Net, depth=2)}, "'depth'. Mend model.args"),
+    "args": ({"model": own(Net, depth=2)}, "'depth'. Fix model.args"),
     "no gradient": ({"model": own(Net, act="'detach'")}, "No gradient"),
     "exit": ({"model": own(Net, act="sys.exit(0)")}, "sys.exit(0)"),
     "mean loss": ({"loss": own(mean_loss)}, "one value for each row"),

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests.support.cluster import on
-from tests.support.hub import repository, write_bert, write_vit
+from tests.support.hub import COMMIT, repository, write_bert, write_vit
 from tests.support.plain_loop import weights_of
 from tests.support.uploads import coloured_images, documented, predict, reviews, upload, zipped
 
@@ -33,6 +33,12 @@ def test_text_is_fine_tuned_and_the_repositorys_code_never_runs(cluster, tmp_pat
     by_hand = documented(cluster, job, tmp_path, monkeypatch)["classify_text"]
     assert [by_hand(text) for text in texts] == [1, -1]
     assert not (tmp_path / "ran").exists()
+
+    # The branch moves on, to a commit that nothing could be trained from.
+    assert job["spec"]["model"]["revision"] == COMMIT
+    repository(cluster, "bert", commit="1" * 40).mkdir()
+    cluster.call("POST", f"/v1/jobs/{job['id']}/resume", json={"epochs": 13})
+    assert cluster.wait(job["id"])["status"] == "succeeded"
 
 
 def test_images_take_their_size_from_the_repository_and_the_body_can_be_frozen(cluster):

@@ -52,10 +52,11 @@ def test_twins_are_found_among_images_and_arrays(cluster):
 def test_a_long_tailed_target_is_not_predicted_past_its_short_end(cluster, sign):
     random = Random(0)
     rows = [{"x": (x := random.gauss(0, 1)), "y": sign * 100 * np.exp(1.5 * x)} for _ in range(300)]
-    job = cluster.run({"dataset": {"id": upload(cluster, rows), "target": "y"}, "model": "linear"})
+    dataset = {"id": upload(cluster, rows), "target": "y", "validation": 0}
+    job = cluster.run({"dataset": dataset, "model": "linear", "epochs": 100})
     low, high = (sign * row["prediction"] for row in predict(cluster, job, [{"x": -2}, {"x": 99}]))
     sizes = [abs(row["y"]) for row in rows]
-    assert min(sizes) <= low < np.median(sizes)
+    assert low == pytest.approx(min(sizes))
     assert high > max(sizes)
 
 

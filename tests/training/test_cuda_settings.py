@@ -105,9 +105,9 @@ def test_tf32_is_the_default_where_it_exists(asked, accelerator, is_recent, prec
     assert resolve(JobSpec(**placed.model_dump()), drawn_seed=2).precision == precision
 
 
-def test_tf32_is_turned_on_and_cudnn_plans_nothing_for_shapes_that_vary(monkeypatch):
+def test_tf32_is_turned_on_and_cudnn_plans_nothing_for_shapes_that_vary(monkeypatch, request):
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", False)
+    request.addfinalizer(lambda: setattr(torch.backends.cuda.matmul, "allow_tf32", False))
     for flag in ("benchmark", "allow_tf32"):
         monkeypatch.setattr(torch.backends.cudnn, flag, False)
     kinds, hardware = torch.nn.attention.SDPBackend, CudaHardware(0, warn=print)

@@ -23,6 +23,7 @@ from trainport.cli.output import (
 from trainport.cli.views import with_reason
 from trainport.client import Client
 from trainport.groups import Comparison, Sweep
+from trainport.kinds import STRATEGIES
 from trainport.resources import AT_REST, ENDED, JobStatus
 
 if TYPE_CHECKING:
@@ -213,7 +214,7 @@ def _parse_variants(text: str) -> list[dict[str, Any]]:
     variants = []
     for item in text.replace(",", " ").split():
         strategy, has_devices, devices = item.partition(":")
-        if strategy not in ("single", "dp", "ddp") or (
+        if strategy not in STRATEGIES or (
             has_devices and devices != "all" and not (devices.isdecimal() and len(devices) < 9)
         ):
             raise Failure(f"--variants cannot take {item!r}. Write it as in single,dp,ddp:2.")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trainport.defaults import place, strategy_on
+from trainport.kinds import STRATEGIES
 from trainport.spec import ResolvedSpec
 from trainport_service.scheduling.model import Demand, KnownWorker
 from trainport_service.scheduling.suitability import Pool, suitable
@@ -43,10 +44,10 @@ def settled(
         names = [worker.name for worker in team]
         chosen = {"strategy": strategy_on(variant, devices), "devices": devices, "workers": names}
         parallels.append(variant.model_copy(update=chosen | {"accelerator": kind}))
-    # With fewer pieces than ranks, some ranks would have nothing to do.
-    ranks = max((int(each.devices) for each in parallels if each.strategy == "ddp"), default=1)
-    pieces = plan.micro_batch_size or math.ceil(spec.batch_size / ranks)
-    spec = spec.model_copy(update={"micro_batch_size": pieces})
+    # With fewer micro-batches than ranks, some ranks would have nothing to do.
+    ranks = max(STRATEGIES[each.strategy].ranks(int(each.devices)) for each in parallels)
+    size = plan.micro_batch_size or math.ceil(spec.batch_size / ranks)
+    spec = spec.model_copy(update={"micro_batch_size": size})
     has_bf16 = all(worker.has_bf16 for team in teams for worker in team)
     spec = place(spec, devices=1, accelerator=kind, has_bf16=has_bf16)
     return [spec.model_copy(update={"parallel": parallel}) for parallel in parallels]

@@ -9,8 +9,7 @@ from typing import Any
 
 from sqlmodel import Session
 
-from trainport.groups import MAX_COMPARED_EPOCHS, ComparisonRequest, SweepRequest
-from trainport.metrics import Metric
+from trainport.groups import MAX_COMPARED_EPOCHS, ComparisonRequest, SweepMetric, SweepRequest
 from trainport.refusal import Refusal
 from trainport.resources import FieldError
 from trainport.spec import MAX_SEED, EarlyStoppingSpec, JobSpec, ParallelSpec
@@ -132,7 +131,9 @@ def _on_common_ground(base: ParallelSpec, variants: list[ParallelSpec]) -> list[
     return placed
 
 
-def _check_metric(session: Session, metric: Metric, members: list[Candidate], admit: Admit) -> None:
+def _check_metric(
+    session: Session, metric: SweepMetric, members: list[Candidate], admit: Admit
+) -> None:
     """A job measures a metric if it could stop early by it."""
     by_data = {
         member.checked.spec.model_dump_json(include={"dataset", "task"}): member.submitted

@@ -6,7 +6,7 @@ from typing import TypeVar
 from sqlmodel import col, select
 
 from trainport.groups import Trial
-from trainport.metrics import Metric, as_cost
+from trainport.kinds import Metric, as_cost
 from trainport.resources import Epoch
 from trainport_service.database.change import Change
 from trainport_service.groups.promotion import Standing

@@ -17,9 +17,15 @@ from trainport_service.access.code import CODE_REFUSAL
 from trainport_service.access.identity import Identity
 from trainport_service.groups import life, proposals, views
 from trainport_service.jobs.admission import Admission
-from trainport_service.routes.common import Limit, Responses, Service, refusals, wait_query
+from trainport_service.routes.common import (
+    IdempotencyKey,
+    Limit,
+    Responses,
+    Service,
+    refusals,
+    wait_query,
+)
 from trainport_service.routes.strict import StrictRoute
-from trainport_service.routes.submit import IdempotencyKey
 from trainport_service.runtime import Runtime
 from trainport_service.tables.groups import GroupKind
 from trainport_service.worker_calls import checks

@@ -15,7 +15,7 @@ from trainport_worker.data import load_data
 from trainport_worker.models import initial_model
 from trainport_worker.programs.check import check_code
 from trainport_worker.programs.failures import explain
-from trainport_worker.runtime import rendezvous
+from trainport_worker.runtime import hub, rendezvous
 from trainport_worker.runtime.channel import Channel
 from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.errors import Diverged
@@ -80,7 +80,7 @@ def _prepare(request: RankRequest, channel: Channel) -> Loop:
     steps_per_epoch = math.ceil(len(data.train) / spec.batch_size)
     reporter = Reporter(channel, spec, state, steps_per_epoch, group.size)
     if group.is_leader:
-        reporter.started(check)
+        reporter.started(check, hub.commit_of(context.repository) if spec.model.repo else None)
     return Loop(
         spec=spec,
         data=data,

@@ -30,9 +30,11 @@ class Reporter:
         self._first_step = state.step
         self._started_at = self._reported_at = time.monotonic()
 
-    def started(self, check: Check | None) -> None:
+    def started(self, check: Check | None, hub_commit: str | None) -> None:
         done = self._state.epochs_done
-        self._channel.send(Started(epochs_done=done, progress=self._progress(), check=check))
+        self._channel.send(
+            Started(epochs_done=done, progress=self._progress(), check=check, hub_commit=hub_commit)
+        )
         self._advisor.consider_length(self._steps)
 
     def progressed(self, *, force: bool = False) -> None:
