@@ -50,10 +50,17 @@ def test_all_nodes_resume_from_the_newest_checkpoint_that_is_whole_on_all(
             return checkpoint.step not in damaged[node]
 
         (tmp_path / f"part-{node}").mkdir()
-        link = SimpleNamespace(download=download, url=SimpleNamespace(host="127.0.0.1"))
-        site = SimpleNamespace(link=link, scratch_dir=tmp_path, advertise_host=None)
+        client = SimpleNamespace(download=download, url=SimpleNamespace(host="127.0.0.1"))
+        context = SimpleNamespace(client=client, scratch_dir=tmp_path, advertise_host=None)
         part = assignment(node, len(damaged))
-        return Attempt(part, site, allows_code=False, on_change=nullcontext, on_news=relay)
+        return Attempt(
+            part,
+            context,
+            allows_code=False,
+            on_change=nullcontext,
+            on_news=relay,
+            announce_problems=None,
+        )
 
     async def job_files(_, checkpoint):
         return checkpoint and checkpoint.read_text()

@@ -100,12 +100,13 @@ def refusal(opener=open_database, **settings):
     return str(caught.value)
 
 
-def test_a_visitor_shuts_no_service_out_and_upgrades_nothing(place, monkeypatch):
+def test_a_visitor_shuts_no_service_out_and_upgrades_nothing_under_one(place, monkeypatch):
     settings = ServiceSettings(**place())
     with visit_database(settings) as early, open_database(settings), visit_database(settings):
         assert "jobs" in inspect(early.reader).get_table_names()
-    monkeypatch.setattr("trainport_service.database.opening.newest_schema", lambda: "9999")
-    assert "older release" in refusal(visit_database, **place())
+        monkeypatch.setattr("trainport_service.database.opening.newest_schema", lambda: "9999")
+        monkeypatch.setattr("trainport_service.database.opening.migrate", pytest.fail)
+        assert "older release" in refusal(visit_database, **place())
 
 
 def test_a_database_from_a_newer_release_is_refused(place):

@@ -43,6 +43,10 @@ def take(change: Change, assignment_id: str, batch: ReportBatch) -> None:
                 if report.voids:
                     epochs = [epoch for epoch in epochs if epoch.epoch <= report.epochs_done]
                     results.rewind(change, job, report.epochs_done, report.progress.step)
+                if report.hub_commit:  # For every later attempt, and for whoever posts it again.
+                    job.spec = job.spec | {
+                        "model": job.spec["model"] | {"revision": report.hub_commit}
+                    }
                 job.check = report.check or job.check
                 job.progress = report.progress
             case EpochEnded():

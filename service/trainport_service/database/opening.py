@@ -54,8 +54,13 @@ def open_database(settings: ServiceSettings) -> Iterator[Database]:
 def visit_database(settings: ServiceSettings) -> Iterator[Database]:
     """For another program, whether or not a service runs.
 
-    It makes the tables if there are none. It never changes a schema, as a service may be using it.
+    It makes the tables if there are none, and upgrades older ones only if no service is using them.
     """
+    with connect(settings, alone=False) as database, database.reader.connect() as connection:
+        is_outdated = schema_of(connection) not in (None, newest_schema())
+    if is_outdated:
+        with suppress(CannotStart), open_database(settings):
+            pass
     with connect(settings, alone=False) as database:
         with database.backend.migrating(database.writer) as connection:
             schema = schema_of(connection)
@@ -66,8 +71,8 @@ def visit_database(settings: ServiceSettings) -> Iterator[Database]:
                 migrate(connection)
             elif schema != newest_schema():
                 raise CannotStart(
-                    f"{database.backend.name} has the schema of an older release. Start the "
-                    "service of this release once, which upgrades it."
+                    f"{database.backend.name} has the schema of an older release. Stop that "
+                    "release's service and start this one's, which upgrades it."
                 )
             folder = _folder_of(settings, connection)
         if schema is None:  # So that the first start, too, notices if the URL is forgotten.
