@@ -17,7 +17,9 @@ DEFAULT_RANDOM_TRIALS = 16
 
 Bound = Annotated[int, Field(ge=-(10**12), le=10**12)] | Annotated[float, Field(ge=-1e12, le=1e12)]
 # Released clients read a sweep's `metric` as one of these, so newer tasks are ranked by a loss.
-SweepMetric = Literal["val_loss", "loss", "val_accuracy", "val_f1", "val_auc", "val_rmse", "val_mae"]
+SweepMetric = Literal[
+    "val_loss", "loss", "val_accuracy", "val_f1", "val_auc", "val_rmse", "val_mae"
+]
 TrialCount = Annotated[int, Field(ge=1, le=MAX_TRIALS)]
 MemberStatus = JobStatus | Literal["waiting", "halved"]
 
@@ -88,9 +90,7 @@ class SweepRequest(Strict):
     """The most trials. If all parameters are lists and this is enough, every combination is tried;
     otherwise they are drawn at random, by the job's seed. By default the whole grid, or 16 if a
     parameter is a range."""
-    max_parallel: # Released clients read a sweep's `metric` as one of these, so newer tasks are ranked by a loss.
-SweepMetric = Literal["val_loss", "loss", "val_accuracy", "val_f1", "val_auc", "val_rmse", "val_mae"]
-TrialCount = 4
+    max_parallel: TrialCount = 4
     """The most trials that are queued or running at one time."""
     halving: Halving | None = None
     """Stop the poorer trials early. `true` takes the defaults."""
