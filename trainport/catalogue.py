@@ -58,9 +58,16 @@ _OWN_MODELS = [
     ),
     ModelInfo(
         name="huggingface",
-        description="A pretrained classifier of text or images from the Hugging Face Hub.",
-        inputs=["text", "images"],
-        options={"repo": None, "revision": "main", "freeze": False},
+        description="A language model, or a classifier of text or images, from Hugging Face.",
+        inputs=["text", "images", "chats", "pairs"],
+        options={
+            "repo": None,
+            "revision": "main",
+            "freeze": False,
+            "lora": None,
+            "quantize": None,
+            "chat_template": None,
+        },
         defaults=_defaults(epochs=2, batch_size=32, lr=0.00003),
     ),
     ModelInfo(

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-Target = Literal["class", "number"]
+Target = Literal["class", "number", "text", "pair"]
 Goal = Literal["minimize", "maximize"]
 
 
@@ -17,6 +17,11 @@ class TaskKind:
     metrics: Mapping[str, Goal]
     """What validation measures beside the loss."""
     two_class_metrics: Mapping[str, Goal] = field(default_factory=dict)
+
+    @property
+    def is_language(self) -> bool:
+        """It tunes a language model, on rows that are packed into one."""
+        return self.target in ("text", "pair")
 
 
 TASKS = {
@@ -31,6 +36,16 @@ TASKS = {
         losses=("mse", "l1", "huber"),
         metrics={"val_rmse": "minimize", "val_mae": "minimize"},
     ),
+    "generation": TaskKind(
+        target="text",
+        losses=("cross_entropy",),
+        metrics={"val_perplexity": "minimize", "val_token_accuracy": "maximize"},
+    ),
+    "preference": TaskKind(
+        target="pair",
+        losses=("dpo",),
+        metrics={"val_reward_accuracy": "maximize", "val_reward_margin": "maximize"},
+    ),
 }
 
 
@@ -41,6 +56,8 @@ class StrategyKind:
     """Each device has a process of its own, so the devices may lie on several workers."""
     refuses: tuple[str, ...] = ()
     """The switches of a job that it cannot honour."""
+    cuts_rows: bool = False
+    """It cuts a micro-batch's tensors into rows, which packed text does not have."""
 
     def ranks(self, devices: int) -> int:
         return devices if self.rank_per_device else 1
@@ -49,7 +66,10 @@ class StrategyKind:
 STRATEGIES = {
     "single": StrategyKind(many_devices=False, rank_per_device=False),
     "dp": StrategyKind(
-        many_devices=True, rank_per_device=False, refuses=("compile", "deterministic")
+        many_devices=True,
+        rank_per_device=False,
+        refuses=("compile", "deterministic"),
+        cuts_rows=True,
     ),
     "ddp": StrategyKind(many_devices=True, rank_per_device=True),
 }

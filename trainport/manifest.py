@@ -31,6 +31,7 @@ Y_FILE = "y.npy"
 MAX_COUNTED_VALUES = 100_000
 
 DataKind = Literal["table", "images", "arrays"]
+Layout = Literal["chat", "completion", "preference"]
 ColumnType = Literal["number", "category", "text", "datetime"]
 DateOrder = Literal["dmy", "mdy", "ymd"]
 DecimalMark = Literal[".", ","]
@@ -165,6 +166,8 @@ class Column(Resource):
     """Its name."""
     type: ColumnType
     """How it was understood. True and false are categories."""
+    format: Literal["messages"] | None = None
+    """`messages`: each cell is a chat, or a part of one."""
     missing: int
     """The number of missing values."""
     distinct: int
@@ -234,6 +237,8 @@ class Manifest(Resource):
     """The version of the stored form: 2 with `levels`, `fractions` or `time_of_day`."""
     kind: DataKind
     """The kind of data."""
+    layout: Layout | None = None
+    """For a table that a language model can learn from as it is, what its rows are."""
     rows: int
     """The number of rows or images, held-out ones included."""
     columns: list[Column] = []

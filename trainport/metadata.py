@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, field_serializer
 
+from trainport.language import ChatInputs
 from trainport.manifest import ColumnType, Spelling
 from trainport.spec import ModelSpec, TaskName
 
@@ -147,6 +148,7 @@ Inputs = (
     | TokenInputs
     | RatingInputs
     | CustomInputs
+    | ChatInputs
 )
 
 
@@ -171,6 +173,8 @@ class ModelMetadata(BaseModel):
     job_id: str | None = None
     epoch: int | None = None
     """The epoch that `model.safetensors` is from."""
+    step: int | None = None
+    """And the optimizer step."""
     spec: dict[str, Any] | None = None
     columns: dict[str, ColumnType] = {}
     """The columns that a table for prediction must have."""
@@ -188,6 +192,7 @@ class ModelMetadata(BaseModel):
             is_newer = self.inputs.levels is not None
         elif isinstance(self.inputs, TableInputs):
             is_newer |= any(feature.constant for feature in self.inputs.features)
+        is_newer |= isinstance(self.inputs, ChatInputs) or bool(self.model.lora)
         return 1 if version == 2 and not is_newer else version
 
     @property

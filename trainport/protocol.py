@@ -21,6 +21,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from trainport.kinds import STRATEGIES, Strategy
+from trainport.language import GenerationOptions
 from trainport.manifest import Manifest
 from trainport.resources import (
     Check,
@@ -29,6 +30,7 @@ from trainport.resources import (
     JobWarning,
     Progress,
     Resource,
+    StepPoint,
     WorkerProblem,
 )
 from trainport.script_spec import AnyResolved
@@ -85,7 +87,7 @@ class WorkerOffer(Resource):
     torch_version: Name
     """The version of torch."""
     extras: Annotated[list[Name], Field(max_length=20)] = []
-    """The optional parts that are installed: `huggingface`, `onnx`."""
+    """The optional parts that are installed: `huggingface`, `llm`, `onnx`."""
     allows_code: bool = False
     """Whether it runs users' code."""
     problems: Annotated[list[WorkerProblem], Field(max_length=MAX_DEVICES + 1)] = []
@@ -261,14 +263,15 @@ class Assignment(JobInputs):
 class WorkerCall(Resource):
     """A short task that needs torch but no device.
 
-    The result of `export` is an ONNX file. That of `predict` is JSON Lines, a line for each row in
+    The result of `export` is an ONNX file, and that of `merge` a tar for `from_pretrained`.
+    That of `predict` is JSON Lines, a line for each row in
     order: `prediction`, for classes `probabilities`, for images `file`, and with `keep` an object
     `kept`. A failure with the code `invalid_input` is the fault of the rows.
     """
 
     id: str
     """Names the worker call in its writes."""
-    kind: Literal["predict", "export", "check"]
+    kind: Literal["predict", "export", "merge", "check"]
     """What to do."""
     metadata: StoredFile | None = None
     """The job's `model.json`."""
@@ -278,6 +281,8 @@ class WorkerCall(Resource):
     """`predict`: what to predict for."""
     keep: list[str] = []
     """`predict`: columns of the rows to copy into the result."""
+    generation: GenerationOptions | None = None
+    """`predict`, for a language model: how it writes."""
     json_rows: StoredFile | None = None
     """`predict`, for a custom dataset: the inputs as a JSON list, in place of `rows`."""
     bundles: dict[str, StoredFile] = {}
@@ -331,6 +336,15 @@ class EpochEnded(Resource):
     """The epoch's record."""
     progress: Progress
     """Becomes the job's progress, with no event of its own."""
+
+
+class Stepped(Resource):
+    """A point of the curve. It takes the place of any earlier one of its step."""
+
+    type: Literal["step"] = "step"
+    """The kind of report."""
+    point: StepPoint
+    """The point."""
 
 
 class Progressed(Resource):
@@ -394,7 +408,8 @@ class Exited(Resource):
 
 
 Report = Annotated[
-    Started | EpochEnded | Progressed | Warned | Logged | Exited, Field(discriminator="type")
+    Started | EpochEnded | Stepped | Progressed | Warned | Logged | Exited,
+    Field(discriminator="type"),
 ]
 
 

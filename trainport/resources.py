@@ -8,6 +8,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict
 
 from trainport.kinds import Strategy
+from trainport.language import Preview
 from trainport.spec import Accelerator
 
 JobStatus = Literal["queued", "running", "paused", "succeeded", "failed", "cancelled"]
@@ -97,10 +98,35 @@ class Epoch(EpochLoss):
     exchange_share: Measure = None
     """The share of the training time in which ranks waited for each other's gradients, from
     sampled steps. 0 with one process; null where it was not measured, as for `dp` on GPUs."""
+    tokens: int | None = None
+    """For a language model, the tokens of the rows trained on."""
+    scored_tokens: int | None = None
+    """Those of them that the loss counts."""
+    tokens_per_second: Measure = None
+    """`tokens` a second, validation time left out."""
 
     def value_of(self, metric: str) -> float | None:
         """`loss`, `val_loss` or one of `metrics`; None if the epoch lacks it."""
         return ({"loss": self.loss, "val_loss": self.val_loss} | self.metrics).get(metric)
+
+
+class StepPoint(Resource):
+    """A point of a job's curve. A value that is not finite is null."""
+
+    step: int
+    """The optimizer steps taken."""
+    epoch: int
+    """The epoch that the step is part of."""
+    loss: Measure
+    """The mean training loss since the point before."""
+    lr: Measure
+    """The step's learning rate."""
+    grad_norm: Measure = None
+    """The L2 norm of the step's gradient, before any clipping."""
+    val_loss: Measure = None
+    """If the job validated after this step."""
+    metrics: dict[str, Measure] = {}
+    """What that validation measured."""
 
 
 class Progress(Resource):
@@ -116,6 +142,10 @@ class Progress(Resource):
     """The steps in the whole job; null until the data has been read."""
     eta_seconds: float | None = None
     """The time left, going by the pace so far."""
+    loss: Measure = None
+    """The training loss of the latest point of the curve."""
+    tokens_per_second: Measure = None
+    """For a language model, the pace in this epoch."""
 
 
 class JobWarning(Resource):
@@ -132,7 +162,7 @@ class JobError(Resource):
 
     code: str
     """`diverged`, `out_of_memory`, `invalid_model`, `user_code`, `dataset_unavailable`,
-    `worker_lost`, `unreachable`, `crashed`, `stalled`, `timeout`, `disk_full`,
+    `invalid_data`, `worker_lost`, `unreachable`, `crashed`, `stalled`, `timeout`, `disk_full`,
     `device_unusable`, `requirements` or `training_error`. More may be added."""
     message: PlainText
     """What happened and what to do about it."""
@@ -266,6 +296,8 @@ class DryRun(Resource):
     """What the job would warn of from the start."""
     check: Check | None = None
     """Null for a job without code of its own, or if a warning says that it was not checked."""
+    preview: Preview | None = None
+    """For a language model: which tokens are scored. Null if a warning says it was not checked."""
     status_reason: str | None = None
     """Why no worker could start the job now, even if all were idle; null if one could."""
 

@@ -24,6 +24,7 @@ from trainport.kinds import Strategy as Strategy
 from trainport.kinds import TaskName as TaskName
 
 MAX_DEVICES = 1024
+MAX_EPOCHS = 1_000_000
 MAX_CLASSES = 10_000
 MAX_FEATURES = 20_000
 MAX_CODE_CHARACTERS = 200_000
@@ -34,7 +35,8 @@ Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Accelerator = Literal["cuda", "cpu"]
 
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
-Epochs = Annotated[int, Field(ge=1, le=1_000_000)]
+Steps = Annotated[int, Field(ge=1, le=10**9)]
+Epochs = Annotated[int, Field(ge=1, le=MAX_EPOCHS)]
 BatchSize = Annotated[int, Field(ge=1, le=2**20)]
 Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
 DeviceCount = Annotated[int, Field(ge=1, le=MAX_DEVICES)]
@@ -119,6 +121,20 @@ class CodePart(Part):
         return value
 
 
+class LoraSpec(Strict):
+    """A LoRA adapter, which is trained while the model's own weights stay frozen."""
+
+    rank: Annotated[int, Field(ge=1, le=1024)] = 16
+    """The rank of each layer's update."""
+    alpha: Annotated[int, Field(ge=1, le=2**16)] | None = None
+    """The update is scaled by `alpha` over `rank`. By default twice the rank."""
+    dropout: Fraction = 0
+    """The share of the adapter's inputs that is dropped in training."""
+    modules: Annotated[list[Name], Field(min_length=1, max_length=100)] | None = None
+    """The ends of the names of the layers to adapt, such as `q_proj`. By default all linear
+    layers but the head."""
+
+
 class ModelSpec(CodePart):
     """The network to train. A bare string is its `name`."""
 
@@ -145,7 +161,18 @@ class ModelSpec(CodePart):
     """`huggingface`: a repository such as `distilbert/distilbert-base-uncased`, with safetensors
     weights. Its own code is never run."""
     revision: Name | None = OPTION
-    """`huggingface`: the branch, tag or commit."""
+    """`huggingface`: the branch, tag or commit. Once the job starts, the commit that it names."""
+    lora: LoraSpec | bool | None = OPTION
+    """`huggingface`: true, or an adapter's settings. Without it every weight trains."""
+    quantize: Literal["int8", "nf4"] | None = OPTION
+    """With `lora`: keep the frozen linear layers in 8 or 4 bits."""
+    chat_template: Annotated[str, Field(min_length=1, max_length=100_000)] | None = OPTION
+    """A language model: the text of a Jinja chat template, in place of the repository's."""
+
+    @property
+    def extra(self) -> str | None:
+        """The optional part of Trainport that a worker needs for it."""
+        return "llm" if self.lora else "huggingface" if self.repo else None
 
 
 class DatasetSpec(CodePart):
@@ -168,14 +195,28 @@ class DatasetSpec(CodePart):
     validation_args: Arguments | None = OPTION
     """`custom`: make the held-out part by calling the class again, with these on top of `args`."""
     target: ColumnName | None = OPTION
-    """Tables: the column to predict. Required."""
+    """Tables: the column to predict. Required, except for a language model."""
     scale_target: bool | None = OPTION
     """Regression on an upload: whether the model learns the target less its mean and over its
     standard deviation. By default true, but false with a custom loss."""
     exclude: ColumnNames | None = OPTION
     """Tables: columns not to learn from. The job shows the others as `features`."""
     text: ColumnName | None = OPTION
-    """Tables: learn from the text in this one column."""
+    """Tables: learn from the text in this one column. For `generation`, the column of the chats
+    or of the whole texts."""
+    prompt: ColumnName | None = OPTION
+    """A language model: the column of the prompts, as texts or messages. It is never scored. This
+    and the next three are found from the upload's `layout`, where it has one."""
+    completion: ColumnName | None = OPTION
+    """`generation`: the column of the answers."""
+    chosen: ColumnName | None = OPTION
+    """`preference`: the column of the better answers."""
+    rejected: ColumnName | None = OPTION
+    """`preference`: the column of the worse answers."""
+    max_length: Annotated[int, Field(ge=2, le=2**20)] | None = OPTION
+    """A language model: the most tokens in a row. By default 2,048, or what the model takes."""
+    too_long: Literal["truncate", "drop", "error"] | None = OPTION
+    """A language model: what becomes of a longer row. By default it loses its end."""
     user: ColumnName | None = OPTION
     """Ratings: the column that says who gave the rating."""
     item: ColumnName | None = OPTION
@@ -201,8 +242,9 @@ class LossSpec(CodePart):
     """What training minimises. A bare string is its `name`."""
 
     name: LossName | None = None
-    """By default `cross_entropy` for classification and `mse` for regression. A `custom` loss is
-    called with the outputs and the targets, and returns one value for each row."""
+    """By default `cross_entropy` for classification and generation, `mse` for regression and `dpo`
+    for preference. A `custom` loss is called with the outputs and the targets, and returns one
+    value for each row, or for each token."""
     class_weights: (
         Annotated[list[Positive], Field(max_length=MAX_CLASSES)]
         | Annotated[dict[Name, Positive], Field(max_length=MAX_CLASSES)]
@@ -213,6 +255,8 @@ class LossSpec(CodePart):
     `balanced` to weigh each class by the inverse of its share of the training rows."""
     label_smoothing: Fraction | None = OPTION
     """`cross_entropy`: the share of each target that is spread over all classes (default 0)."""
+    beta: Annotated[float, Field(gt=0, le=100)] | None = OPTION
+    """`dpo`: how closely the model is held to what it was at the start (default 0.1)."""
 
 
 class OptimizerSpec(Part):
@@ -273,9 +317,10 @@ class EarlyStoppingSpec(Strict):
     """Ends the job, as succeeded, once a metric has stopped improving."""
 
     metric: Metric = "val_loss"
-    """The metric to watch. Accuracy, F1 and AUC should rise; the others should fall."""
+    """The metric to watch. Accuracies, F1, AUC and the reward margin should rise; the others
+    should fall."""
     patience: Epochs = 3
-    """Stop after this many epochs in a row without a new best."""
+    """Stop after this many validations in a row without a new best."""
 
 
 class JobSpec(Strict):
@@ -287,8 +332,8 @@ class JobSpec(Strict):
     """The network. By default one that suits the kind of data."""
     task: TaskName | None = None
     """What is predicted. By default text, or whole numbers with at most 20 values, are classes;
-    ratings are numbers. With a custom dataset it may stay null: targets of an integer type are
-    then classes."""
+    ratings are numbers; chats are for `generation`, and pairs of answers for `preference`. With a
+    custom dataset it may stay null: targets of an integer type are then classes."""
     loss: LossSpec = LossSpec()
     """What training minimises."""
     optimizer: OptimizerSpec = OptimizerSpec()
@@ -300,6 +345,13 @@ class JobSpec(Strict):
 
     epochs: Epochs | None = None
     """Passes over the training rows. By default the model's own number."""
+    max_steps: Steps | None = OPTION
+    """End after this many optimizer steps, inside an epoch too. The schedule spans these steps.
+    Without `epochs`, it takes as many as it needs."""
+    validate_every_steps: Steps | None = OPTION
+    """Validate inside epochs too. The best weights and early stopping follow every validation."""
+    log_every_steps: Steps | None = OPTION
+    """Make a point of `/steps` at every so many steps. By default a few a second at most."""
     batch_size: BatchSize | None = None
     """Rows in one optimizer step, over all devices together. By default the model's own size."""
     micro_batch_size: BatchSize | None = None
@@ -388,6 +440,8 @@ class ResumeRequest(Strict):
     `devices`, `device_ids` and `nodes` resets how many devices the job has, and which."""
     epochs: Epochs | None = None
     """A higher total of epochs."""
+    max_steps: Steps | None = None
+    """A higher total of steps, for a job that has one."""
     micro_batch_size: BatchSize | None = None
     """Another size of the micro-batches, such as smaller ones for more devices. It changes the
     result of a model with BatchNorm or dropout."""

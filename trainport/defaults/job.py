@@ -7,6 +7,7 @@ from typing import Any
 from trainport.catalogue import MODELS
 from trainport.defaults.built_in import resolve_built_in
 from trainport.defaults.custom import resolve_custom_dataset
+from trainport.defaults.language import recipe, resolve_language, tunes_language
 from trainport.defaults.lineage import check_lineage, inherit
 from trainport.defaults.loss import resolve_loss, task_implied_by
 from trainport.defaults.model import check_size, fit_image_size, resolve_model
@@ -17,10 +18,12 @@ from trainport.defaults.uploads import resolve_upload
 from trainport.kinds import TASKS, TaskName, default_task, validation_metrics
 from trainport.manifest import Manifest
 from trainport.refusal import Refusal, suggest
-from trainport.resources import JobWarning, ModelInfo
+from trainport.resources import JobWarning
 from trainport.script_spec import AnyResolved, ResolvedScriptJob
 from trainport.spec import (
+    MAX_EPOCHS,
     JobSpec,
+    ModelSpec,
     OptimizerSpec,
     ResolvedSpec,
     ResumeRequest,
@@ -28,6 +31,7 @@ from trainport.spec import (
 )
 
 DETERMINISTIC_MICRO_BATCHES = 8
+_LORA_CLASSIFIER_RATE = 3e-4
 
 _TORCH_OPTIMIZERS: dict[str, dict[str, Any]] = {
     "sgd": {"lr": 0.001, "momentum": 0.0, "weight_decay": 0.0},
@@ -50,32 +54,35 @@ def resolve(
     """
     if parent:
         spec = inherit(spec, parent)
-    if spec.dataset.id:
-        data = resolve_upload(spec, manifests or {})
+    manifests = manifests or {}
+    if spec.dataset.id and tunes_language(spec, upload := manifests[spec.dataset.id]):
+        data = resolve_language(spec, upload, manifests.get(str(spec.dataset.validation)))
+    elif spec.dataset.id:
+        data = resolve_upload(spec, manifests)
     elif spec.dataset.name == "custom":
         data = resolve_custom_dataset(spec.dataset)
     else:
         data = resolve_built_in(spec.dataset)
     task = _task(spec, data)
     model = resolve_model(spec.model, data, inherits_weights=parent is not None)
-    info, dataset = MODELS[model.name], fit_image_size(data, model)
+    dataset = fit_image_size(data, model)
     check_size(model, data, dataset)
-    epochs = spec.epochs or info.defaults["epochs"]
-    batch_size = spec.batch_size or info.defaults["batch_size"]
-    _check_early_stopping(spec, task, data)
-    is_strict = spec.deterministic or "precision" in spec.model_fields_set
+    defaults = {"precision": "tf32"} | _usual(spec, model, data)
+    spec = _with_defaults(spec, defaults).model_copy(update={"task": task})
+    # An epoch has at least one step.
+    epochs = spec.epochs or min(spec.max_steps or defaults["epochs"], MAX_EPOCHS)
+    batch_size = spec.batch_size or defaults["batch_size"]
+    _check_validations(spec, data)
     filled = {
         "dataset": dataset,
         "model": model,
-        "task": task,
         "loss": resolve_loss(spec.loss, task, data.classes).model_dump(),
-        "optimizer": _optimizer(spec.optimizer, info),
-        "schedule": _schedule(spec.schedule, epochs),
+        "optimizer": _optimizer(spec.optimizer, defaults["optimizer"]),
+        "schedule": _schedule(spec, epochs),
         "parallel": resolve_parallel(spec.parallel, spec),
         "epochs": epochs,
         "batch_size": batch_size,
         "micro_batch_size": _micro_batch_size(spec, batch_size),
-        "precision": spec.precision if is_strict else "tf32",
         "seed": drawn_seed if spec.seed is None else spec.seed,
     }
     resolved = ResolvedSpec.model_validate(dict(spec) | filled)
@@ -92,7 +99,16 @@ def revise(spec: AnyResolved, changes: ResumeRequest) -> AnyResolved:
         return revise_script(spec, changes)
     if changes.epochs is not None and changes.epochs < spec.epochs:
         raise Refusal("epochs", f"This is the new total, so give at least {spec.epochs}.")
-    revised = {"epochs": changes.epochs, "micro_batch_size": changes.micro_batch_size}
+    if changes.max_steps and changes.max_steps < (spec.max_steps or math.inf):
+        advice = f"Give at least {spec.max_steps}." if spec.max_steps else "Give `epochs`."
+        raise Refusal("max_steps", f"This can only raise the job's own max_steps. {advice}")
+    revised = changes.model_dump(include={"epochs", "max_steps", "micro_batch_size"})
+    if (
+        changes.max_steps
+        and not changes.epochs
+        and spec.epochs == min(spec.max_steps or 0, MAX_EPOCHS)
+    ):
+        revised["epochs"] = min(changes.max_steps, MAX_EPOCHS)
     spec = spec.model_copy(update={name: value for name, value in revised.items() if value})
     if changes.micro_batch_size:
         _micro_batch_size(spec, spec.batch_size)
@@ -112,18 +128,36 @@ def _task(spec: JobSpec, data: Data) -> TaskName | None:
     return spec.task or (implied if implied and TASKS[implied].target == data.target else usual)
 
 
-def _optimizer(optimizer: OptimizerSpec, model: ModelInfo) -> dict[str, Any]:
-    base: dict[str, Any] = model.defaults["optimizer"]
-    if optimizer.name:
-        base = {"name": optimizer.name} | _TORCH_OPTIMIZERS[optimizer.name]
+def _usual(spec: JobSpec, model: ModelSpec, data: Data) -> dict[str, Any]:
+    if data.target in ("text", "pair"):
+        return recipe(spec, model, data)
+    defaults = MODELS[model.name].defaults
+    if model.lora:
+        return defaults | {"optimizer": defaults["optimizer"] | {"lr": _LORA_CLASSIFIER_RATE}}
+    return defaults
+
+
+def _with_defaults(spec: JobSpec, defaults: dict[str, Any]) -> JobSpec:
+    """For the fields in which null or the schema's default is a choice too."""
+    names = {"schedule", "max_grad_norm", *["precision"] * (not spec.deterministic)}
+    unset = {name: defaults[name] for name in (names - spec.model_fields_set) & defaults.keys()}
+    if "schedule" in unset:
+        unset["schedule"] = ScheduleSpec(**unset["schedule"])
+    return spec.model_copy(update=unset)
+
+
+def _optimizer(optimizer: OptimizerSpec, usual: dict[str, Any]) -> dict[str, Any]:
+    base = {"name": optimizer.name} | _TORCH_OPTIMIZERS[optimizer.name] if optimizer.name else usual
     refuse_other_options("optimizer", optimizer, base, base["name"])
     return base | given(optimizer)
 
 
-def _schedule(schedule: ScheduleSpec, epochs: int) -> dict[str, Any]:
-    options = {"step_epochs": math.ceil(epochs / 3), "gamma": 0.1}
+def _schedule(spec: JobSpec, epochs: int) -> dict[str, Any]:
+    schedule, options = spec.schedule, {"step_epochs": math.ceil(epochs / 3), "gamma": 0.1}
     if schedule.name != "step":
         options = {}
+    elif spec.max_steps and not (spec.epochs or schedule.step_epochs):
+        raise Refusal("schedule.step_epochs", "With max_steps and no `epochs`, give this too.")
     refuse_other_options("schedule", schedule, ["name", "warmup_steps", *options], schedule.name)
     return options | given(schedule)
 
@@ -136,7 +170,11 @@ def _micro_batch_size(spec: JobSpec, batch_size: int) -> int | None:
     return spec.micro_batch_size
 
 
-def _check_early_stopping(spec: JobSpec, task: TaskName | None, data: Data) -> None:
+def _check_validations(spec: JobSpec, data: Data) -> None:
+    task = spec.task
+    if spec.validate_every_steps and not data.spec.validation:
+        detail = "There are no validation rows. Set dataset.validation to a fraction such as 0.1."
+        raise Refusal("validate_every_steps", detail)
     if spec.early_stopping is None or spec.early_stopping.metric == "loss":
         return
     metric = spec.early_stopping.metric

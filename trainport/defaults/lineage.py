@@ -1,6 +1,8 @@
 """What a job takes over from the job of its `init_from`, and what it may not change."""
 
+from trainport.defaults.language import ROLES
 from trainport.defaults.parts import given
+from trainport.kinds import TASKS
 from trainport.refusal import Refusal
 from trainport.resources import JobWarning
 from trainport.spec import JobSpec, ModelSpec, ResolvedSpec
@@ -24,7 +26,12 @@ _FREE_MODEL_OPTIONS = (
 def inherit(spec: JobSpec, parent: ResolvedSpec) -> JobSpec:
     """Use the parent's values as defaults. Its seed and fraction give its split again."""
     own, theirs = given(spec.dataset), given(parent.dataset)
-    names = ["target", *(_INPUTS if own.keys().isdisjoint([*_INPUTS, "exclude"]) else [])]
+    if _is_language(parent):
+        # It goes on with any columns, as when pairs follow chats.
+        is_same = own.get("id") == theirs["id"] and spec.task in (None, parent.task)
+        names = list(ROLES) if is_same and own.keys().isdisjoint(ROLES) else []
+    else:
+        names = ["target", *(_INPUTS if own.keys().isdisjoint([*_INPUTS, "exclude"]) else [])]
     inherited = {name: theirs[name] for name in names if name in theirs and name not in own}
     same_source = (spec.dataset.id, spec.dataset.name) == (parent.dataset.id, parent.dataset.name)
     # A custom dataset's held-out part depends on arguments that the job states for itself.
@@ -35,6 +42,8 @@ def inherit(spec: JobSpec, parent: ResolvedSpec) -> JobSpec:
     same_data = same_target and (own.get("id"), own.get("name")) == (parent.dataset.id, None)
     model = given(spec.model) if spec.model else {}
     model = model if {"code", "bundle"} & model.keys() else given(parent.model) | model
+    if model.get("lora") is True and parent.model.lora:
+        model["lora"] = parent.model.lora
     if model["name"] != parent.model.name:
         raise _differs("model.name", parent.model.name)
     changes = {
@@ -47,6 +56,9 @@ def inherit(spec: JobSpec, parent: ResolvedSpec) -> JobSpec:
 
 
 def check_lineage(spec: ResolvedSpec, parent: ResolvedSpec) -> None:
+    if _is_language(spec) != _is_language(parent):
+        detail = f"That job was for {parent.task}, and this is for {spec.task}. Remove init_from."
+        raise Refusal("init_from", detail)
     for name, value in parent.model:
         if name not in _FREE_MODEL_OPTIONS and getattr(spec.model, name) != value:
             raise _differs(f"model.{name}", value)
@@ -55,7 +67,7 @@ def check_lineage(spec: ResolvedSpec, parent: ResolvedSpec) -> None:
     if {spec.dataset.scale_target, parent.dataset.scale_target} == {True, False}:
         wanted = str(parent.dataset.scale_target).lower()
         raise Refusal("dataset.scale_target", f"The weights of init_from need {wanted}. Give that.")
-    for name in _INPUTS:
+    for name in () if _is_language(spec) else _INPUTS:
         if getattr(spec.dataset, name) != getattr(parent.dataset, name):
             raise _differs(f"dataset.{name}", getattr(parent.dataset, name))
 
@@ -84,6 +96,10 @@ def overlap_warning(
         "ones, keep the first job's data and split, or validate on an upload of new rows."
     )
     return JobWarning(code=OVERLAP, message=message)
+
+
+def _is_language(spec: ResolvedSpec) -> bool:
+    return bool(spec.task and TASKS[spec.task].is_language)
 
 
 def _split(spec: ResolvedSpec) -> dict[str, object]:

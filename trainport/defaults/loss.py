@@ -21,6 +21,8 @@ def task_implied_by(loss: LossSpec) -> TaskName | None:
 
 def resolve_loss(loss: LossSpec, task: TaskName | None, classes: Classes) -> LossSpec:
     """For a custom dataset the task and the classes may be unknown until its code has run."""
+    if task and TASKS[task].is_language:
+        return _language_loss(loss, task)
     if loss.name == "custom":
         refuse_other_options("loss", loss, CODE_OPTIONS, "a custom loss")
         return resolve_code("loss", loss)
@@ -42,6 +44,15 @@ def resolve_loss(loss: LossSpec, task: TaskName | None, classes: Classes) -> Los
     if classes:
         _check_class_weights(loss, [str(label) for label in classes])
     return loss.model_copy(update={"name": name, "label_smoothing": loss.label_smoothing or 0.0})
+
+
+def _language_loss(loss: LossSpec, task: TaskName) -> LossSpec:
+    name = TASKS[task].losses[0]
+    if loss.name not in (None, name):
+        raise Refusal("loss.name", f"{loss.name} is not for {task}. Use {name}.")
+    options = {"beta": loss.beta or 0.1} if name == "dpo" else {}
+    refuse_other_options("loss", loss, ["name", *options], task)
+    return LossSpec.model_validate({"name": name} | options)
 
 
 def _check_class_weights(loss: LossSpec, labels: list[str]) -> None:

@@ -14,7 +14,7 @@ from trainport.defaults.custom import resolve_code
 from trainport.defaults.parts import Data, given, refuse_other_options
 from trainport.refusal import Refusal, suggest
 from trainport.resources import ModelInfo
-from trainport.spec import DatasetSpec, ModelSpec
+from trainport.spec import DatasetSpec, LoraSpec, ModelSpec
 
 # Photographs are scaled down to this for the small models, which gain nothing from more.
 _LARGEST_DEFAULT_FOR_SMALL_MODELS = 64
@@ -22,6 +22,13 @@ MAX_DENSE_PARAMETERS = 2**32
 
 
 def resolve_model(model: ModelSpec | None, data: Data, *, inherits_weights: bool) -> ModelSpec:
+    is_language = data.target in ("text", "pair")
+    if is_language and (model is None or model.name != "huggingface"):
+        raise Refusal(
+            "model",
+            'This data is for a language model. Name one, as in {"name": "huggingface", "repo": '
+            '"HuggingFaceTB/SmolLM2-135M-Instruct", "lora": true}.',
+        )
     if model is None:
         is_synthetic = data.spec.name == "synthetic"
         model = ModelSpec(name="linear" if is_synthetic else DEFAULT_MODELS[data.kind])
@@ -49,7 +56,21 @@ def resolve_model(model: ModelSpec | None, data: Data, *, inherits_weights: bool
         )
     if model.freeze and model.weights == "none" and not inherits_weights:
         raise Refusal("model.freeze", "This would keep random weights. Give model.weights too.")
-    return model
+    return _with_adapter(model, is_language=is_language)
+
+
+def _with_adapter(model: ModelSpec, *, is_language: bool) -> ModelSpec:
+    if model.freeze and (model.lora or is_language):
+        advice = "Remove it, or lora." if model.lora else "Use model.lora to train fewer weights."
+        raise Refusal("model.freeze", f"This trains only a classifier's head. {advice}")
+    if model.chat_template and not is_language:
+        raise Refusal("model.chat_template", "This is for a language model. Remove it.")
+    if model.quantize and not model.lora:
+        raise Refusal("model.quantize", "Quantised weights cannot be trained. Add model.lora.")
+    lora = LoraSpec() if model.lora is True else model.lora or None
+    if lora:
+        lora = lora.model_copy(update={"alpha": lora.alpha or 2 * lora.rank})
+    return model.model_copy(update={"lora": lora})
 
 
 def fit_image_size(data: Data, model: ModelSpec) -> DatasetSpec:

@@ -3,7 +3,7 @@
 import math
 from typing import Literal, TypeVar, cast
 
-from trainport.kinds import STRATEGIES, Strategy
+from trainport.kinds import STRATEGIES, TASKS, Strategy
 from trainport.refusal import Refusal
 from trainport.script_spec import AnyResolved
 from trainport.spec import (
@@ -35,11 +35,17 @@ def resolve_parallel(parallel: ParallelSpec, job: JobSpec | None = None) -> Reso
     if kind and not kind.many_devices and devices != 1:
         detail = f"{parallel.strategy} runs on one device. Use ddp or dp for more."
         raise Refusal("parallel.strategy", detail)
-    for wish in kind.refuses if kind else ():
-        if getattr(job, wish, False):
-            detail = f"{parallel.strategy} cannot run with `{wish}`. Use ddp."
-            raise Refusal("parallel.strategy", detail)
+    if job and kind and (reason := why_not(parallel.strategy, job)):
+        raise Refusal("parallel.strategy", f"{parallel.strategy} {reason}. Use ddp.")
     return ResolvedParallel.model_validate(dict(parallel) | {"devices": devices})
+
+
+def why_not(strategy: Strategy, job: JobSpec) -> str | None:
+    """Why a strategy cannot run a job whose task is known."""
+    kind = STRATEGIES[strategy]
+    if kind.cuts_rows and job.task and TASKS[job.task].is_language:
+        return "gives each device some rows of a tensor, and text is packed into a single row"
+    return next((f"cannot run with `{wish}`" for wish in kind.refuses if getattr(job, wish)), None)
 
 
 def merged(old: ParallelSpec, new: ParallelSpec) -> ParallelSpec:

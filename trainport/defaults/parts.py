@@ -26,6 +26,8 @@ class Data:
     """The images' own size. Arrays have one if they are shaped like square images."""
     row_shape: Sequence[int] = ()
     """Of uploaded arrays."""
+    rows: int = 0
+    """Of chats or pairs."""
     warnings: list[JobWarning] = field(default_factory=list)
 
     @property
@@ -33,7 +35,8 @@ class Data:
         """None for a custom dataset, as only its code can tell."""
         if self.kind == "custom" and self.classes is None:
             return None
-        return "number" if self.classes is None else "class"
+        of_language: dict[str, Target] = {"chats": "text", "pairs": "pair"}
+        return of_language.get(self.kind, "number" if self.classes is None else "class")
 
 
 def given(part: Part) -> dict[str, Any]:

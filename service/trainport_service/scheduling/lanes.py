@@ -50,7 +50,7 @@ def demand_in(spec: AnyResolved) -> Demand:
         tuple(parallel.workers) if parallel.workers else None,
         nodes=parallel.nodes,
         runs_code=spec.runs_code,
-        extra="huggingface" if training and training.model.name == "huggingface" else None,
+        extra=training.model.extra if training else None,
         bf16=training is not None and training.precision == "bf16",
     )
 

@@ -56,7 +56,7 @@ async def _run(
 ) -> JobError | None:
     with Fetcher(context) as fetch:
         if call.job:
-            entry, runs_code = CHECK_ENTRY, True
+            entry, runs_code = CHECK_ENTRY, call.job.spec.runs_code
             request: BaseModel = await _check_request(call.job, context, scratch, fetch)
         else:
             entry, request = CALL_ENTRY, await _model_request(call, context, scratch, fetch)
@@ -98,6 +98,8 @@ async def _model_request(
         json_rows=await fetch.once(call.json_rows, scratch) if call.json_rows else None,
         bundles=await fetch.files(call.bundles),
         keep=call.keep,
+        generation=call.generation,
+        data_root=context.data_root,
         threads=_threads(context),
         result=scratch / RESULT,
     )

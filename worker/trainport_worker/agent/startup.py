@@ -37,7 +37,11 @@ log = logging.getLogger(__name__)
 
 _FULL_DISK_RETRY_SECONDS = 2
 _HEARTBEAT = "heartbeat"
-_EXTRAS = {"huggingface": ["transformers"], "onnx": ["onnx", "onnxscript", "onnxruntime"]}
+_EXTRAS = {
+    "huggingface": ["transformers"],
+    "llm": ["transformers", "peft", "bitsandbytes"],
+    "onnx": ["onnx", "onnxscript", "onnxruntime"],
+}
 
 
 def main() -> int:

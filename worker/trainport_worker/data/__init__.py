@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from trainport.kinds import TASKS
 from trainport.manifest import X_FILE
 from trainport.metadata import CustomInputs, Inputs
 from trainport_worker.data.custom import prediction
@@ -22,10 +23,9 @@ _USUAL_ROWS_AT_ONCE = 1024
 
 
 def load_data(context: Context) -> Data:
-    upload = context.request.files.dataset
-    return SOURCES[upload.manifest.kind if upload else str(context.spec.dataset.name)](
-        context
-    ).load()
+    upload, task = context.request.files.dataset, context.spec.task
+    name = upload.manifest.kind if upload else str(context.spec.dataset.name)
+    return SOURCES["chats" if task and TASKS[task].is_language else name](context).load()
 
 
 def batches_to_predict(request: ModelRequest, inputs: Inputs) -> Iterator[tuple[Tensor, ...]]:

@@ -18,6 +18,11 @@ from trainport_worker.runtime.hardware import Hardware
 Begun = TypeVar("Begun")
 
 
+class TokenCounts(NamedTuple):
+    all: int
+    scored: int
+
+
 class Batch(NamedTuple):
     inputs: tuple[Tensor, ...]
     """The model's arguments."""
@@ -76,6 +81,10 @@ class Dataset(ABC):
     @abstractmethod
     def prefetch(self, upcoming: Iterator[Tensor], *, training: bool) -> None:
         """These will be loaded next, in this order. A slow dataset may begin on some of them."""
+
+    def count_tokens(self, indices: Tensor) -> TokenCounts | None:
+        """None unless the rows are text for a language model."""
+        return None
 
 
 class FeedDataset(Dataset):

@@ -1,9 +1,11 @@
 """The interface of a data source."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from trainport.kinds import TaskName
+from trainport.language import Preview
 from trainport.manifest import ColumnType, Spelling
 from trainport.metadata import Inputs, Label
 from trainport_worker.data.dataset import Subset
@@ -27,6 +29,7 @@ class Data:
     """Whether micro-batches differ only in their number of rows."""
     columns: dict[str, ColumnType] = field(default_factory=dict)
     spellings: dict[str, Spelling] = field(default_factory=dict)
+    preview: Callable[[], Preview] | None = None
 
 
 class DataSource(Kind, ABC):

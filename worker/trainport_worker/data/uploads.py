@@ -13,6 +13,7 @@ from trainport.metadata import Inputs, Label
 from trainport_worker.data.dataset import Feed, FeedDataset, Subset
 from trainport_worker.data.source import Data, DataSource
 from trainport_worker.data.split import split_rows
+from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.hardware import Hardware
 from trainport_worker.runtime.messages import LocalDataset
 from trainport_worker.runtime.once import made_once
@@ -94,17 +95,22 @@ class Upload(DataSource):
         ):
             return
         hashes = self.hash_rows(upload)
-        seen = pc.unique(_with_targets(hashes, train))
-        asked = _with_targets(hashes if other is upload else self.hash_rows(other), validation)
-        twins = pc.sum(pc.is_in(asked, seen)).as_py()
-        if twins >= _TWIN_SHARE_WORTH_A_WARNING * len(asked) and len(seen) > _FEW_DISTINCT_ROWS:
-            self.context.warn(
-                "duplicate_rows",
-                f"{twins:,} of the {len(asked):,} validation rows have a twin in training, with "
-                "the same inputs and target, so the scores may reward memory. Upload the data "
-                "without repeats; or split it yourself, with all copies of a row on one side, and "
-                "give the second upload as dataset.validation.",
-            )
+        others = hashes if other is upload else self.hash_rows(other)
+        warn_of_twins(_with_targets(hashes, train), _with_targets(others, validation), self.context)
+
+
+def warn_of_twins(train: np.ndarray, validation: np.ndarray, context: Context) -> None:
+    """From a hash of each row."""
+    seen = pc.unique(pa.array(train))
+    twins = pc.sum(pc.is_in(pa.array(validation), seen)).as_py()
+    if twins >= _TWIN_SHARE_WORTH_A_WARNING * len(validation) and len(seen) > _FEW_DISTINCT_ROWS:
+        context.warn(
+            "duplicate_rows",
+            f"{twins:,} of the {len(validation):,} validation rows have a twin in training, with "
+            "the same inputs and target, so the scores may reward memory. Upload the data without "
+            "repeats; or split it yourself, with all copies of a row on one side, and give the "
+            "second upload as dataset.validation.",
+        )
 
 
 def mix(hashes: np.ndarray, more: np.ndarray) -> np.ndarray:
@@ -113,9 +119,9 @@ def mix(hashes: np.ndarray, more: np.ndarray) -> np.ndarray:
     return mixed
 
 
-def _with_targets(hashes: np.ndarray, subset: Subset) -> pa.Array:
+def _with_targets(hashes: np.ndarray, subset: Subset) -> np.ndarray:
     targets = subset.dataset.targets[subset.indices].numpy().view(np.int64)
-    return pa.array(mix(hashes[subset.indices.numpy()], targets))
+    return mix(hashes[subset.indices.numpy()], targets)
 
 
 def _encode(targets: pa.ChunkedArray, classes: list[Label] | None) -> tuple[Tensor, Tensor]:

@@ -5,20 +5,35 @@ from torch import nn
 
 from trainport.metadata import ModelMetadata
 from trainport_worker.models.first_weights import load_first_weights
-from trainport_worker.models.model import Model
+from trainport_worker.models.model import Model, Setting
 from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.registry import find_kinds
 
 MODELS = find_kinds(__name__, Model)  # type: ignore[type-abstract]
 
 
+def model_kind(metadata: ModelMetadata) -> type[Model]:
+    """A name may have a class of its own for one kind of inputs, as `name:kind`."""
+    name = metadata.model.name
+    return MODELS.get(f"{name}:{metadata.inputs.kind}") or MODELS[name]
+
+
 def initial_model(metadata: ModelMetadata, context: Context) -> Model:
     """The model as training first meets it: fresh, pretrained, or taken over from another job."""
-    kind, seed = MODELS[metadata.model.name], context.spec.seed
-    metadata.config = context.parent.config if context.parent else kind.read_config(context)
-    context.seed_everything(seed)
-    model = kind(metadata, seed, context.workspace)
-    if context.request.files.checkpoint is None:
+    kind, spec, files = model_kind(metadata), context.spec, context.request.files
+    kind.describe(metadata, context)
+    context.seed_everything(spec.seed)
+    setting = Setting(
+        seed=spec.seed,
+        workspace=context.workspace,
+        data_root=context.request.data_root,
+        device=context.hardware.device,
+        precision=spec.precision,
+        warn=context.warn,
+        has_saved_state=bool(files.checkpoint or files.weights),
+    )
+    model = kind(metadata, setting)
+    if files.checkpoint is None:
         load_first_weights(model, context)
     if metadata.model.freeze:
         model.freeze()
@@ -27,4 +42,4 @@ def initial_model(metadata: ModelMetadata, context: Context) -> Model:
 
 def build_model(metadata: ModelMetadata) -> nn.Module:
     """The plain network of a built-in model, with fresh weights."""
-    return MODELS[metadata.model.name](metadata, seed=torch.initial_seed()).module
+    return model_kind(metadata)(metadata, Setting(seed=torch.initial_seed())).module

@@ -19,11 +19,11 @@ class CustomModel(Model):
     runs_users_code = True
 
     def build(self) -> nn.Module:
-        assert self.workspace is not None
-        spec = self.metadata.model
-        maker = self.workspace.find("model", spec, _could_be_a_model)
+        spec, workspace = self.metadata.model, self.setting.workspace
+        assert workspace is not None
+        maker = workspace.find("model", spec, _could_be_a_model)
         self.reseed()  # Again, whatever the import drew or seeded.
-        model = self.workspace.call("model", maker, spec.args, _facts(self.metadata))
+        model = workspace.call("model", maker, spec.args, _facts(self.metadata))
         if not isinstance(model, nn.Module):
             message = f"model.class gave a {type(model).__name__}. It must give a torch.nn.Module."
             raise JobFailure("invalid_model", message)

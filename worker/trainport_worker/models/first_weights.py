@@ -19,7 +19,7 @@ from trainport_worker.runtime.errors import JobFailure
 def load_first_weights(model: Model, context: Context) -> None:
     metadata, parent = model.metadata, context.parent
     path = context.request.files.weights
-    trained = _read(path) if path else model.pretrained_state(context)
+    trained = _read(path) if path else model.pretrained_state()
     if trained is None:
         return
     # Of a custom model on a custom dataset, only the check will tell the classes.
@@ -71,7 +71,7 @@ def _load(
     model: Model, trained: dict[str, Tensor], *, new_head: bool, may_lack_head: bool
 ) -> list[str]:
     """Returns the names that the model has no place for."""
-    own, (head, _) = model.module.state_dict(), model.head()
+    own, (head, _) = model.saved_state(), model.head()
     # Weights that were saved from inside DataParallel or DDP have this in front of every name.
     if all(name.startswith("module.") and name not in own for name in trained):
         trained = {name.removeprefix("module."): tensor for name, tensor in trained.items()}
@@ -90,5 +90,5 @@ def _load(
             f"The weights do not fit this model and data: they lack {some(unfit)}, or have other "
             "shapes there. Give weights of the same architecture.",
         )
-    model.module.load_state_dict({name: trained[name] for name in fitting}, strict=False)
+    model.load_saved_state(own | {name: trained[name] for name in fitting})
     return sorted(trained.keys() - own.keys())

@@ -1,7 +1,9 @@
 """The interface of a model."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +15,24 @@ from trainport_worker.runtime.registry import Kind
 from trainport_worker.runtime.seeds import seed_python
 from trainport_worker.runtime.workspace import Workspace
 
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Setting:
+    """Where, and for what, a model is built."""
+
+    seed: int
+    workspace: Workspace | None = None
+    data_root: Path | None = None
+    device: torch.device = CPU
+    precision: str = "fp32"
+    warn: Callable[[str, str], None] = print
+    has_saved_state: bool = False
+    """The weights that it is built with will be replaced."""
+    merges: bool = False
+    """It is for an export with the adapter folded in."""
+
 
 class Model(Kind, ABC):
     """A network, and all that training must know of it beyond `forward`."""
@@ -21,26 +41,22 @@ class Model(Kind, ABC):
     """Whether a forward pass may leave some of the trained parameters unused."""
     runs_users_code = False
 
-    def __init__(
-        self, metadata: ModelMetadata, seed: int, workspace: Workspace | None = None
-    ) -> None:
+    def __init__(self, metadata: ModelMetadata, setting: Setting) -> None:
         self.metadata = metadata
-        self.workspace = workspace
-        self._seed = seed
+        self.setting = setting
         self.reseed()
         self.module = self.build()
         """Plain and unwrapped, so that its weights keep their names."""
 
     @classmethod
-    def read_config(cls, context: Context) -> dict[str, Any] | None:
-        """What `build` needs beyond the spec and the data. It finds it in `metadata.config`."""
-        return None
+    def describe(cls, metadata: ModelMetadata, context: Context) -> None:
+        """Add to a new job's metadata what `build` needs beyond the spec and the data."""
 
     @abstractmethod
     def build(self) -> nn.Module:
-        """With fresh weights, drawn from the global generators."""
+        """Weights that are not loaded are drawn from the global generators."""
 
-    def pretrained_state(self, context: Context) -> dict[str, Tensor] | None:
+    def pretrained_state(self) -> dict[str, Tensor] | None:
         """Published weights to start from."""
         return None
 
@@ -72,6 +88,10 @@ class Model(Kind, ABC):
     def load_saved_state(self, state: dict[str, Tensor]) -> None:
         self.module.load_state_dict(state)
 
+    def companions(self, weights: Path) -> list[Path]:
+        """More artifacts to go with this file of saved state, written beside it."""
+        return []
+
     def head(self) -> tuple[str, nn.Module]:
         """The last layer that has a weight for each output, and its name."""
         kinds = nn.Linear | nn.Conv2d | nn.Embedding
@@ -84,5 +104,5 @@ class Model(Kind, ABC):
         self.head()[1].requires_grad_(True)
 
     def reseed(self) -> None:
-        torch.default_generator.manual_seed(self._seed)
-        seed_python(self._seed)
+        torch.default_generator.manual_seed(self.setting.seed)
+        seed_python(self.setting.seed)

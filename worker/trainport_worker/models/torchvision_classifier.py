@@ -7,7 +7,6 @@ from torchvision.models import get_model, get_model_weights
 
 from trainport.catalogue import INCEPTION_MODELS, TORCHVISION_MODELS
 from trainport_worker.models.model import Model
-from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.errors import JobFailure, bounded_silence, is_disk_full
 
 
@@ -21,7 +20,7 @@ class TorchvisionClassifier(Model):
         model: nn.Module = get_model(name, num_classes=self.metadata.outputs, **options)
         return model
 
-    def pretrained_state(self, context: Context) -> dict[str, Tensor] | None:
+    def pretrained_state(self) -> dict[str, Tensor] | None:
         if self.metadata.model.weights != "imagenet":
             return None
         name = self.metadata.model.name

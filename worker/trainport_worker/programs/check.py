@@ -39,6 +39,8 @@ def dry_run(request: JobRequest) -> DryRun:
 
     context = Context(request, Hardware(), warn)
     data = load_data(context)
+    if data.preview:  # A language model takes too long to fetch, and has no code to check.
+        return DryRun(spec={}, warnings=warnings, preview=data.preview())
     task = TASKS[data.task](data, context)
     _, check = check_code(initial_model(task.metadata, context), task, data, context)
     return DryRun(spec={}, warnings=warnings, check=check)

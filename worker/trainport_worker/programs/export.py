@@ -1,7 +1,7 @@
-"""The model as an ONNX file, which is handed over only if onnxruntime agrees with torch."""
+"""A trained model in the forms that other programs load."""
 
 import importlib
-from pathlib import Path
+import tarfile
 
 import torch
 from torch import Tensor, nn
@@ -15,13 +15,32 @@ from trainport.metadata import (
     RatingInputs,
     TokenInputs,
 )
+from trainport_worker.models.huggingface.base import HubModel
+from trainport_worker.models.model import Model
 from trainport_worker.runtime.errors import JobFailure
+from trainport_worker.runtime.messages import ModelRequest
 
 _MAX_BYTES = 2**31 - 2**24  # What one protobuf message holds.
 _TOLERANCE = 1e-3
 
 
-def export(model: nn.Module, metadata: ModelMetadata, path: Path) -> None:
+def export_merged(model: Model, request: ModelRequest) -> None:
+    """A tar of what `from_pretrained` loads, with any adapter folded into the weights."""
+    assert isinstance(model, HubModel)
+    folder = request.result.with_name("merged")
+    model.merge()
+    model.save_pretrained(folder)
+    with tarfile.open(request.result, "w") as archive:
+        for path in sorted(folder.iterdir()):
+            archive.add(path, path.name)
+            path.unlink()
+
+
+def export_onnx(trained: Model, request: ModelRequest) -> None:
+    """It is handed over only if onnxruntime agrees with torch."""
+    if isinstance(trained, HubModel):
+        trained.merge()
+    model, metadata, path = trained.as_called(), trained.metadata, request.result
     if sum(tensor.nbytes for tensor in model.state_dict().values()) > _MAX_BYTES:
         raise JobFailure("invalid_model", "One ONNX file holds 2 GB at most. Use the safetensors.")
     if isinstance(metadata.inputs, CustomInputs):

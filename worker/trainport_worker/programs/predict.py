@@ -1,55 +1,38 @@
-"""Predictions in the user's own labels and units, through the feed that training used."""
+"""Writes a model's predictions as JSON Lines, with the files and cells that they belong to."""
 
 import json
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Any
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import torch
-from torch import Tensor, nn
 
 from trainport.manifest import INDEX_FILE
-from trainport.metadata import CustomInputs, ModelMetadata
-from trainport_worker.data import batches_to_predict
 from trainport_worker.data.tables import read_columns
-from trainport_worker.runtime.blame import Blame
-from trainport_worker.runtime.errors import JobFailure, is_out_of_memory
+from trainport_worker.models.model import Model
 from trainport_worker.runtime.messages import ModelRequest
-from trainport_worker.tasks import predictions
+from trainport_worker.tasks import task_of
+
+_ROWS_AT_ONCE = 1024
 
 
 @torch.no_grad()
-def predict(model: nn.Module, metadata: ModelMetadata, request: ModelRequest, blame: Blame) -> None:
+def predict(model: Model, request: ModelRequest) -> None:
     rows = request.rows
-    kept = read_columns(rows, request.keep) if rows and request.keep else None
+    kept = _rows_of(read_columns(rows, request.keep)) if rows and request.keep else None
     has_files = rows and rows.manifest.images
-    files = pq.read_table(rows.files[INDEX_FILE], columns=["path"]) if rows and has_files else None
-    start = 0
+    paths = pq.read_table(rows.files[INDEX_FILE], columns=["path"]) if rows and has_files else None
+    files = _rows_of(paths) if paths else None
     with request.result.open("w", encoding="utf-8") as file:
-        for inputs in batches_to_predict(request, metadata.inputs):
-            size = len(inputs[0])
-            outputs = _run(model, inputs, metadata, blame)
-            lines = list(predictions(outputs, metadata))
+        for line in task_of(model.metadata).predict(model, request):
             if files:
-                for line, name in zip(lines, files.column(0)[start : start + size], strict=True):
-                    line["file"] = name.as_py()
+                line["file"] = next(files)["path"]
             if kept:
-                for line, cells in zip(lines, kept.slice(start, size).to_pylist(), strict=True):
-                    line["kept"] = cells
-            for line in lines:
-                print(json.dumps(line, ensure_ascii=False, default=datetime.isoformat), file=file)
-            start += size
+                line["kept"] = next(kept)
+            print(json.dumps(line, ensure_ascii=False, default=datetime.isoformat), file=file)
 
 
-def _run(
-    model: nn.Module, inputs: tuple[Tensor, ...], metadata: ModelMetadata, blame: Blame
-) -> Any:
-    try:
-        return model(*inputs)
-    except Exception as error:
-        if not isinstance(metadata.inputs, CustomInputs) or is_out_of_memory(error):
-            raise
-        # Any other rows have been checked against the metadata.
-        shapes = [tensor.shape for tensor in metadata.inputs.tensors]
-        message = f"{blame.summary(error)}\nGive rows like the dataset's, of the shapes {shapes}."
-        raise JobFailure("invalid_input", message) from error
+def _rows_of(table: pa.Table) -> Iterator[dict[str, Any]]:
+    return (row for batch in table.to_batches(_ROWS_AT_ONCE) for row in batch.to_pylist())

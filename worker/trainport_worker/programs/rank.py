@@ -1,7 +1,6 @@
 """One rank, from its launch request to its outcome."""
 
 import importlib
-import math
 import socket
 import warnings
 from typing import Any
@@ -15,7 +14,7 @@ from trainport_worker.data import load_data
 from trainport_worker.models import initial_model
 from trainport_worker.programs.check import check_code
 from trainport_worker.programs.failures import explain
-from trainport_worker.runtime import hub, rendezvous
+from trainport_worker.runtime import rendezvous
 from trainport_worker.runtime.channel import Channel
 from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.errors import Diverged
@@ -27,6 +26,7 @@ from trainport_worker.training.check_in import CheckIn
 from trainport_worker.training.loop import Loop, Stopped
 from trainport_worker.training.reporter import Reporter
 from trainport_worker.training.saver import Saver
+from trainport_worker.training.schedules import Length
 from trainport_worker.training.state import RunState
 from trainport_worker.training.updater import Updater
 
@@ -62,14 +62,16 @@ def _prepare(request: RankRequest, channel: Channel) -> Loop:
 
     group = rendezvous.join(request, hardware, channel)
     strategy = STRATEGIES[request.strategy](model, request, hardware, group)
+    with channel.busy():
+        task.inspect(model)
     updater = Updater(strategy, spec)
 
-    saver = Saver(strategy, updater, request, channel)
-    state = RunState(epochs=spec.epochs)
+    saver = Saver(task, strategy, updater, request, channel)
+    state = RunState(epochs=spec.epochs, max_steps=spec.max_steps)
     if request.files.checkpoint:
         with channel.busy():
             state = saver.restore(request.files.checkpoint)
-        state.aim_for(spec.epochs, spec.early_stopping)
+        state.aim_for(spec)
 
     parameters = sum(weights.numel() for weights in model.module.parameters())
     print(
@@ -77,10 +79,10 @@ def _prepare(request: RankRequest, channel: Channel) -> Loop:
         f"{request.strategy} on {hardware.device} in {spec.precision}, micro-batches of up to "
         f"{spec.micro_batch_size} rows, from step {state.step}"
     )
-    steps_per_epoch = math.ceil(len(data.train) / spec.batch_size)
-    reporter = Reporter(channel, spec, state, steps_per_epoch, group.size)
+    length = Length.of(spec, len(data.train))
+    reporter = Reporter(channel, spec, state, length, group.size)
     if group.is_leader:
-        reporter.started(check, hub.commit_of(context.repository) if spec.model.repo else None)
+        reporter.started(check, model.metadata.model.revision)
     return Loop(
         spec=spec,
         data=data,
@@ -91,7 +93,7 @@ def _prepare(request: RankRequest, channel: Channel) -> Loop:
         state=state,
         saver=saver,
         reporter=reporter,
-        steps_per_epoch=steps_per_epoch,
+        length=length,
         stop_after_epoch=request.stop_after_epoch,
     )
 
@@ -152,9 +154,10 @@ def _wrap_up(loop: Loop, exited: Exited) -> Finished:
     state, stopping = loop.state, loop.spec.early_stopping
     if exited.outcome == "stopped":
         loop.reporter.progressed(force=True)
-    elif stopping and exited.outcome == "succeeded" and state.epochs_done < state.epochs:
+    elif stopping and exited.outcome == "succeeded" and state.step < loop.length.steps:
+        unit = "validations" if loop.spec.validate_every_steps else "epochs"
         reason = (
-            f"Stopped early: {stopping.metric} has not improved for {stopping.patience} epochs."
+            f"Stopped early: {stopping.metric} has not improved for {stopping.patience} {unit}."
         )
         exited = Exited(outcome="succeeded", reason=reason)
     if exited.error is None:

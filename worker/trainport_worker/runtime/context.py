@@ -31,8 +31,8 @@ class Context:
 
     @cached_property
     def repository(self) -> Path:
-        """The files of a `huggingface` model."""
-        return hub.locate(self.spec.model, self.request.data_root)
+        """The files of a `huggingface` model, perhaps without its weights."""
+        return hub.locate(self.spec.model, self.request.data_root, weights=False)
 
     @property
     def has_new_target(self) -> bool:

@@ -9,11 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from trainport.language import ChatInputs
 from trainport.spec import ModelSpec
 from trainport_worker.runtime.data_root import find_folder
 from trainport_worker.runtime.errors import JobFailure, is_disk_full, is_out_of_memory
 
-_FILES = ["*.json", "*.safetensors", "vocab.txt", "merges.txt", "*.model"]
+_FILES = ["*.json", "*.jinja", "vocab.txt", "merges.txt", "*.model"]
 # Each of these can name code to be fetched and run.
 _UNTRUSTED_SETTINGS = ("_", "auto_map", "custom_")
 _RETRY_SECONDS = (0.5, 2, 8, 20)
@@ -24,14 +25,15 @@ def require(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
+        extra = "llm" if module in ("peft", "bitsandbytes") else "huggingface"
         raise JobFailure(
             "invalid_model",
-            "This worker lacks the huggingface extra. Run `pip install 'trainport[huggingface]'` "
-            "in its environment, restart it and resume the job.",
+            f"This worker lacks the {extra} extra. Run `pip install 'trainport[{extra}]'` in its "
+            "environment, restart it and resume the job.",
         ) from error
 
 
-def locate(model: ModelSpec, data_root: Path | None) -> Path:
+def locate(model: ModelSpec, data_root: Path | None, *, weights: bool) -> Path:
     """A folder of that name under the data root, or else the repository, downloaded."""
     if folder := find_folder(data_root, str(model.repo)):
         return folder
@@ -43,13 +45,13 @@ def locate(model: ModelSpec, data_root: Path | None) -> Path:
     ):
         for seconds in _RETRY_SECONDS:
             try:
-                return _download(hub, model)
+                return _download(hub, model, weights)
             except Exception as error:
                 if not _may_pass(error):
                     raise
                 print(f"The Hub failed ({_one_line(error)}). Trying again in {seconds} s.")
                 time.sleep(seconds)
-        return _download(hub, model)
+        return _download(hub, model, weights)
 
 
 def commit_of(folder: Path) -> str | None:
@@ -86,6 +88,14 @@ def read_tokenizer(folder: Path) -> Any:
         )
 
 
+def chat_tokenizer(inputs: ChatInputs) -> Any:
+    """From a model's metadata alone."""
+    backend = require("tokenizers").Tokenizer.from_str(json.dumps(inputs.tokenizer))
+    return require("transformers").PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=inputs.template, **inputs.special_tokens
+    )
+
+
 @contextmanager
 def explained(attempt: str) -> Iterator[None]:
     try:
@@ -98,8 +108,8 @@ def explained(attempt: str) -> Iterator[None]:
         raise JobFailure("invalid_model", message) from error
 
 
-def _download(hub: Any, model: ModelSpec) -> Path:
-    patterns = {"allow_patterns": _FILES, "ignore_patterns": "*/*"}
+def _download(hub: Any, model: ModelSpec, weights: bool) -> Path:
+    patterns = {"allow_patterns": _FILES + ["*.safetensors"] * weights, "ignore_patterns": "*/*"}
     return Path(hub.snapshot_download(model.repo, revision=model.revision, **patterns))
 
 
@@ -133,7 +143,8 @@ def _trusted(settings: dict[str, Any]) -> dict[str, Any]:
         raise JobFailure(
             "invalid_model",
             f"The repository's weights are quantised{f' ({method!s:.50})' * bool(method)}, and "
-            "those cannot be trained. Give the repository of the model that they were made from.",
+            "those cannot be trained. Give the repository of the model that they were made from; "
+            "model.quantize quantises that for LoRA.",
         )
     return {
         key: value

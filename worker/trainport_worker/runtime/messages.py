@@ -6,8 +6,18 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from trainport.kinds import STRATEGIES, Strategy
+from trainport.language import GenerationOptions
 from trainport.manifest import Manifest
-from trainport.protocol import EpochEnded, Exited, Logged, Outcome, Progressed, Started, Warned
+from trainport.protocol import (
+    EpochEnded,
+    Exited,
+    Logged,
+    Outcome,
+    Progressed,
+    Started,
+    Stepped,
+    Warned,
+)
 from trainport.resources import JobError
 from trainport.script_spec import ResolvedScriptJob
 from trainport.spec import Accelerator, ResolvedSpec
@@ -34,13 +44,15 @@ class LocalFiles(BaseModel):
 
 
 class ModelRequest(BaseModel):
-    kind: Literal["predict", "export"]
+    kind: Literal["predict", "export", "merge"]
     metadata: Path
     weights: Path
     rows: LocalDataset | None
     json_rows: Path | None = None
     bundles: dict[str, Path] = {}
     keep: list[str]
+    generation: GenerationOptions | None = None
+    data_root: Path | None = None
     threads: int
     result: Path
 
@@ -162,7 +174,7 @@ def failure(
     return Finished(exit=Exited(outcome=outcome, error=error))
 
 
-_ForTheService = Started | EpochEnded | Progressed | Warned | Logged
+_ForTheService = Started | EpochEnded | Stepped | Progressed | Warned | Logged
 RankMessage = _ForTheService | Beat | Arrived | Joined | CheckpointWritten | Finished
 RANK_MESSAGE: TypeAdapter[RankMessage] = TypeAdapter(
     Annotated[RankMessage, Field(discriminator="type")]

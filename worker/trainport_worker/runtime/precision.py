@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-_AUTOCAST_TYPES = {"fp32": None, "tf32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+AUTOCAST_TYPES = {"fp32": None, "tf32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 class WithPrecision(nn.Module):
@@ -26,5 +26,5 @@ class WithPrecision(nn.Module):
 
 def in_precision(module: nn.Module, precision: str, device: torch.device) -> nn.Module:
     # A job that is checked while it waits has no device yet.
-    dtype = _AUTOCAST_TYPES["fp32" if precision == "auto" else precision]
+    dtype = AUTOCAST_TYPES["fp32" if precision == "auto" else precision]
     return WithPrecision(module, device.type, dtype) if dtype else module

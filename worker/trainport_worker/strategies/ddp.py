@@ -28,7 +28,9 @@ class Distributed(Strategy):
         self._meter = ExchangeMeter(self.trained, hardware) if group.size > 1 else None
         self._ddp: DistributedDataParallel | None = None
         if not request.spec.deterministic:
-            self._ddp = distribute(self.module, find_unused=model.may_skip_parameters)
+            self._ddp = distribute(
+                self.module, find_unused=model.may_skip_parameters, agree=model.runs_users_code
+            )
             self.gradient_divisor, self.needs_every_backward = group.size, True
         elif model.runs_users_code:
             # As DDP does, in case that code drew from a generator that nobody seeded.
@@ -53,9 +55,12 @@ class Distributed(Strategy):
         return self._meter.share_of(step_seconds) if self._meter else 0.0
 
 
-def distribute(module: nn.Module, *, find_unused: bool) -> DistributedDataParallel:
+def distribute(
+    module: nn.Module, *, find_unused: bool, agree: bool = False
+) -> DistributedDataParallel:
+    """Only with `agree` are rank 0's weights sent: others come from the same seed and files."""
     # Only micro-batch 0 updates buffers, so there is nothing to send before each forward pass.
     known = inspect.signature(DistributedDataParallel).parameters
     sync = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"
     options: dict[str, Any] = {sync: False, "find_unused_parameters": find_unused}
-    return DistributedDataParallel(module, gradient_as_bucket_view=True, **options)
+    return DistributedDataParallel(module, gradient_as_bucket_view=True, init_sync=agree, **options)

@@ -66,8 +66,12 @@ class Strategy(Kind):
         if self._exact_sum:
             self._exact_sum.take_micro_batch()
 
-    def clip_gradients(self, max_norm: float) -> None:
-        nn.utils.clip_grad_norm_(self.trained, max_norm)
+    def clip_gradients(self, max_norm: float) -> Tensor:
+        """Returns their norm as it was."""
+        return nn.utils.clip_grad_norm_(self.trained, max_norm)
+
+    def gradient_norm(self) -> Tensor:
+        return nn.utils.get_total_norm([w.grad for w in self.trained if w.grad is not None])
 
     def weights(self) -> dict[str, Tensor]:
         """The model's saved state, whole, under its plain names."""

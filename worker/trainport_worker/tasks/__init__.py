@@ -1,8 +1,5 @@
 """Tasks: what is learnt from the rows, by which loss, and how it is measured and predicted."""
 
-from collections.abc import Iterator
-from typing import Any
-
 from trainport.metadata import ModelMetadata
 from trainport_worker.runtime.registry import find_kinds
 from trainport_worker.tasks.own_outputs import OwnOutputs
@@ -11,6 +8,5 @@ from trainport_worker.tasks.task import Task
 TASKS = find_kinds(__name__, Task)  # type: ignore[type-abstract]
 
 
-def predictions(outputs: Any, metadata: ModelMetadata) -> Iterator[dict[str, Any]]:
-    kind = OwnOutputs if metadata.raw_outputs else TASKS[metadata.task]
-    return kind.predictions(outputs, metadata)
+def task_of(metadata: ModelMetadata) -> type[Task]:
+    return OwnOutputs if metadata.raw_outputs else TASKS[metadata.task]

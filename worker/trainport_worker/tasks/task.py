@@ -1,16 +1,21 @@
 """The interface of a task."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
 
 from trainport.kinds import TASKS
-from trainport.metadata import ModelMetadata
-from trainport_worker.data.dataset import Batch, Dataset
+from trainport.metadata import CustomInputs, ModelMetadata
+from trainport_worker.data import batches_to_predict
+from trainport_worker.data.dataset import Batch, Dataset, Subset
 from trainport_worker.data.source import Data
+from trainport_worker.models.model import Model
+from trainport_worker.runtime.blame import Blame
 from trainport_worker.runtime.context import Context
+from trainport_worker.runtime.errors import JobFailure, is_out_of_memory
+from trainport_worker.runtime.messages import ModelRequest
 from trainport_worker.runtime.registry import Kind
 
 
@@ -58,11 +63,44 @@ class Task(Kind, ABC):
     def metrics(self, summaries: Tensor) -> dict[str, float]:
         """From the summaries of all validation rows, on the CPU. Never averaged over ranks."""
 
-    @staticmethod
-    @abstractmethod
-    def predictions(outputs: Any, metadata: ModelMetadata) -> Iterator[dict[str, Any]]:
+    @classmethod
+    def predict(cls, model: Model, request: ModelRequest) -> Iterator[dict[str, Any]]:
         """For each row, `prediction` and whatever goes with it, in the user's labels and units."""
+        module, inputs = model.as_called(), model.metadata.inputs
+        for batch in batches_to_predict(request, inputs):
+            try:
+                outputs = module(*batch)
+            except Exception as error:
+                # Any other rows have been checked against the metadata.
+                if not isinstance(inputs, CustomInputs) or is_out_of_memory(error):
+                    raise
+                summary = Blame(request.result.parent).summary(error)
+                shapes = [tensor.shape for tensor in inputs.tensors]
+                message = f"{summary}\nGive rows like the dataset's, of the shapes {shapes}."
+                raise JobFailure("invalid_input", message) from error
+            yield from cls.predictions(outputs, model.metadata)
+
+    @staticmethod
+    def predictions(outputs: Any, metadata: ModelMetadata) -> Iterator[dict[str, Any]]:
+        """From one forward pass. A task has this, or else a `predict` of its own."""
+        raise NotImplementedError
 
     def adopt_outputs(self, width: int) -> bool:
         """Whether the task can work with a user's model that returns so many values for a row."""
         return width == self.metadata.outputs
+
+    def inspect(self, model: Model) -> None:
+        """Called once the model is on its device."""
+
+    def prepare(self, summarize: Callable[[Subset], Tensor]) -> None:
+        """Called on every rank before the attempt's first step, with a way to score any rows."""
+
+    def conclude(self) -> None:
+        """Called after the last validation, for any warning about what was learnt."""
+
+    def state(self) -> dict[str, Tensor]:
+        """What a checkpoint must hold for it, on the CPU."""
+        return {}
+
+    def load_state(self, state: dict[str, Tensor]) -> None:
+        """Called before `prepare`, when the job resumes."""

@@ -1,6 +1,7 @@
 """The checkpoint format: one safetensors file, with the run's state as JSON in its header.
 
 No random state is stored, because every draw is seeded from the job's seed and the step.
+Version 2 adds the task's tensors, and fields of the state that have defaults.
 """
 
 import json
@@ -17,7 +18,7 @@ from torch import Tensor
 from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.training.state import RunState
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 Tensors = dict[str, Tensor]
 
 
@@ -37,9 +38,15 @@ class Checkpoint:
     """Empty if there is no best epoch, or if `weights` are its weights."""
     optimizer: Tensors
     scaler: dict[str, Any]
+    task: Tensors
 
     def write(self, path: Path) -> None:
-        sections = {"weights": self.weights, "best": self.best_weights, "optimizer": self.optimizer}
+        sections = {
+            "weights": self.weights,
+            "best": self.best_weights,
+            "optimizer": self.optimizer,
+            "task": self.task,
+        }
         tensors = {
             f"{section}/{name}": tensor
             for section, named in sections.items()
@@ -54,7 +61,7 @@ class Checkpoint:
 
     @classmethod
     def read(cls, path: Path) -> "Checkpoint":
-        sections: dict[str, Tensors] = {"weights": {}, "best": {}, "optimizer": {}}
+        sections: dict[str, Tensors] = {"weights": {}, "best": {}, "optimizer": {}, "task": {}}
         with safe_open(path, framework="pt") as file:
             header = file.metadata()
             if int(header["format_version"]) > FORMAT_VERSION:
@@ -71,5 +78,6 @@ class Checkpoint:
             weights=sections["weights"],
             best_weights=sections["best"],
             optimizer=sections["optimizer"],
+            task=sections["task"],
             scaler=json.loads(header["scaler"]),
         )

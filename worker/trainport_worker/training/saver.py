@@ -11,6 +11,7 @@ from trainport_worker.runtime.channel import Channel
 from trainport_worker.runtime.errors import Diverged, is_disk_full
 from trainport_worker.runtime.messages import CheckpointWritten, RankRequest
 from trainport_worker.strategies.strategy import Strategy
+from trainport_worker.tasks.task import Task
 from trainport_worker.training.checkpoint import Checkpoint, Tensors, snapshot
 from trainport_worker.training.state import RunState
 from trainport_worker.training.updater import Updater
@@ -18,8 +19,14 @@ from trainport_worker.training.updater import Updater
 
 class Saver:
     def __init__(
-        self, strategy: Strategy, updater: Updater, request: RankRequest, channel: Channel
+        self,
+        task: Task,
+        strategy: Strategy,
+        updater: Updater,
+        request: RankRequest,
+        channel: Channel,
     ) -> None:
+        self._task = task
         self._strategy = strategy
         self._updater = updater
         self._request = request
@@ -39,6 +46,7 @@ class Saver:
         self._strategy.load_weights(checkpoint.weights)
         self._updater.restore(checkpoint.optimizer)
         self._updater.scaler.load_state_dict(checkpoint.scaler)
+        self._task.load_state(checkpoint.task)
         if checkpoint.state.best_epoch:
             self._best_weights = checkpoint.best_weights or checkpoint.weights
         return checkpoint.state
@@ -49,12 +57,13 @@ class Saver:
     def save_checkpoint(self, state: RunState) -> None:
         """Training waits only for the copy, not for the disk."""
         self._await_write()
-        at_best = state.best_epoch == state.epochs_done and state.current.batches == 0
+        at_best = state.best_step == state.step
         checkpoint = Checkpoint(
             state=state.model_copy(deep=True),
             weights=self._finite_weights(),
             best_weights={} if at_best else self._best_weights,
             optimizer=snapshot(self._updater.state()),
+            task=self._task.state(),
             scaler=self._updater.scaler.state_dict(),
         )
         self._writing = self._writer.submit(self._write, checkpoint)
@@ -69,10 +78,12 @@ class Saver:
                 paths.append(self._folder / name)
                 save_file(weights, paths[-1], {"format": "pt"})
         if paths:
+            paths += self._strategy.model.companions(paths[0])
             facts = {
                 "job_id": self._request.job_id,
                 "spec": self._request.spec.model_dump(),
-                "epoch": state.best_epoch or state.epochs_done,
+                "epoch": state.best_epoch or state.epochs_done + bool(state.current.batches),
+                "step": state.best_step if state.best_epoch else state.step,
             }
             metadata = self._strategy.model.metadata.model_copy(update=facts)
             paths.append(self._folder / "model.json")
@@ -81,11 +92,9 @@ class Saver:
 
     def _finite_weights(self) -> Tensors:
         # A loss is taken before its step, so the weights can be ruined while it still looks fine.
-        weights, trained = (
-            snapshot(self._strategy.weights()),
-            self._strategy.model.trained_parameters(),
-        )
-        if not all(_is_finite(weights[name]) for name in trained.keys() & weights.keys()):
+        weights = snapshot(self._strategy.weights())
+        buffers = dict(self._strategy.model.module.named_buffers(remove_duplicate=False))
+        if not all(_is_finite(weights[name]) for name in weights.keys() - buffers.keys()):
             raise Diverged
         return weights
 

@@ -1,7 +1,7 @@
 """The learning rate as a pure function of the step, so that a resume has no state to restore."""
 
 import math
-from typing import assert_never
+from typing import NamedTuple, assert_never
 
 from trainport.spec import ResolvedSpec
 
@@ -11,10 +11,25 @@ _ONE_CYCLE_START = 1 / 25
 _ONE_CYCLE_END = _ONE_CYCLE_START / 1e4
 
 
-def learning_rate(spec: ResolvedSpec, step: int, steps_per_epoch: int) -> float:
+class Length(NamedTuple):
+    steps_per_epoch: int
+    steps: int
+
+    @classmethod
+    def of(cls, spec: ResolvedSpec, rows: int) -> "Length":
+        steps_per_epoch = math.ceil(rows / spec.batch_size)
+        steps = spec.epochs * steps_per_epoch
+        return cls(steps_per_epoch, min(steps, spec.max_steps or steps))
+
+    @property
+    def epochs(self) -> int:
+        return math.ceil(self.steps / self.steps_per_epoch)
+
+
+def learning_rate(spec: ResolvedSpec, step: int, length: Length) -> float:
     """The rate of step `step`, counted from 0."""
     schedule, peak = spec.schedule, spec.optimizer.lr
-    steps, warmup = spec.epochs * steps_per_epoch, schedule.warmup_steps
+    (steps_per_epoch, steps), warmup = length, schedule.warmup_steps
     if schedule.name == "one_cycle":
         top = (warmup or _ONE_CYCLE_RISE * steps) - 1
         if step < top:

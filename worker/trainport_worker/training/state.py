@@ -3,45 +3,77 @@
 from pydantic import BaseModel
 
 from trainport.kinds import as_cost
-from trainport.resources import Epoch
-from trainport.spec import EarlyStoppingSpec
+from trainport.resources import Epoch, Measure
+from trainport.spec import EarlyStoppingSpec, ResolvedSpec
+from trainport_worker.data.dataset import TokenCounts
 
 
-class EpochSums(BaseModel):
+class LossSums(BaseModel):
+    loss: float = 0
+    weight: float = 0
+
+
+class EpochSums(LossSums):
     """The part of the current epoch that has been trained, over all ranks."""
 
     batches: int = 0
-    loss: float = 0
-    weight: float = 0
+    tokens: int = 0
+    scored_tokens: int = 0
     train_seconds: float = 0
+    validation_seconds: float = 0
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        return self.tokens / self.train_seconds if self.tokens and self.train_seconds else None
 
 
 class RunState(BaseModel):
     epochs: int
-    """The total that the run was heading for."""
+    """The total that the run was heading for, as is `max_steps`."""
+    max_steps: int | None = None
     epochs_done: int = 0
     step: int = 0
+    validated_step: int = 0
     current: EpochSums = EpochSums()
+    since_point: LossSums = LossSums()
+    grad_norm: Measure = None
+    """Of the latest step, if that is to be a point of the curve."""
     best_epoch: int | None = None
+    best_step: int | None = None
     best_val_loss: float | None = None
     best_watched: float | None = None
     """The early-stopping metric's best, with its sign turned so that lower is better."""
     epochs_without_gain: int = 0
+    """Counted in validations."""
 
-    def aim_for(self, epochs: int, stopping: EarlyStoppingSpec | None) -> None:
-        """To ask a job that stopped early for more epochs is to renew its patience."""
-        if epochs > self.epochs and self.is_out_of_patience(stopping):
+    def aim_for(self, spec: ResolvedSpec) -> None:
+        """To ask a job that stopped early for more is to renew its patience."""
+        is_longer = spec.epochs > self.epochs or (spec.max_steps or 0) > (self.max_steps or 0)
+        if is_longer and self.is_out_of_patience(spec.early_stopping):
             self.epochs_without_gain = 0
-        self.epochs = epochs
+        self.epochs, self.max_steps = spec.epochs, spec.max_steps
 
     def is_out_of_patience(self, stopping: EarlyStoppingSpec | None) -> bool:
         return stopping is not None and self.epochs_without_gain >= stopping.patience
 
-    def close_epoch(self, record: Epoch, stopping: EarlyStoppingSpec | None) -> None:
-        self.epochs_done = record.epoch
-        self.current = EpochSums()
+    def count_step(self, tokens: TokenCounts | None) -> None:
+        self.step += 1
+        self.current.batches += 1
+        if tokens:
+            self.current.tokens += tokens.all
+            self.current.scored_tokens += tokens.scored
+
+    def add_losses(self, loss: float, weight: float, seconds: float) -> None:
+        self.current.train_seconds += seconds
+        for sums in (self.current, self.since_point):
+            sums.loss += loss
+            sums.weight += weight
+
+    def take_validation(self, record: Epoch, stopping: EarlyStoppingSpec | None) -> None:
+        self.validated_step = self.step
         if _improves(record.val_loss, self.best_val_loss):
-            self.best_epoch, self.best_val_loss = record.epoch, record.val_loss
+            self.best_epoch, self.best_step = record.epoch, self.step
+            self.best_val_loss = record.val_loss
         if stopping:
             value = record.value_of(stopping.metric)
             watched = value and as_cost(stopping.metric, value)
@@ -49,6 +81,10 @@ class RunState(BaseModel):
                 self.best_watched, self.epochs_without_gain = watched, 0
             else:
                 self.epochs_without_gain += 1
+
+    def close_epoch(self) -> None:
+        self.epochs_done += 1
+        self.current = EpochSums()
 
 
 def _improves(value: float | None, best: float | None) -> bool:

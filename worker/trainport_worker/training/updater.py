@@ -29,16 +29,21 @@ class Updater:
         # It sets itself up at its first loss, and a rank may be dealt none before its first step.
         self.scaler.scale(next(iter(self._parameters.values())).new_zeros(()))
 
-    def step(self, lr: float) -> None:
+    def step(self, lr: float, *, measure: bool = False) -> float | None:
+        """With `measure` it waits for the device, and returns the norm before any clipping."""
         for group in self._optimizer.param_groups:
             group["lr"] = lr
+        norm = None
         if self._max_grad_norm:
             self.scaler.unscale_(self._optimizer)
-            self._strategy.clip_gradients(self._max_grad_norm)
+            norm = self._strategy.clip_gradients(self._max_grad_norm)
+        elif measure:
+            norm = self._strategy.gradient_norm() / self.scaler.get_scale()
         self.scaler.step(self._optimizer)
         self.scaler.update()
         for weights in self._parameters.values():
             weights.grad = None
+        return norm.item() if measure and norm is not None else None
 
     def state(self) -> dict[str, Tensor]:
         """The optimizer's tensors, as `parameter name/key`."""

@@ -1,6 +1,7 @@
-"""Scores the validation rows: each of them once, on whichever rank."""
+"""Scores rows without training on them: each of them once, on whichever rank."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,11 +11,16 @@ from trainport_worker.strategies.strategy import Strategy
 from trainport_worker.tasks.task import Task
 
 
+class Evaluation(NamedTuple):
+    loss: float
+    summaries: Tensor
+
+
 @torch.no_grad()
-def validate(
+def evaluate(
     subset: Subset, task: Task, strategy: Strategy, rows_at_once: int, between: Callable[[], None]
-) -> dict[str, float]:
-    """The loss and the metrics, the same on every rank. All must enter, and all call `between`."""
+) -> Evaluation:
+    """The same on every rank. All must enter, and all call `between`."""
     dataset, group = subset.dataset, strategy.group
     group.copy_from_leader_(strategy.model.module.buffers())
     strategy.module.eval()
@@ -43,4 +49,4 @@ def validate(
         place.copy_(summary)
     if columns:
         group.sum_(summaries)
-    return {"val_loss": global_loss / (weight or counted or 1)} | task.metrics(summaries)
+    return Evaluation(global_loss / (weight or counted or 1), summaries)
