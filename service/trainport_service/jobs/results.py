@@ -26,6 +26,8 @@ _IDS_PER_QUERY = 10_000  # SQLite binds at most 32,766 values.
 WEIGHTS = "model.safetensors"
 METADATA = "model.json"
 ONNX = "model.onnx"
+EXPORTS = (ONNX, "huggingface.tar")
+"""Made from the weights on request, and so outdated with them."""
 
 _OUTDATED_WEIGHTS = JobWarning(
     code="weights_outdated",
@@ -110,8 +112,9 @@ def add_artifact(change: Change, job: JobRow, upload: Upload, name: str) -> None
     if name == WEIGHTS and not _is_script(job):
         job.weights_attempt = job.attempt
         job.warnings = [each for each in job.warnings if each != _OUTDATED_WEIGHTS]
-        if exported := _artifact(change.session, job.id, ONNX):
-            _discard(change, exported)
+        for export in EXPORTS:
+            if outdated := _artifact(change.session, job.id, export):
+                _discard(change, outdated)
     earlier = _artifact(change.session, job.id, name)
     row = ArtifactRow(job_id=job.id, name=name, created_at=change.now, **asdict(upload))
     _replace(change, earlier, row)
@@ -124,15 +127,17 @@ def warn_of_outdated_weights(change: Change, job: JobRow) -> None:
         events.warn(change, job, _OUTDATED_WEIGHTS)
 
 
-def add_export(change: Change, job_id: str, upload: Upload, weights_sha256: str) -> None:
+def add_export(
+    change: Change, job_id: str, upload: Upload, weights_sha256: str, name: str = ONNX
+) -> None:
     if model_files(change.session, job_id)[0].sha256 != weights_sha256:
         detail = "The job stored new weights while the old ones were exported. Ask again."
         raise Rejection(409, "model_replaced", detail)
-    add_artifact(change, change.session.get_one(JobRow, job_id), upload, ONNX)
+    add_artifact(change, change.session.get_one(JobRow, job_id), upload, name)
 
 
 def model_files(session: Session, job_id: str) -> tuple[ArtifactRow, ArtifactRow]:
-    """The job's weights and its card."""
+    """The job's weights and its model metadata."""
     job = session.get(JobRow, job_id)
     if job is None:
         raise no_such("job", job_id)
@@ -145,8 +150,8 @@ def model_files(session: Session, job_id: str) -> tuple[ArtifactRow, ArtifactRow
     weights, metadata = (_artifact(session, job_id, name) for name in (WEIGHTS, METADATA))
     if weights and metadata:
         return weights, metadata
-    mend = "Resume it, or use another job." if job.status in AT_REST else "Wait for its end."
-    detail = f"{job.id} has no trained model: its status is {job.status}. {mend}"
+    advice = "Resume it, or use another job." if job.status in AT_REST else "Wait for its end."
+    detail = f"{job.id} has no trained model: its status is {job.status}. {advice}"
     raise Rejection(409, "no_model", detail)
 
 
