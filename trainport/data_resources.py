@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, JsonValue, field_validator
 
-from trainport.manifest import ColumnType, DataKind, ReadOptions
+from trainport.manifest import ColumnType, DataKind, Layout, ReadOptions
 from trainport.resources import JobWarning, Measure, Resource
 from trainport.spec import ColumnNames, Name
 
@@ -87,6 +87,8 @@ class DatasetColumn(Resource):
     """Its name."""
     type: ColumnType
     """How it was understood."""
+    format: Literal["messages"] | None = None
+    """`messages`: each cell is a chat, or a part of one."""
     time_of_day: bool = False
     """Whether it is a `datetime` column of times without a date."""
     missing: int
@@ -102,6 +104,8 @@ class DatasetColumn(Resource):
 class DatasetFacts(Resource):
     kind: DataKind | None = None
     """The kind of data. Like the other facts, it is null until the dataset is ready."""
+    layout: Layout | None = None
+    """For a table that a language model can learn from as it is, what its rows are."""
     rows: int | None = None
     """The number of rows or images, held-out ones included."""
     size_bytes: int | None = None

@@ -4,7 +4,8 @@ Each kind of data is stored in one form, which is all that a worker has to under
 
 - `table`: `data.parquet`, in the file's row order, with nulls for missing values. A number is int64
   if the whole column is whole, else float64. Categories and text are strings. Times are
-  timestamp[us], and a time of day is that time on 1970-01-01.
+  timestamp[us], and a time of day is that time on 1970-01-01. A cell of the format `messages` is a
+  JSON list in OpenAI's form, with each `content` a string and a call's `arguments` an object.
 - `images`: `index.parquet` (`path`, `label`, `split`, `offset`, `size`) and `images.bin`, the
   encoded files end to end. A folder read in place has only the index, with a null `offset` and
   each `path` relative to the folder. `split` is `train` or `validation`. Beside that index,
@@ -168,6 +169,8 @@ class Column(Resource):
     """How it was understood. True and false are categories."""
     format: Literal["messages"] | None = None
     """`messages`: each cell is a chat, or a part of one."""
+    as_written: str | None = None
+    """The column of `data.parquet` that has these cells untouched, for a language model."""
     missing: int
     """The number of missing values."""
     distinct: int
@@ -234,7 +237,7 @@ class Manifest(Resource):
     """All that is needed to check a job against a dataset without reading the data."""
 
     format_version: Literal[1, 2] = 1
-    """The version of the stored form: 2 with `levels`, `fractions` or `time_of_day`."""
+    """The version of the stored form: 2 with `format`, `levels`, `fractions` or `time_of_day`."""
     kind: DataKind
     """The kind of data."""
     layout: Layout | None = None
@@ -259,6 +262,17 @@ class Manifest(Resource):
     @property
     def size_bytes(self) -> int:
         return sum(file.size_bytes for file in self.files.values())
+
+    def for_language(self) -> "Manifest":
+        """The table as a language model sees it: texts as written, by their usual names too."""
+        columns = []
+        for column in self.columns:
+            if column.as_written is None:
+                columns.append(column)
+                continue
+            for name in dict.fromkeys([column.name, column.name.lower()]):
+                columns.append(column.model_copy(update={"name": name, "type": "text"}))
+        return self.model_copy(update={"columns": columns})
 
     def column(self, name: str) -> Column | None:
         return next((column for column in self.columns if column.name == name), None)

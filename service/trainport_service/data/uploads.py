@@ -195,6 +195,7 @@ def _facts(manifest: Manifest) -> DatasetFacts:
     labels = arrays and arrays.y and (_few(arrays.y) if arrays.y.whole else arrays.y.values)
     return DatasetFacts(
         kind=manifest.kind,
+        layout=manifest.layout,
         rows=manifest.rows,
         size_bytes=manifest.size_bytes,
         columns=list(map(_column, manifest.columns)),

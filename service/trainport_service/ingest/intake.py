@@ -4,6 +4,7 @@ import errno
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from copy import deepcopy
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
@@ -93,6 +94,16 @@ class Intake:
             warning.count += 1
             if warning.count <= MAX_EXAMPLES:
                 warning.examples.append(example)
+
+    @contextmanager
+    def trial(self) -> Iterator[None]:
+        """Takes back the warnings of a reading that is refused."""
+        before = deepcopy(self._warnings)
+        try:
+            yield
+        except Refusal:
+            self._warnings = before
+            raise
 
     def warnings(self) -> list[JobWarning]:
         result = []

@@ -30,6 +30,8 @@ class IngestRequest(BaseModel):
     """For prediction: the training's categories, which tell `NA` from a missing value."""
     spellings: dict[str, Spelling] = {}
     """For prediction: how the training's numbers and dates were written."""
+    prompt_column: str | None = None
+    """For a language model's prediction: the column that training took its prompts from."""
     memory_bytes: int = MEMORY_BYTES
     seconds: float | None = None
     """The time allowed; by default the limit for a file or a folder."""

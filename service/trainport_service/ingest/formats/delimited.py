@@ -128,12 +128,14 @@ def _agreement(rows: list[Row]) -> float:
 
 
 def _rows(chunk: Chunk, delimiter: str) -> Iterator[Row]:
-    reader = csv.reader(io.StringIO(chunk.text), delimiter=delimiter, skipinitialspace=True)
+    reader = csv.reader(
+        io.StringIO(chunk.text), delimiter=delimiter, skipinitialspace=delimiter == " "
+    )
     line = chunk.first_line
     for cells in reader:
         if delimiter == " " and cells and not cells[-1]:
             cells.pop()
-        yield Row(line, [cell.strip() for cell in cells])
+        yield Row(line, [cell.strip() for cell in cells], cells)
         line = chunk.first_line + reader.line_num
 
 

@@ -101,7 +101,8 @@ def _rows(sheet: Any) -> Iterator[Row]:
             texts = [_as_text(cell) for cell in cells]
             while texts and not texts[-1]:
                 texts.pop()
-            yield Row(number, texts)
+            written = [cell.value if isinstance(cell.value, str) else "" for cell in cells]
+            yield Row(number, texts, written[: len(texts)])
 
 
 def _merges(sheet: Any) -> list[_Merge]:

@@ -17,6 +17,8 @@ from trainport.manifest import Manifest
 from trainport.refusal import Refusal
 from trainport_service.ingest.encoding import detect_encoding, open_text
 from trainport_service.ingest.intake import Intake, Source, shown
+from trainport_service.ingest.language.columns import CHAT_NAMES, may_be_nested
+from trainport_service.ingest.language.messages import as_json, holds_messages
 from trainport_service.ingest.limits import MAX_ROW_CHARACTERS
 from trainport_service.ingest.tables import as_trained
 from trainport_service.ingest.tables.raw import (
@@ -26,7 +28,6 @@ from trainport_service.ingest.tables.raw import (
     clean_name,
     cleaned_block,
     text_array,
-    warn_of_lists,
 )
 from trainport_service.ingest.tables.store import store_table
 
@@ -40,12 +41,18 @@ _CHUNK_CHARACTERS = 2**20
 _BLOCK_CELLS = 500_000
 _BLOCK_CHARACTERS = 8 * 2**20
 _MAX_NESTING = 20
+_MAX_CHAT_NESTING = 100
+_MAX_DIGITS = 1000
 _NEAR = 0.75
 _Record = tuple[int, dict[str, Any]]
 
 
 class _Fraction(str):
     """A number with a point or an exponent, as opposed to a string that looks like one."""
+
+
+class _Whole(str):
+    """Any other number."""
 
 
 def recognises(source: Source) -> bool:
@@ -55,8 +62,9 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source, intake: Intake) -> Manifest:
     with open_text(source, intake) as text:
-        blocks = _blocks(_unwrapped(_Scanner(text).records()), intake)
-        return store_table(RawTable(blocks, place="line", typed=True), intake)
+        lists: dict[str, None] = {}
+        blocks = _blocks(_unwrapped(_Scanner(text).records()), lists, intake)
+        return store_table(RawTable(blocks, place="line", typed=True, list_columns=lists), intake)
 
 
 class _Scanner:
@@ -68,7 +76,7 @@ class _Scanner:
         self._position = 0
         self._line = 1
         # Numbers stay as they were written, like the cells of any other format.
-        self._decoder = json.JSONDecoder(parse_float=_Fraction, parse_int=str, strict=False)
+        self._decoder = json.JSONDecoder(parse_float=_Fraction, parse_int=_Whole, strict=False)
 
     def records(self) -> Iterator[_Record]:
         in_array = False
@@ -130,14 +138,35 @@ def _unwrapped(records: Iterator[_Record]) -> Iterator[_Record]:
     if len(first) == 1:
         line, record = first[0]
         lists = [value for value in record.values() if isinstance(value, list) and value]
-        if len(lists) == 1 and all(isinstance(item, dict) for item in lists[0]):
+        is_rows = len(lists) == 1 and all(isinstance(item, dict) for item in lists[0])
+        if is_rows and not _is_one_chat(record, line):
             return ((line, item) for item in lists[0])
     return chain(first, records)
 
 
-def _blocks(records: Iterator[_Record], intake: Intake) -> Iterator[Block]:
+def _is_one_chat(record: dict[str, Any], line: int) -> bool:
+    return any(
+        isinstance(value, list) and holds_messages(as_json(_with_numbers(value[:1], line)))
+        for key, value in record.items()
+        if key.lower() in CHAT_NAMES
+    )
+
+
+def _with_numbers(value: Any, line: int, depth: int = 0) -> Any:
+    """In a tool's arguments, 3 is not "3"."""
+    if depth > _MAX_CHAT_NESTING:
+        raise _too_deep(line)
+    if isinstance(value, dict):
+        return {key: _with_numbers(each, line, depth + 1) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(each, line, depth + 1) for each in value]
+    is_number = isinstance(value, _Whole | _Fraction) and len(value) <= _MAX_DIGITS
+    return json.loads(value) if is_number else value
+
+
+def _blocks(records: Iterator[_Record], lists: dict[str, None], intake: Intake) -> Iterator[Block]:
     names: dict[str, str] = {}
-    with_lists: set[str] = set()
+    nested: dict[str, dict[int, str]] = {}
     lines: list[int] = []
     rows: list[dict[str, str | None]] = []
     characters = 0
@@ -145,16 +174,23 @@ def _blocks(records: Iterator[_Record], intake: Intake) -> Iterator[Block]:
 
     def block() -> Block:
         cells = {name: text_array([row.get(name) for row in rows]) for name in names.values()}
-        return cleaned_block(np.array(lines), cells)
+        as_written = {
+            name: text_array([found.get(index, row.get(name)) for index, row in enumerate(rows)])
+            for name, found in nested.items()
+        }
+        return cleaned_block(np.array(lines), cells, as_written)
 
     for line, record in records:
         row: dict[str, str | None] = {}
         keys = set()
+        for key, value in record.items():
+            if isinstance(value, list | dict) and may_be_nested(key, intake):
+                text = as_json(_with_numbers(value, line))
+                nested.setdefault(key, {})[len(rows)] = text
+                characters += len(text)
         for key, value in _flattened(record, "", line, 0):
             if isinstance(value, list):
-                if key not in with_lists:
-                    with_lists.add(key)
-                    warn_of_lists(key, intake)
+                lists[key] = None
                 continue
             if key not in names:
                 names[key] = clean_name(key) or "unnamed"
@@ -171,6 +207,7 @@ def _blocks(records: Iterator[_Record], intake: Intake) -> Iterator[Block]:
         if len(rows) * (len(names) + 1) > _BLOCK_CELLS or characters > _BLOCK_CHARACTERS:
             yield block()
             lines, rows, characters = [], [], 0
+            nested.clear()
     misspellings.refuse(set(names.values()))
     if rows:
         yield block()

@@ -1,6 +1,7 @@
 """Parquet. Its columns take the same way as text does, so a table means the same in any format."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -10,6 +11,8 @@ import pyarrow.parquet as pq
 from trainport.manifest import Manifest
 from trainport.refusal import Refusal
 from trainport_service.ingest.intake import Intake, Source, refusing_damage
+from trainport_service.ingest.language.columns import may_be_nested
+from trainport_service.ingest.language.messages import as_json
 from trainport_service.ingest.limits import MAX_ROWS
 from trainport_service.ingest.tables import as_trained
 from trainport_service.ingest.tables.raw import (
@@ -17,7 +20,7 @@ from trainport_service.ingest.tables.raw import (
     RawTable,
     cleaned_block,
     column_names,
-    warn_of_lists,
+    text_array,
 )
 from trainport_service.ingest.tables.store import store_table
 
@@ -31,10 +34,12 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source, intake: Intake) -> Manifest:
-    return store_table(RawTable(_blocks(source, intake), place="row", typed=True), intake)
+    lists: dict[str, None] = {}
+    blocks = _blocks(source, lists, intake)
+    return store_table(RawTable(blocks, place="row", typed=True, list_columns=lists), intake)
 
 
-def _blocks(source: Source, intake: Intake) -> Iterator[Block]:
+def _blocks(source: Source, lists: dict[str, None], intake: Intake) -> Iterator[Block]:
     with (
         refusing_damage("The Parquet file"),
         pq.ParquetFile(source.path, buffer_size=2**16, pre_buffer=False) as file,
@@ -49,6 +54,11 @@ def _blocks(source: Source, intake: Intake) -> Iterator[Block]:
         names, first_row = None, 1
         for batch in file.iter_batches(max(1, rows), use_threads=False):
             table = pa.Table.from_batches([batch])
+            nested = {
+                name: _as_json(column)
+                for name, column in zip(table.column_names, table.columns, strict=True)
+                if pa.types.is_nested(column.type) and may_be_nested(name, intake)
+            }
             while any(pa.types.is_struct(kind) for kind in table.schema.types):
                 table = table.flatten()
             names = names or column_names(table.column_names, intake)
@@ -57,10 +67,22 @@ def _blocks(source: Source, intake: Intake) -> Iterator[Block]:
                 if (text := _as_text(column.combine_chunks())) is not None:
                     is_plain = as_trained.is_number(name, intake) and _is_fraction(column.type)
                     cells[name] = as_trained.with_plain_point(text) if is_plain else text
-                elif first_row == 1:
-                    warn_of_lists(name, intake)
-            yield cleaned_block(np.arange(first_row, first_row + len(table)), cells)
+                else:
+                    lists[name] = None
+            yield cleaned_block(np.arange(first_row, first_row + len(table)), cells, nested)
             first_row += len(table)
+
+
+def _as_json(column: pa.ChunkedArray) -> pa.Array:
+    values = column.to_pylist(maps_as_pydicts="strict")
+    return text_array([None if each is None else as_json(_without_nulls(each)) for each in values])
+
+
+def _without_nulls(value: Any) -> Any:
+    """A struct has the fields of all rows, so each tool would have the parameters of all others."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(each) for key, each in value.items() if each is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _is_fraction(kind: pa.DataType) -> bool:

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from itertools import zip_longest
 
 import numpy as np
 import pyarrow as pa
@@ -32,7 +33,8 @@ def blocks_of_rows(rows: Iterable[Row], layout: Layout, intake: Intake) -> Itera
                 intake.warn("comment_lines", "Skipped comments", where)
                 continue
             _check_uneven(row, where, layout, intake)
-        even.append(Row(row.line, (row.cells + [""] * width)[:width]))
+        cells = [own or cell for own, cell in zip_longest(row.written, row.cells, fillvalue="")]
+        even.append(Row(row.line, (cells + [""] * width)[:width]))
         if len(even) * width > _BLOCK_CELLS:
             yield _block(even, layout)
             even = []
@@ -85,10 +87,11 @@ def tidied(blocks: Iterator[Block], layout: Layout, intake: Intake) -> Iterator[
 
 
 def _joined(first: Block, second: Block) -> Block:
-    cells = {
-        name: pa.concat_arrays([first.cells[name], second.cells[name]]) for name in first.cells
-    }
-    return Block(np.concatenate([first.lines, second.lines]), cells)
+    cells, written = (
+        {name: pa.concat_arrays([upper[name], lower[name]]) for name in upper}
+        for upper, lower in ((first.cells, second.cells), (first.written, second.written))
+    )
+    return Block(np.concatenate([first.lines, second.lines]), cells, written)
 
 
 def _blank_rows(block: Block) -> NDArray[np.bool_]:
@@ -127,7 +130,7 @@ def _without_footer(block: Block, layout: Layout, intake: Intake) -> Block:
         text = next(cells[row].as_py() for cells in block.cells.values() if cells[row].is_valid)
         example = f"{layout.place} {block.lines[row]:,}, {shown(text)}"
         intake.warn("footer_rows", "Skipped totals and notes below the table", example)
-    return Block(block.lines[:end], {name: cells[:end] for name, cells in block.cells.items()})
+    return block if end == len(block.lines) else block.take(np.arange(len(block.lines)) < end)
 
 
 def _is_footer(block: Block, row: int, intake: Intake) -> bool:

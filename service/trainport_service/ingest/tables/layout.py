@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median_high
@@ -32,6 +33,8 @@ _UNDERLINE = re.compile(r"[-=:]*")
 class Row(NamedTuple):
     line: int
     cells: list[str]
+    written: Sequence[str] = ()
+    """The cells with the spaces around them."""
 
     @property
     def filled(self) -> int:

@@ -35,8 +35,13 @@ class ColumnPlan:
     spelling: Spelling = field(default_factory=Spelling)
 
 
-def plan_columns(surveys: dict[str, Survey], table: RawTable, intake: Intake) -> list[ColumnPlan]:
-    declared = intake.options.types
+def plan_columns(
+    surveys: dict[str, Survey], texts: set[str], table: RawTable, intake: Intake
+) -> list[ColumnPlan]:
+    """`texts` are the columns that are text whatever they hold."""
+    declared: dict[str, ColumnType] = intake.options.types | dict.fromkeys(
+        texts & surveys.keys(), "text"
+    )
     for name in declared:
         if name not in surveys and not intake.predicting:
             raise Refusal("types", f"There is no column {shown(name)}. {suggest(name, surveys)}")

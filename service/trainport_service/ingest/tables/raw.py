@@ -28,12 +28,16 @@ class Block(NamedTuple):
     """Where in the file each row begins."""
     cells: dict[str, pa.Array]
     """A column that a block lacks is empty there."""
+    written: dict[str, pa.Array]
+    """The cells before they were cleaned, and as JSON the nested ones that may be chats."""
 
     def take(self, rows: NDArray[np.bool_]) -> "Block":
         mask = pa.array(rows)
-        return Block(
-            self.lines[rows], {name: each.filter(mask) for name, each in self.cells.items()}
+        cells, written = (
+            {name: each.filter(mask) for name, each in columns.items()}
+            for columns in (self.cells, self.written)
         )
+        return Block(self.lines[rows], cells, written)
 
 
 class Example(NamedTuple):
@@ -54,6 +58,8 @@ class RawTable:
     """The columns that were given their names here."""
     percent_columns: set[str] = field(default_factory=set)
     """The columns whose fractions are shown as percentages. It grows as `blocks` is read."""
+    list_columns: dict[str, None] = field(default_factory=dict)
+    """The columns that had lists or binary values, in order. It grows likewise."""
 
 
 def text_array(cells: Sequence[str | None]) -> pa.Array:
@@ -63,9 +69,12 @@ def text_array(cells: Sequence[str | None]) -> pa.Array:
         return pa.array([cell and cell.encode(errors="replace") for cell in cells], pa.string())
 
 
-def cleaned_block(lines: Lines, cells: dict[str, pa.Array]) -> Block:
+def cleaned_block(
+    lines: Lines, cells: dict[str, pa.Array], nested: dict[str, pa.Array] | None = None
+) -> Block:
     """A block whose cells are trimmed, have their accents composed, and are null where empty."""
-    return Block(lines, {name: _cleaned(column) for name, column in cells.items()})
+    cleaned = {name: _cleaned(column) for name, column in cells.items()}
+    return Block(lines, cleaned, cells | (nested or {}))
 
 
 def _cleaned(cells: pa.Array) -> pa.Array:
@@ -162,8 +171,3 @@ def wrong_number_of_names(given: list[str], columns: int) -> Refusal:
         f"The table has {columns:,} columns, but there are {len(given):,} names: {listed(given)}. "
         "Give one for each.",
     )
-
-
-def warn_of_lists(name: str, intake: Intake) -> None:
-    summary = "Left out lists and binary values, which fit in no cell, from these columns"
-    intake.warn("nested_values", summary, shown(name))

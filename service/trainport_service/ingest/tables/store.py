@@ -10,7 +10,8 @@ import pyarrow.parquet as pq
 from trainport.manifest import TABLE_FILE, Manifest
 from trainport.refusal import Refusal
 from trainport_service.ingest.intake import Intake, shown
-from trainport_service.ingest.limits import MAX_BYTES, MAX_CELL_BYTES, MAX_ROWS
+from trainport_service.ingest.language.columns import LanguageColumns, twin_of
+from trainport_service.ingest.limits import MAX_BYTES, MAX_CELL_BYTES, MAX_CHAT_BYTES, MAX_ROWS
 from trainport_service.ingest.tables.as_trained import KnownCategories
 from trainport_service.ingest.tables.dates import TIMESTAMP, read_dates, read_times_of_day
 from trainport_service.ingest.tables.layout import no_rows
@@ -34,8 +35,37 @@ _LINES = ""  # No column can have this name.
 
 def store_table(table: RawTable, intake: Intake) -> Manifest:
     spool = intake.scratch / "cells.arrows"
-    surveys, rows = _survey(table, spool, intake)
-    plans = plan_columns(surveys, table, intake)
+    language = LanguageColumns(table, intake)
+    surveys, rows = _survey(language, table, spool, intake)
+    twins = {name: twin_of(name) for name in surveys if twin_of(name) in surveys}
+    for twin in twins.values():
+        del surveys[twin]
+
+    def write(texts: set[str]) -> list[ColumnPlan]:
+        plans = plan_columns(surveys, texts, table, intake)
+        needed = [
+            ColumnPlan(twins[plan.name], "text", declared=True, missing_words=frozenset())
+            for plan in plans
+            if plan.name in twins and (plan.type != "text" or plan.name in language.changed)
+        ]
+        _write([*plans, *needed], spool, rows, table, intake)
+        return [*plans, *needed]
+
+    try:
+        with intake.trial():
+            plans = write(language.exact)
+    except Refusal:
+        # Answers that are mostly numbers, say, make no target. They can still be learnt as texts.
+        if not (language.layout and twins):
+            raise
+        plans = write(language.exact | (twins.keys() - intake.options.types.keys()))
+    spool.unlink()
+    return _describe(plans, rows, language, table, intake)
+
+
+def _write(
+    plans: list[ColumnPlan], spool: Path, rows: int, table: RawTable, intake: Intake
+) -> None:
     converters = [_Converter(plan, table, intake) for plan in plans]
     schema = pa.schema({plan.name: _stored_type(plan) for plan in plans})
     repetitive = [plan.name for plan in plans if plan.type == "category" or plan.whole]
@@ -43,35 +73,65 @@ def store_table(table: RawTable, intake: Intake) -> Manifest:
     with pq.ParquetWriter(path, schema, use_dictionary=repetitive, write_statistics=False) as file:
         for block in _read_spool(spool):
             file.write_table(pa.table([each.convert(block) for each in converters], schema=schema))
-    spool.unlink()
     for converter in converters:
         converter.report(rows)
+
+
+def _describe(
+    plans: list[ColumnPlan], rows: int, language: LanguageColumns, table: RawTable, intake: Intake
+) -> Manifest:
+    stored = {plan.name for plan in plans}
+    twins = stored & set(map(twin_of, stored))
+    plans = [plan for plan in plans if plan.name not in twins]
     types = {plan.name: plan.type for plan in plans}
-    columns = [
-        column.model_copy(update={"spelling": plan.spelling})
-        if plan.type in ("number", "datetime")
-        else column
-        for plan, column in zip(plans, profile_table(path, types, table, intake), strict=True)
-    ]
-    is_newer = any(plan.spelling.needs_version_2 for plan in plans)
-    return Manifest(format_version=2 if is_newer else 1, kind="table", rows=rows, columns=columns)
+    profiles = profile_table(intake.stored / TABLE_FILE, types, table, intake)
+    columns = []
+    for plan, column in zip(plans, profiles, strict=True):
+        update: dict[str, object] = {}
+        if plan.type in ("number", "datetime"):
+            update["spelling"] = plan.spelling
+        if plan.name in language.with_messages:
+            update |= {"format": "messages", "values": None, "counts": None}
+        if twin_of(plan.name) in twins:
+            update["as_written"] = twin_of(plan.name)
+            if language.layout and (plan.missing_words or "spelling" in update):
+                summary = (
+                    "A language model gets these columns exactly as they were written. Their types "
+                    "and missing values count only in a job with a `target`"
+                )
+                intake.warn("kept_as_written", summary, shown(plan.name))
+        columns.append(column.model_copy(update=update))
+    is_newer = language.with_messages or any(plan.spelling.needs_version_2 for plan in plans)
+    return Manifest(
+        format_version=2 if is_newer else 1,
+        kind="table",
+        layout=language.layout,
+        rows=rows,
+        columns=columns,
+    )
 
 
-def _survey(table: RawTable, spool: Path, intake: Intake) -> tuple[dict[str, Survey], int]:
+def _survey(
+    language: LanguageColumns, table: RawTable, spool: Path, intake: Intake
+) -> tuple[dict[str, Survey], int]:
     """Look at every cell, and keep the cleaned cells on disk for the second pass."""
     surveys: dict[str, Survey] = {}
     stated_missing = pa.array(intake.options.missing, pa.string())
     rows = size_bytes = 0
     with spool.open("wb") as file:
-        for block in table.blocks:
+        for block in language.blocks():
             columns = {_LINES: pa.array(block.lines, pa.int64())}
             for name, cells in block.cells.items():
-                if len(stated_missing):
+                is_exact = name in language.exact
+                if len(stated_missing) and not is_exact:
                     cells = nulled(cells, pc.is_in(cells, stated_missing))
-                _check_cell_size(name, cells, block.lines, table)
+                is_long = is_exact or name in language.sources
+                limit = MAX_CHAT_BYTES if is_long else MAX_CELL_BYTES
+                _check_cell_size(name, cells, limit, block.lines, table)
                 if name not in surveys:
                     surveys[name] = Survey()
-                surveys[name].add(cells, block.lines)
+                if not is_exact:
+                    surveys[name].add(cells, block.lines)
                 columns[name] = cells
             batch = pa.record_batch(columns)
             rows, size_bytes = rows + len(batch), size_bytes + batch.nbytes
@@ -80,6 +140,10 @@ def _survey(table: RawTable, spool: Path, intake: Intake) -> tuple[dict[str, Sur
             # A stream for each block, since later blocks may have more columns.
             with pa.ipc.new_stream(file, batch.schema, options=_SPOOL_OPTIONS) as stream:
                 stream.write_batch(batch)
+    for name in table.list_columns:
+        if name.partition(".")[0] not in language.sources:
+            summary = "Left out lists and binary values, which fit in no cell, from these columns"
+            intake.warn("nested_values", summary, shown(name))
     if not rows or not surveys:
         raise no_rows()
     if rows == 1 and not intake.predicting:
@@ -87,14 +151,14 @@ def _survey(table: RawTable, spool: Path, intake: Intake) -> tuple[dict[str, Sur
     return surveys, rows
 
 
-def _check_cell_size(name: str, cells: pa.Array, lines: Lines, table: RawTable) -> None:
-    if cells.nbytes <= MAX_CELL_BYTES:
+def _check_cell_size(name: str, cells: pa.Array, limit: int, lines: Lines, table: RawTable) -> None:
+    if cells.nbytes <= limit:
         return
-    if (too_long := pc.greater(pc.binary_length(cells), MAX_CELL_BYTES)).true_count:
+    if (too_long := pc.greater(pc.binary_length(cells), limit)).true_count:
         raise Refusal(
             "file",
             f"{where(name, first_where(too_long, cells, lines), table)} is longer than the "
-            f"{MAX_CELL_BYTES:,} bytes that a cell may have. Shorten it.",
+            f"{limit:,} bytes that a cell may have. Shorten it.",
         )
 
 
@@ -103,7 +167,7 @@ def _read_spool(spool: Path) -> Iterator[Block]:
         while file.tell() < file.size():
             [batch] = pa.ipc.open_stream(file, options=pa.ipc.IpcReadOptions(use_threads=False))
             cells = dict(zip(batch.schema.names, batch.columns, strict=True))
-            yield Block(cells.pop(_LINES).to_numpy(), cells)
+            yield Block(cells.pop(_LINES).to_numpy(), cells, {})
 
 
 def _stored_type(plan: ColumnPlan) -> pa.DataType:
