@@ -271,6 +271,9 @@ class Job(Resource):
     """The latest 100 epochs, in order."""
     best: Epoch | None
     """The first epoch with the lowest validation loss; null without validation."""
+    best_step: StepPoint | None = None
+    """The point of the curve with the lowest validation loss, which may lie inside an epoch. The
+    stored weights are from there. Null if `best` is better, or without validation."""
     checkpoint: Checkpoint | None
     """The newest checkpoint."""
     check: Check | None = None

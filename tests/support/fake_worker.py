@@ -48,6 +48,11 @@ def epoch(number, loss=1.0, val_loss=None, **metrics):
     return {"type": "epoch", "epoch": record, "progress": progress(number)}
 
 
+def point(step, loss=1.0, val_loss=None, *, epoch=1, grad_norm=0.5, **metrics):
+    record = {"step": step, "epoch": epoch, "loss": loss, "lr": 0.01, "grad_norm": grad_norm}
+    return {"type": "step", "point": record | {"val_loss": val_loss, "metrics": metrics}}
+
+
 def log(text, rank=0):
     return {"type": "log", "rank": rank, "text": text}
 

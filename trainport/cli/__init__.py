@@ -23,6 +23,7 @@ COMMANDS = {
         "jobs.status",
         "jobs.spec",
         "jobs.watch",
+        "jobs.steps",
         "jobs.pause",
         "jobs.resume",
         "jobs.cancel",

@@ -100,6 +100,27 @@ def watch(client: Client, job_id: JobOrGroupId, as_json: Json = False) -> None:
 
 
 @connected
+def steps(
+    client: Client,
+    job_id: JobId,
+    points: Annotated[
+        int,
+        flag("--points", min=0, metavar="N", help="Thin it to at most this many; 0 shows all."),
+    ] = 50,
+    after: Annotated[int, flag("--after", min=0, metavar="STEP", help="Only later steps.")] = 0,
+    as_json: Json = False,
+) -> None:
+    """Show a job's curve by step, thinned so that its spikes and validations stay."""
+    curve = client.steps(job_id, after=after, points=points or None)
+    if as_json:
+        print_json(curve)
+    elif curve:
+        views.print_steps(curve)
+    else:
+        say(err, "No points.")
+
+
+@connected
 def cancel(
     client: Client, job_id: JobOrGroupId, no_wait: NoWait = False, as_json: Json = False
 ) -> None:

@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 from rich.text import Text
 
 from trainport.cli.output import err, out, print_json, print_table, say
-from trainport.resources import DryRun, Epoch, Job, JobError, Placement
+from trainport.resources import DryRun, Epoch, Job, JobError, Placement, StepPoint
 
 STATUS_STYLES = {
     "queued": "yellow",
@@ -92,6 +92,17 @@ def print_job(job: Job) -> None:
         rows = [(str(e.epoch), number(e.loss), number(e.val_loss)) for e in job.losses]
         print_table(["epoch", "loss", "val_loss"], rows[-LOSSES_SHOWN:])
     print_traceback(job)
+
+
+def print_steps(curve: list[StepPoint]) -> None:
+    names = ["loss", "lr", "grad_norm", "val_loss"]
+    metrics = list(dict.fromkeys(name for point in curve for name in point.metrics))
+
+    def row(point: StepPoint) -> list[str]:
+        values = [*(getattr(point, name) for name in names), *map(point.metrics.get, metrics)]
+        return [str(point.step), str(point.epoch), *map(number, values)]
+
+    print_table(["step", "epoch", *names, *metrics], map(row, curve))
 
 
 def print_dry_run(checked: DryRun) -> None:

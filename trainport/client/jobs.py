@@ -12,7 +12,7 @@ from trainport.client.connection import Interruption, Outage, persist
 from trainport.client.streams import read_lines, read_messages
 from trainport.events import Event
 from trainport.job_order import JobOrder
-from trainport.resources import AT_REST, DryRun, Epoch, Job, JobStatus, Page
+from trainport.resources import AT_REST, DryRun, Epoch, Job, JobStatus, Page, StepPoint
 from trainport.script_spec import ScriptJobSpec
 from trainport.spec import JobSpec, ParallelSpec
 
@@ -93,6 +93,12 @@ class JobCalls(Calls):
     def metrics(self, job_id: str) -> list[Epoch]:
         """Each finished epoch once, in order."""
         return list(self._pages(job_path(job_id, "metrics"), Page[Epoch], "epoch"))
+
+    def steps(self, job_id: str, *, after: int = 0, points: int | None = None) -> list[StepPoint]:
+        """The curve beyond step `after`: all of it, or at most `points` that keep its spikes."""
+        thinning = {} if points is None else {"points": points, "limit": None}
+        path = job_path(job_id, "steps")
+        return list(self._pages(path, Page[StepPoint], "step", after=after, **thinning))
 
     def events(self, job_id: str, *, after: int = 0) -> list[Event]:
         """The events so far whose id is above `after`."""

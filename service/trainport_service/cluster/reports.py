@@ -2,13 +2,22 @@
 
 from sqlmodel import Session
 
-from trainport.protocol import EpochEnded, Exited, Logged, Progressed, ReportBatch, Started, Warned
+from trainport.protocol import (
+    EpochEnded,
+    Exited,
+    Logged,
+    Progressed,
+    ReportBatch,
+    Started,
+    Stepped,
+    Warned,
+)
 from trainport.refusal import Refusal
-from trainport.resources import Epoch
+from trainport.resources import Epoch, StepPoint
 from trainport_service import events, queue
 from trainport_service.database.change import Change
 from trainport_service.errors import Rejection, quoted
-from trainport_service.jobs import logs, results
+from trainport_service.jobs import logs, results, steps
 from trainport_service.storage import Upload
 from trainport_service.tables import AssignmentRow
 
@@ -37,12 +46,15 @@ def take(change: Change, assignment_id: str, batch: ReportBatch) -> None:
     assignment.reports_taken = end
 
     epochs: list[Epoch] = []
+    points: list[StepPoint] = []
     for report in fresh:
         match report:
             case Started():
                 if report.voids:
                     epochs = [epoch for epoch in epochs if epoch.epoch <= report.epochs_done]
+                    points = [point for point in points if point.step <= report.progress.step]
                     results.rewind(change, job, report.epochs_done, report.progress.step)
+                    steps.rewind(change, job, report.progress.step)
                 if report.hub_commit:  # For every later attempt, and for whoever posts it again.
                     job.spec = job.spec | {
                         "model": job.spec["model"] | {"revision": report.hub_commit}
@@ -53,6 +65,8 @@ def take(change: Change, assignment_id: str, batch: ReportBatch) -> None:
                 epochs.append(report.epoch)
                 events.emit(change, job, "epoch", report.epoch)
                 job.progress = report.progress
+            case Stepped():
+                points.append(report.point)
             case Progressed():
                 events.emit(change, job, "progress", report.progress)
                 job.progress = report.progress
@@ -60,6 +74,8 @@ def take(change: Change, assignment_id: str, batch: ReportBatch) -> None:
                 events.warn(change, job, report.warning)
     if epochs:
         results.add_epochs(change, job, epochs)
+    if points:
+        steps.add(change, job, points)
     logs.append(change, job, assignment, [report for report in fresh if isinstance(report, Logged)])
     if isinstance(last := fresh[-1], Exited):
         assignment.exited = True

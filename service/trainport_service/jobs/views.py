@@ -8,7 +8,7 @@ from sqlalchemy import Row, bindparam
 from sqlmodel import Session, col, select
 
 from trainport.refusal import suggest
-from trainport.resources import Artifact, Attempt, Epoch, Job, Page
+from trainport.resources import Artifact, Attempt, Epoch, Job, Page, StepPoint
 from trainport_service.database.pages import page
 from trainport_service.errors import Rejection, no_such, quoted
 from trainport_service.jobs.inputs import shown_spec
@@ -81,6 +81,12 @@ def artifact(session: Session, job_id: str, name: str) -> ArtifactRow:
     raise Rejection(404, "not_found", f"The job has no artifact {quoted(name)}. {advice}")
 
 
+def _best_step(point: StepPoint | None, best: Epoch | None) -> StepPoint | None:
+    if point is None or point.val_loss is None or best is None or best.val_loss is None:
+        return point
+    return point if point.val_loss <= best.val_loss else None
+
+
 def _jobs(session: Session, outlook: Outlook, rows: Sequence[Row[Any]]) -> list[Job]:
     attempts: defaultdict[str, list[Attempt]] = defaultdict(list)
     if started := [row.id for row in rows if row.attempt]:
@@ -94,6 +100,7 @@ def _jobs(session: Session, outlook: Outlook, rows: Sequence[Row[Any]]) -> list[
             "name": row.spec["name"],
             "spec": shown_spec(row.id, row.spec),
             "queue_position": places.get(row.id),
+            "best_step": _best_step(row.best_point, row.best),
             "attempts": attempts[row.id],
             "placement": attempts[row.id][-1].placement if row.attempt else None,
         }

@@ -1,19 +1,20 @@
-"""Following a job: its epochs, events and logs."""
+"""Following a job: its epochs, steps, events and logs."""
 
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeVar
 
 from fastapi import APIRouter, Header, Query, Response
 from fastapi.responses import PlainTextResponse, StreamingResponse
 from fastapi.sse import EventSourceResponse
 
 from trainport.events import Event
-from trainport.resources import Epoch, Page
+from trainport.refusal import Refusal
+from trainport.resources import Epoch, Page, StepPoint
 from trainport.spec import MAX_DEVICES
 from trainport_service import events
 from trainport_service.errors import Rejection
-from trainport_service.jobs import feeds, logs, views
+from trainport_service.jobs import feeds, logs, steps, views
 from trainport_service.routes.common import (
     MAX_INTEGER,
     MAX_PAGE,
@@ -26,7 +27,6 @@ from trainport_service.routes.common import (
     wait_query,
 )
 from trainport_service.routes.strict import StrictRoute
-from trainport_service.runtime import Runtime
 from trainport_service.web.csv_text import csv_text
 
 router = APIRouter(
@@ -36,6 +36,10 @@ router = APIRouter(
 _LIVE = NO_SNIFFING | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 AfterEvent = Annotated[int, Query(ge=0, le=MAX_INTEGER, description="Only events after this id.")]
+Form = Annotated[
+    Literal["json", "csv"], Query(alias="format", description="CSV has a column for each metric.")
+]
+Record = TypeVar("Record", Epoch, StepPoint)
 
 
 @router.get("/metrics", response_model=Page[Epoch], responses={200: {"content": {"text/csv": {}}}})
@@ -47,17 +51,61 @@ async def list_metrics(
         int | None,
         Query(ge=1, le=MAX_PAGE, description="The most epochs. By default 1,000, and all for CSV."),
     ] = None,
-    form: Annotated[
-        Literal["json", "csv"],
-        Query(alias="format", description="CSV has a column for each metric."),
-    ] = "json",
+    form: Form = "json",
 ) -> Page[Epoch] | Response:
     """Each epoch once, in order. Of an epoch that was trained again, the latest record counts."""
     first = await service.read(views.epochs, job_id, after, limit or MAX_PAGE)
     if form == "json":
         return first
-    rows = _as_csv(service, job_id, first, to_the_end=limit is None)
-    return StreamingResponse(rows, media_type="text/csv", headers=NO_SNIFFING)
+
+    async def following(last: Epoch) -> Page[Epoch]:
+        return await service.read(views.epochs, job_id, last.epoch, MAX_PAGE)
+
+    metrics = list(dict.fromkeys(name for epoch in first.data for name in epoch.metrics))
+    return _as_csv(Epoch, metrics, first, None if limit else following)
+
+
+@router.get(
+    "/steps", response_model=Page[StepPoint], responses={200: {"content": {"text/csv": {}}}}
+)
+async def list_steps(
+    service: Service,
+    job_id: JobId,
+    after: Annotated[int, Query(ge=0, le=MAX_INTEGER, description="Only later steps.")] = 0,
+    limit: Annotated[
+        int | None,
+        Query(ge=1, le=MAX_PAGE, description="The most points. By default 1,000, and all for CSV."),
+    ] = None,
+    points: Annotated[
+        int | None,
+        Query(
+            ge=2,
+            le=steps.MAX_THINNED_POINTS,
+            description="Thin all that follows `after` to at most this many points, in one page.",
+        ),
+    ] = None,
+    form: Form = "json",
+) -> Page[StepPoint] | Response:
+    """The curve by step, each step once, in order. A script's job has no points.
+
+    Thinning keeps the first and the last point, and those with a `val_loss` in up to half of the
+    room; of more, it keeps the best in each stretch of steps. The rest goes to the highest and the
+    lowest `loss` and the highest `grad_norm` of each stretch. No value is averaged.
+    """
+    if points and limit:
+        raise Refusal("limit", "A thinned curve is one page. Give `points` or `limit`, not both.")
+    if points:
+        first = await service.read(steps.thinned, job_id, after, points)
+    else:
+        first = await service.read(steps.read, job_id, after, limit or MAX_PAGE)
+    if form == "json":
+        return first
+
+    async def following(last: StepPoint) -> Page[StepPoint]:
+        return await service.read(steps.read, job_id, last.step, MAX_PAGE)
+
+    metrics = await service.read(steps.metric_names, job_id)
+    return _as_csv(StepPoint, metrics, first, None if limit else following)
 
 
 @router.get("/events")
@@ -147,20 +195,25 @@ async def get_logs(
     return StreamingResponse(text(start), media_type="text/plain", headers=_LIVE)
 
 
-async def _as_csv(
-    service: Runtime, job_id: str, page: Page[Epoch], *, to_the_end: bool
-) -> AsyncIterator[str]:
-    fields = [name for name in Epoch.model_fields if name != "metrics"]
-    metrics = list(dict.fromkeys(name for epoch in page.data for name in epoch.metrics))
-    yield csv_text([fields + metrics])
-    with suppress(Rejection):
-        while True:
-            yield csv_text(
-                [
-                    [*(getattr(epoch, name) for name in fields), *map(epoch.metrics.get, metrics)]
-                    for epoch in page.data
-                ]
-            )
-            if not (page.has_more and to_the_end):
-                return
-            page = await service.read(views.epochs, job_id, page.data[-1].epoch, MAX_PAGE)
+def _as_csv(
+    kind: type[Record],
+    metrics: list[str],
+    first: Page[Record],
+    following: Callable[[Record], Awaitable[Page[Record]]] | None,
+) -> Response:
+    """With a column for each metric. Without `following`, it ends with the first page."""
+    fields = [name for name in kind.model_fields if name != "metrics"]
+
+    async def text(page: Page[Record]) -> AsyncIterator[str]:
+        yield csv_text([fields + metrics])
+        with suppress(Rejection):
+            while True:
+                yield csv_text(
+                    [*(getattr(record, name) for name in fields), *map(record.metrics.get, metrics)]
+                    for record in page.data
+                )
+                if not (page.has_more and following):
+                    return
+                page = await following(page.data[-1])
+
+    return StreamingResponse(text(first), media_type="text/csv", headers=NO_SNIFFING)

@@ -13,6 +13,7 @@ from trainport_service.tables.results import (
     FileRow,
     InheritedRow,
     LogRow,
+    StepRow,
 )
 from trainport_service.tables.uploads import DatasetRow, InputRow, UploadRow, UserFileRow
 from trainport_service.tables.webhooks import DeliveryRow, WebhookSecretRow
@@ -36,6 +37,7 @@ __all__ = [
     "LogRow",
     "MemberRow",
     "Row",
+    "StepRow",
     "TagRow",
     "UploadRow",
     "UserFileRow",

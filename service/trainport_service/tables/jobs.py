@@ -23,6 +23,7 @@ from trainport.resources import (
     JobStatus,
     JobWarning,
     Progress,
+    StepPoint,
 )
 from trainport_service.tables.base import Json, Row, belongs_to, document
 
@@ -110,6 +111,8 @@ class JobRow(Row, table=True):
     progress: Progress = document(Progress)
     losses: list[EpochLoss] = document(list[EpochLoss], default_factory=list)
     best: Epoch | None = document(Epoch, nullable=True)
+    best_point: StepPoint | None = document(StepPoint, nullable=True)
+    """The first with the lowest validation loss. An epoch that ended at no point may be better."""
     checkpoint: Checkpoint | None = document(Checkpoint, nullable=True)
     check: Check | None = document(Check, nullable=True)
     warnings: list[JobWarning] = document(list[JobWarning], default_factory=list)

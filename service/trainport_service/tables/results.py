@@ -7,12 +7,11 @@ from sqlalchemy import (
     BigInteger,
     Double,
     Index,
+    text,
 )
 from sqlmodel import Field
 
-from trainport.resources import (
-    Epoch,
-)
+from trainport.resources import Epoch
 from trainport_service.tables.base import Json, Row, belongs_to, document
 
 
@@ -42,6 +41,33 @@ class EpochRow(Row, table=True):
     loss: float | None = Field(sa_type=Double)
     val_loss: float | None = Field(sa_type=Double)
     record: Epoch = document(Epoch)
+
+
+class StepRow(Row, table=True):
+    """Each point of a curve that counts, once."""
+
+    __tablename__ = "steps"
+    __table_args__ = (
+        belongs_to("jobs.id"),
+        Index(
+            "ix_steps_validated",
+            "job_id",
+            "val_loss",
+            "step",
+            sqlite_where=text("val_loss IS NOT NULL"),
+            postgresql_where=text("val_loss IS NOT NULL"),
+        ),
+        {"sqlite_with_rowid": False},  # So a curve lies in the order in which it is read.
+    )
+
+    job_id: str = Field(primary_key=True)
+    step: int = Field(primary_key=True, sa_type=BigInteger)
+    epoch: int = Field(sa_type=BigInteger)
+    loss: float | None = Field(sa_type=Double)
+    lr: float | None = Field(sa_type=Double)
+    grad_norm: float | None = Field(sa_type=Double)
+    val_loss: float | None = Field(sa_type=Double)
+    metrics: dict[str, float | None] = document(dict[str, float | None])
 
 
 class LogRow(Row, table=True):
