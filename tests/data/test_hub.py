@@ -74,14 +74,14 @@ def answers(tmp_path, monkeypatch):
 
 def test_a_hub_that_fails_or_hangs_for_a_while_is_tried_again(answers):
     answers += [503, "hang", 429]
-    folder = hub.locate(MODEL, None)
+    folder = hub.locate(MODEL, None, weights=True)
     assert (hub.commit_of(folder), hub.read_config(folder)) == (COMMIT, {})
 
 
 def test_a_refusal_is_final_and_names_the_token(answers):
     answers += [401, 200]
     with pytest.raises(JobFailure, match="HF_TOKEN"):
-        hub.locate(MODEL, None)
+        hub.locate(MODEL, None, weights=True)
     assert answers == [200]
 
 

@@ -5,14 +5,18 @@ lost in cutting them and dealing them out. test_same_result.py holds the losses 
 """
 
 import json
+import shutil
+from functools import cache
 
 import pytest
 import torch
 
 from tests.support.cluster import on
-from tests.support.in_process import request_for
+from tests.support.hub import repository
+from tests.support.in_process import ingest, request_for
+from tests.support.language import as_lines, orders, plain_answer, preferences, write_language_model
 from tests.support.plain_loop import TOLERANCE, losses_of, weights_of
-from tests.support.uploads import predict
+from tests.support.uploads import predict, upload
 from trainport import catalogue, kinds
 from trainport.defaults.built_in import BUILT_IN
 from trainport.manifest import DataKind
@@ -27,36 +31,66 @@ from trainport_worker.tasks import TASKS
 
 ROWS = {"name": "synthetic", "samples": 57, "features": 6, "validation": 0.2}
 MLP = {"name": "mlp", "hidden": [16]}
-# For each kind of target, a job that has it.
-JOBS = {
-    "class": {"dataset": ROWS | {"classes": 3}, "model": MLP},
-    "number": {"dataset": ROWS, "model": MLP},
-}
 # SGD, because Adam would hide a wrongly scaled gradient. The last batch is short.
 TRAINING = {
     "optimizer": {"name": "sgd", "lr": 0.1, "momentum": 0.9, "weight_decay": 0.01},
     "max_grad_norm": 1,
     "batch_size": 14,
     "micro_batch_size": 3,
+    "schedule": "constant",
+    "precision": "fp32",
     "epochs": 4,
     "seed": 1,
 }
-every_task = pytest.mark.parametrize("task", kinds.TASKS)
-every_strategy = pytest.mark.parametrize("strategy", kinds.STRATEGIES)
+CASES = [
+    (task, strategy)
+    for task, kind in kinds.TASKS.items()
+    for strategy in kinds.STRATEGIES
+    if not (kind.is_language and kinds.STRATEGIES[strategy].cuts_rows)
+]
+every_case = pytest.mark.parametrize(("task", "strategy"), CASES)
 
 
-def spec_for(task, strategy):
+@pytest.fixture(scope="module")
+def jobs(cluster, tmp_path_factory):
+    """For each kind of target: a job that has it, its upload if any, and the root of its model."""
+
+    @cache
+    def job_for(target):
+        if target in ("class", "number"):
+            classes = {"classes": 3} if target == "class" else {}
+            return {"dataset": ROWS | classes, "model": MLP}, None, None
+        content = as_lines(orders(57) if target == "text" else preferences(57))
+        root = tmp_path_factory.mktemp(target)
+        write_language_model(root / "tests" / target)
+        shutil.copytree(root / "tests" / target, repository(cluster, target))
+        job = {
+            "dataset": {"id": upload(cluster, content), "validation": 0.2},
+            "model": {"name": "huggingface", "repo": f"tests/{target}", "lora": {"rank": 2}},
+        }
+        return job, ingest(content, root), root
+
+    return lambda task: job_for(kinds.TASKS[task].target)
+
+
+def spec_for(job, task, strategy):
     devices = 3 if kinds.STRATEGIES[strategy].many_devices else 1
-    return JOBS[kinds.TASKS[task].target] | TRAINING | {"task": task} | on(strategy, devices)
+    return job | TRAINING | {"task": task} | on(strategy, devices)
 
 
 class PlainLoop:
-    def __init__(self, spec, folder):
+    def __init__(self, spec, folder, stored, data_root):
         self.spec = ResolvedSpec(**spec)
-        context = Context(request_for(self.spec, folder), Hardware(), print)
+        context = Context(request_for(self.spec, folder, stored, data_root), Hardware(), print)
         self.data = load_data(context)
         self.task = TASKS[self.data.task](self.data, context)
         self.model = initial_model(self.task.metadata, context)
+        self.task.prepare(self.summarize)
+
+    @torch.no_grad()
+    def summarize(self, subset):
+        inputs, targets = self.task.load(subset.dataset, subset.indices, training=False)
+        return self.task.summarize(self.model.as_called().eval()(*inputs), targets)
 
     def train(self):
         """Each epoch's loss."""
@@ -80,12 +114,14 @@ class PlainLoop:
         return loss, self.task.weight(subset.dataset, indices)
 
 
-@every_task
-@every_strategy
-def test_it_trains_validates_and_predicts_as_a_plain_loop_does(cluster, task, strategy, tmp_path):
-    job = cluster.run(spec_for(task, strategy))
+@every_case
+def test_it_trains_validates_and_predicts_as_a_plain_loop_does(
+    cluster, jobs, task, strategy, tmp_path
+):
+    asked, *files = jobs(task)
+    job = cluster.run(spec_for(asked, task, strategy))
     assert job["placement"]["strategy"] == strategy
-    plain = PlainLoop(job["spec"], tmp_path)
+    plain = PlainLoop(job["spec"], tmp_path, *files)
     torch.testing.assert_close(losses_of(job), list(plain.train()), **TOLERANCE)
     torch.testing.assert_close(
         weights_of(cluster, job), dict(plain.model.saved_state()), **TOLERANCE
@@ -95,24 +131,30 @@ def test_it_trains_validates_and_predicts_as_a_plain_loop_does(cluster, task, st
     validation, last = plain.data.validation, cluster.metrics(job["id"])[-1]
     loss, weight = plain.loss(validation, validation.indices)
     assert last["val_loss"] == pytest.approx(loss.item() / weight, abs=1e-5)
-    inputs, targets = plain.task.load(validation.dataset, validation.indices, training=False)
-    with torch.no_grad():
-        summaries = plain.task.summarize(plain.model.as_called()(*inputs), targets)
-    assert last["metrics"] == pytest.approx(plain.task.metrics(summaries), abs=1e-4)
+    summaries = plain.summarize(validation)
+    assert last["metrics"] == pytest.approx(plain.task.metrics(summaries), rel=1e-4, abs=1e-4)
     assert list(last["metrics"]) == list(kinds.TASKS[task].metrics)
 
     plain.model.load_saved_state(weights_of(cluster, job, "model.safetensors"))
-    wanted = plain.task.predictions(plain.model.as_called()(*inputs).detach(), plain.task.metadata)
-    for row, own in zip(predict(cluster, job, inputs[0].tolist()), wanted, strict=True):
-        assert row["prediction"] == pytest.approx(own["prediction"], abs=1e-4)
+    if kinds.TASKS[task].is_language:
+        chat = orders(1)[0]["messages"][:-1]
+        (row,) = predict(cluster, job, [{"messages": chat}], max_tokens=5)
+        assert row["prediction"] == plain_answer(
+            plain.model.module, plain.model.repository, chat, 5
+        )
+    else:
+        inputs, _ = plain.task.load(validation.dataset, validation.indices, training=False)
+        outputs = plain.model.as_called()(*inputs).detach()
+        wanted = plain.task.predictions(outputs, plain.task.metadata)
+        for row, own in zip(predict(cluster, job, inputs[0].tolist()), wanted, strict=True):
+            assert row["prediction"] == pytest.approx(own["prediction"], abs=1e-4)
     assert json.loads(cluster.artifact(job["id"], "model.json"))["task"] == task
 
 
-@every_task
-@every_strategy
-def test_it_resumes_under_another_strategy_as_if_untouched(cluster, task, strategy):
+@every_case
+def test_it_resumes_under_another_strategy_as_if_untouched(cluster, jobs, task, strategy):
     is_exact = "deterministic" not in kinds.STRATEGIES[strategy].refuses
-    spec = spec_for(task, strategy) | {"deterministic": is_exact}
+    spec = spec_for(jobs(task)[0], task, strategy) | {"deterministic": is_exact}
     calm = cluster.run(spec)
     job_id = cluster.run(spec | {"epochs": 2})["id"]
     changes = {"epochs": spec["epochs"]} | (on("single", 1) if strategy == "ddp" else on("ddp", 2))
@@ -129,5 +171,5 @@ def test_it_resumes_under_another_strategy_as_if_untouched(cluster, task, strate
 def test_the_worker_has_a_class_for_exactly_what_is_declared():
     assert TASKS.keys() == kinds.TASKS.keys()
     assert STRATEGIES.keys() == kinds.STRATEGIES.keys()
-    assert MODELS.keys() == catalogue.MODELS.keys()
-    assert SOURCES.keys() == {*BUILT_IN, "custom", *DataKind.__args__}
+    assert {name.partition(":")[0] for name in MODELS} == catalogue.MODELS.keys()
+    assert SOURCES.keys() == {*BUILT_IN, "custom", "chats", *DataKind.__args__}

@@ -67,7 +67,7 @@ def resolve(
     model = resolve_model(spec.model, data, inherits_weights=parent is not None)
     dataset = fit_image_size(data, model)
     check_size(model, data, dataset)
-    defaults = {"precision": "tf32"} | _usual(spec, model, data)
+    defaults: dict[str, Any] = {"precision": "tf32"} | _usual(spec, model, data)
     spec = _with_defaults(spec, defaults).model_copy(update={"task": task})
     # An epoch has at least one step.
     epochs = spec.epochs or min(spec.max_steps or defaults["epochs"], MAX_EPOCHS)

@@ -171,7 +171,10 @@ class Attempt:
         else:
             entry, environments = RANK_ENTRY, [common | self._identity(rank) for rank in ranks]
             requests = (self._request(spec, rank, files) for rank in ranks)
-        launch = context.launcher.launch(entry, environments, with_credentials=not spec.runs_code)
+        for_hub = isinstance(spec, ResolvedSpec) and bool(spec.model.repo)
+        launch = context.launcher.launch(
+            entry, environments, with_credentials=not spec.runs_code, for_hub=for_hub
+        )
         async with context.health.holding(devices), launch as group:
             for request, process in zip(requests, group.processes, strict=True):
                 process.requests.write(encode(request))

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from trainport.protocol import MAX_CALL_SECONDS, JobInputs, WorkerCall
 from trainport.resources import JobError
-from trainport.spec import ResolvedSpec
+from trainport.spec import ModelSpec, ResolvedSpec
 from trainport_worker.agent.client import Refused, Revoked
 from trainport_worker.agent.context import WorkerContext
 from trainport_worker.agent.fetching import Fetcher
@@ -56,17 +56,19 @@ async def _run(
 ) -> JobError | None:
     with Fetcher(context) as fetch:
         if call.job:
-            entry, runs_code = CHECK_ENTRY, call.job.spec.runs_code
+            entry = CHECK_ENTRY
             request: BaseModel = await _check_request(call.job, context, scratch, fetch)
+            model, runs_code = request.spec.model, request.spec.runs_code
         else:
             entry, request = CALL_ENTRY, await _model_request(call, context, scratch, fetch)
-            runs_code = await asyncio.to_thread(_is_custom, request.metadata)
+            model = await asyncio.to_thread(_model_of, request.metadata)
+            runs_code = model.name == "custom"
         if runs_code and not allows_code:
             return JobError(code="code_not_allowed", message="This worker lacks --allow-code.")
         is_trusted = not runs_code and not call.bundles
         environment = context.machine.environment([]) | {"TMPDIR": str(scratch)}
         async with context.launcher.launch(
-            entry, [environment], with_credentials=is_trusted
+            entry, [environment], with_credentials=is_trusted, for_hub=bool(model.repo)
         ) as group:
             (process,) = group.processes
             process.requests.write(encode(request))
@@ -124,8 +126,8 @@ def _threads(context: WorkerContext) -> int:
     return max(1, context.machine.cores // 2)
 
 
-def _is_custom(metadata: Path) -> bool:
-    return bool(json.loads(metadata.read_bytes())["model"]["name"] == "custom")
+def _model_of(metadata: Path) -> ModelSpec:
+    return ModelSpec.model_validate(json.loads(metadata.read_bytes())["model"])
 
 
 async def _last_words(messages: asyncio.StreamReader) -> bytes:

@@ -77,26 +77,16 @@ class Group:
         self._exits.put_nowait(None)
 
 
-class Launcher:
-    """Keeps a warm fork server, and replaces it if it dies."""
+class ForkServer:
+    """It is started when it is first needed, and replaced if it dies."""
 
-    def __init__(self, cache_dir: Path, temporary_dir: Path) -> None:
-        """`temporary_dir` is for what imports leave behind when the server is killed."""
+    def __init__(self, environment: dict[str, str], *arguments: str) -> None:
         self.torch_version = ""
-        self.spawn: bool | None = None
-        """Whether CUDA needs a fresh process; None until a GPU has computed."""
-        inherited, self._credentials = split_environment(os.environ)
-        conceal(*self._credentials.keys() & HUB_TOKENS)
-        self._environment = _fork_server_environment(inherited, cache_dir)
-        self._environment["TMPDIR"] = str(temporary_dir)
+        self._environment = environment
+        self._arguments = arguments
         self._server: asyncio.subprocess.Process | None = None
         self._socket: socket.socket | None = None
         self._lock = asyncio.Lock()
-
-    def settle(self, *, spawn: bool) -> None:
-        if spawn and not self.spawn:
-            log.warning("A fork cannot use CUDA, so jobs will take seconds to start.")
-        self.spawn = spawn
 
     async def warm(self) -> socket.socket:
         async with self._lock:
@@ -115,6 +105,10 @@ class Launcher:
             if self._server and await self._server.wait():
                 log.warning("The fork server died. Starting another.")
 
+    async def give_up(self, connection: socket.socket) -> None:
+        if connection is self._socket:
+            await self.close()
+
     async def close(self) -> None:
         if self._socket:
             self._socket.close()
@@ -124,37 +118,6 @@ class Launcher:
                 self._server.kill()
             await self._server.wait()
 
-    @asynccontextmanager
-    async def launch(
-        self,
-        entry: str,
-        environments: list[dict[str, str]],
-        *,
-        with_credentials: bool = False,
-        spawn: bool | None = None,
-    ) -> AsyncIterator[Group]:
-        """Run a process for each environment. None of them outlives the block.
-
-        `with_credentials` adds the operator's own, such as HF_TOKEN. It is not for users' code.
-        """
-        if with_credentials:
-            environments = [self._credentials | environment for environment in environments]
-        spawn = bool(self.spawn) if spawn is None else spawn
-        request = Launch(entry=entry, environments=environments, spawn=spawn)
-        for _ in range(3):
-            server = await self.warm()
-            with ExitStack() as our_ends:
-                group = await _connect(server, request, our_ends)
-                try:
-                    if await group.started():
-                        yield group
-                        return
-                finally:
-                    await group.kill()
-            if server is self._socket:
-                await self.close()
-        raise ForkServerFailed("The fork server could not start a process. Is memory short?")
-
     async def _start_server(self) -> socket.socket:
         ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         with ExitStack() as on_failure:
@@ -163,6 +126,7 @@ class Launcher:
                 self._server = await asyncio.create_subprocess_exec(
                     *(sys.executable, "-P", "-m", "trainport_worker.programs.forkserver"),
                     str(theirs.fileno()),
+                    *self._arguments,
                     stdin=asyncio.subprocess.DEVNULL,
                     env=self._environment,
                     pass_fds=[theirs.fileno()],
@@ -179,6 +143,72 @@ class Launcher:
             self.torch_version = version.decode()
             on_failure.pop_all()
         return ours
+
+
+class Launcher:
+    """transformers takes seconds to import and slows every fork, so it has a server of its own."""
+
+    def __init__(self, cache_dir: Path, temporary_dir: Path) -> None:
+        """`temporary_dir` is for what imports leave behind when the server is killed."""
+        self.spawn: bool | None = None
+        """Whether CUDA needs a fresh process; None until a GPU has computed."""
+        inherited, self._credentials = split_environment(os.environ)
+        conceal(*self._credentials.keys() & HUB_TOKENS)
+        environment = _fork_server_environment(inherited, cache_dir) | {
+            "TMPDIR": str(temporary_dir)
+        }
+        self._plain, self._for_hub = ForkServer(environment), ForkServer(environment, "hub")
+
+    def settle(self, *, spawn: bool) -> None:
+        if spawn and not self.spawn:
+            log.warning("A fork cannot use CUDA, so jobs will take seconds to start.")
+        self.spawn = spawn
+
+    @property
+    def torch_version(self) -> str:
+        return self._plain.torch_version
+
+    async def warm(self) -> None:
+        await self._plain.warm()
+
+    async def keep_warm(self) -> None:
+        await self._plain.keep_warm()
+
+    async def close(self) -> None:
+        for server in (self._plain, self._for_hub):
+            await server.close()
+
+    @asynccontextmanager
+    async def launch(
+        self,
+        entry: str,
+        environments: list[dict[str, str]],
+        *,
+        with_credentials: bool = False,
+        for_hub: bool = False,
+        spawn: bool | None = None,
+    ) -> AsyncIterator[Group]:
+        """Run a process for each environment. None of them outlives the block.
+
+        `with_credentials` adds the operator's own, such as HF_TOKEN. It is not for users' code.
+        """
+        if with_credentials:
+            environments = [self._credentials | environment for environment in environments]
+        spawn = bool(self.spawn) if spawn is None else spawn
+        request = Launch(entry=entry, environments=environments, spawn=spawn)
+        server = self._for_hub if for_hub and not spawn else self._plain
+        for _ in range(3):
+            connection = await server.warm()
+            with ExitStack() as our_ends:
+                group = await _connect(connection, request, our_ends)
+                try:
+                    if await group.started():
+                        yield group
+                        return
+                finally:
+                    await group.kill()
+            await server.give_up(connection)
+        raise ForkServerFailed("The fork server could not start a process. Is memory short?")
 
 
 async def _connect(server: socket.socket, request: Launch, our_ends: ExitStack) -> Group:

@@ -6,6 +6,7 @@ No mask over the whole row is made, so the cost does not grow with its square.
 """
 
 import copy
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -37,7 +38,7 @@ class TokenScorer(nn.Module):
         # The model with its body taken out: it scales or caps its logits in whatever way it does.
         head = copy.copy(model)
         head._modules = model._modules | {model.base_model_prefix: _NoBody()}
-        self._logits = lambda hidden: type(model).forward(head, inputs_embeds=hidden[None])[0][0]
+        self._head = partial(type(model).forward, head)
 
     def use_packing(self, packs: bool) -> None:
         """Without it, the same paths go through the model's own attention as padded batches."""
@@ -57,7 +58,7 @@ class TokenScorer(nn.Module):
         body = self.model.base_model
         if self.packs:
             row = {"input_ids": ids[None], "position_ids": positions[None]}
-            hidden = body(**row, use_cache=False, packed_paths=(places, paths))[0][0]
+            hidden = body(**row, use_cache=False, packed_paths=(places, paths))[0].squeeze(0)
         else:
             # No token of a causal model sees the padding on its right.
             padded = (body(input_ids=ids[group], use_cache=False)[0] for group in paths)
@@ -72,7 +73,7 @@ class TokenScorer(nn.Module):
         return Scores(*map(torch.cat, zip(*scores, self._score(*last), strict=True)))
 
     def _score(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self._logits(hidden).float()
+        logits = self._head(inputs_embeds=hidden[None])[0].squeeze(0).float()
         hits = torch.zeros_like(labels).bool() if self.training else logits.argmax(1) == labels
         return -F.cross_entropy(logits, labels, reduction="none"), hits
 
@@ -113,7 +114,7 @@ def _attend_along_paths(
     """As transformers' attention functions, from (1, heads, row, size) to (1, row, heads, size)."""
     attend = hub.require("transformers").AttentionInterface()["sdpa"]
     (places, paths), window = packed_paths, options.get("sliding_window")
-    by_token, outputs = [each[0].transpose(0, 1) for each in (query, key, value)], []
+    by_token, outputs = [each.squeeze(0).transpose(0, 1) for each in (query, key, value)], []
     for group in paths:
         length, mask = group.shape[1], None
         if window and length > window:
