@@ -7,13 +7,13 @@ import tempfile
 import time
 from pathlib import Path
 
-from benchmarks import accuracy, upload
+from benchmarks import accuracy, language, upload
 from benchmarks.harness import Bench, CannotRun, WrongResult
 from benchmarks.machine import describe_machine
 from benchmarks.works import WORKS
 
 GROUPS = {
-    "training": ["first_loss", "throughput", "loader", "accuracy", "halving"],
+    "training": ["first_loss", "throughput", "loader", "accuracy", "halving", "language"],
     "service": ["tiny_jobs", "load", "streams", "scale", "idle", "shape_error"],
     "others": ["checkpoints", "recovery", "preemption", "scheduling", "upload"],
 }
@@ -46,7 +46,9 @@ def parse_arguments() -> argparse.Namespace:
     add("--trials", type=count, help="trials of each side (default: its own)")
     add("--quick", action="store_true", help="one small trial, whose figures mean nothing")
     add("--against", type=checkout, help="another checkout: compare first loss and throughput")
-    add("--generated", action="store_true", help="`throughput`: generate the images")
+    add(
+        "--generated", action="store_true", help="generate the images, or the chats and their model"
+    )
     add(
         "--datasets-dir",
         type=existing,
@@ -69,13 +71,16 @@ def parse_arguments() -> argparse.Namespace:
     files = ", ".join(
         sorted({f for case in accuracy.CASES.values() for f in (case.file, case.test_file) if f})
     )
-    add("--data", type=existing, help=f"`accuracy`: a folder with {files}")
+    add("--data", type=existing, help=f"a folder with {files}, and the E2E files of `language`")
     add(
         "--case",
         choices=accuracy.CASES,
         action="append",
         help=f"`accuracy`: only this; may be repeated (default: {', '.join(accuracy.LIGHT)})",
     )
+    add("--tuning", choices=language.CASES, action="append", help="`language`: only this")
+    add("--rows", type=count, help="`language`: only the first so many rows")
+    add("--layout", choices=language.LAYOUTS["sft"], help="`language`: TRL's layout of batches")
     options = parser.parse_args()
     for name in set(options.names) - {*BENCHMARKS, *GROUPS}:
         parser.error(f"there is no benchmark {name!r}; choose from {choices}")
@@ -109,6 +114,9 @@ def main() -> int:
                 cases=options.case,
                 generated=options.generated,
                 against=options.against,
+                tunings=options.tuning,
+                rows=options.rows,
+                layout=options.layout,
             )
             try:
                 module.run(bench)

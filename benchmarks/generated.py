@@ -4,6 +4,7 @@ import io
 import struct
 import zipfile
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -45,3 +46,39 @@ def write_photos(folder: Path, count: int, size: int) -> Path:
 def _in_colour(image: np.ndarray, size: int) -> Image.Image:
     channels = np.stack([image, image[:, ::-1], 255 - image], axis=-1)
     return Image.fromarray(channels).resize((size, size))
+
+
+def chats(count: int, *, as_pairs: bool) -> list[dict[str, Any]]:
+    """In OpenAI's forms, with a system prompt, and about as long as short real ones."""
+    from tests.support.language import DISHES, SYSTEM, assistant, user
+
+    random = np.random.default_rng(0)
+    system = SYSTEM | {"content": " ".join([SYSTEM["content"]] * 3)}
+    rows: list[dict[str, Any]] = []
+    for _ in range(count):
+        wanted, other = (" ".join(random.choice(DISHES, random.integers(15, 45))) for _ in range(2))
+        prompt, answer = [system, user(wanted)], [assistant(wanted)]
+        pair = {"preferred_output": answer, "non_preferred_output": [assistant(other)]}
+        rows.append(
+            {"input": {"messages": prompt}} | pair if as_pairs else {"messages": prompt + answer}
+        )
+    return rows
+
+
+def write_chat_model(folder: Path, *, tiny: bool) -> Path:
+    """With random weights, in the shape of SmolLM2-135M."""
+    from tests.support.language import CHATML, write_language_model
+
+    sizes = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "head_dim": 64}
+    sizes |= {"num_attention_heads": 9, "num_key_value_heads": 3, "vocab_size": 49_152}
+    settings = {"max_position_embeddings": 2048, "initializer_range": 0.04} | (
+        {} if tiny else sizes
+    )
+    # TRL finds the assistant's turns only by these marks.
+    turn = "{{ m.content }}<|im_end|>"
+    marks = (
+        "{% if m.role == 'assistant' %}{% generation %}@{% endgeneration %}{% else %}@{% endif %}"
+    )
+    marked = CHATML.replace(turn, marks.replace("@", turn))
+    write_language_model(folder, template=marked, tie_word_embeddings=True, **settings)
+    return folder

@@ -50,6 +50,9 @@ class Bench:
     cases: list[str] | None = None
     generated: bool = False
     against: Path | None = None
+    tunings: list[str] | None = None
+    rows: int | None = None
+    layout: str | None = None
 
     def size(self, full: Size, quick: Size) -> Size:
         return quick if self.quick else full

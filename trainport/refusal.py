@@ -7,7 +7,7 @@ MAX_CHOICES_SHOWN = 12
 
 
 class Refusal(ValueError):
-    """A field has a value that cannot work. The message names the mend."""
+    """A field has a value that cannot work. The message names the fix."""
 
     def __init__(self, field: str, message: str) -> None:
         super().__init__(f"{field}: {message}")

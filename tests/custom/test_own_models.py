@@ -1,6 +1,7 @@
 """A user's model, loss and dataset give what a plain loop gives, on any number of ranks."""
 
 import io
+import os
 import random
 import tarfile
 import time
@@ -224,6 +225,32 @@ def test_random_draws_depend_on_neither_ranks_nor_loaders_nor_a_pause(cluster):
     )
     (row,) = predict(cluster, moved, [[5, 0, 0]])
     assert row["prediction"] == "high"
+
+
+class HomeBody(Noisy):
+    """It cannot be read in a fork."""
+
+    def __init__(self):
+        super().__init__(seconds=0.002)
+        self.home = os.getpid()
+
+    def __getitem__(self, index):
+        assert os.getpid() == self.home
+        return super().__getitem__(index)
+
+
+class Sampling(nn.Linear):
+    def forward(self, x):
+        return super().forward(x + torch.randn_like(x) * random.random())
+
+
+def test_failed_loaders_are_given_up_and_draws_in_validation_repeat(cluster):
+    spec = {"model": own(Sampling, out_features=2, in_features=3), "deterministic": True} | SGD
+    spec |= {"epochs": 2, "micro_batch_size": 4}
+    job = cluster.run(spec | {"dataset": own(HomeBody, Noisy) | {"validation": 0.5}})
+    assert cluster.logs(job["id"]).count("A loader process failed") == 1
+    spread = cluster.run(spec | {"dataset": own(Noisy) | {"validation": 0.5}} | on("ddp", 2))
+    assert spread["losses"] == job["losses"]
 
 
 class OwnGenerator(Noisy):

@@ -1,4 +1,4 @@
-"""From a file of chats to an answer, through real processes, held to plain transformers and PEFT."""
+"""From a file of chats to an answer, in real processes, held to plain transformers and PEFT."""
 
 import io
 import json

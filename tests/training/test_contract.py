@@ -4,10 +4,12 @@ The plain loop here takes whole batches through the task's own loss, so it shows
 lost in cutting them and dealing them out. test_same_result.py holds the losses to torch's.
 """
 
+import io
 import json
 import shutil
 from functools import cache
 
+import numpy as np
 import pytest
 import torch
 
@@ -29,7 +31,6 @@ from trainport_worker.runtime.seeds import epoch_order
 from trainport_worker.strategies import STRATEGIES
 from trainport_worker.tasks import TASKS
 
-ROWS = {"name": "synthetic", "samples": 57, "features": 6, "validation": 0.2}
 MLP = {"name": "mlp", "hidden": [16]}
 # SGD, because Adam would hide a wrongly scaled gradient. The last batch is short.
 TRAINING = {
@@ -51,17 +52,25 @@ CASES = [
 every_case = pytest.mark.parametrize(("task", "strategy"), CASES)
 
 
+def arrays(target):
+    """Numbers are far from the standard scale, which a task has to undo in its predictions."""
+    content, x = io.BytesIO(), np.random.default_rng(0).normal(size=(57, 6)).astype(np.float32)
+    np.savez(content, x=x, y=x[:, :3].argmax(1) if target == "class" else 1000 + 20 * x[:, 0])
+    return content.getvalue()
+
+
 @pytest.fixture(scope="module")
 def jobs(cluster, tmp_path_factory):
-    """For each kind of target: a job that has it, its upload if any, and the root of its model."""
+    """For each kind of target: a job that has it, its upload, and the root of its model."""
 
     @cache
     def job_for(target):
-        if target in ("class", "number"):
-            classes = {"classes": 3} if target == "class" else {}
-            return {"dataset": ROWS | classes, "model": MLP}, None, None
-        content = as_lines(orders(57) if target == "text" else preferences(57))
         root = tmp_path_factory.mktemp(target)
+        if target in ("class", "number"):
+            content = arrays(target)
+            job = {"dataset": {"id": upload(cluster, content), "validation": 0.2}, "model": MLP}
+            return job, ingest(content, root), None
+        content = as_lines(orders(57) if target == "text" else preferences(57))
         write_language_model(root / "tests" / target)
         shutil.copytree(root / "tests" / target, repository(cluster, target))
         job = {
@@ -111,7 +120,9 @@ class PlainLoop:
     def loss(self, subset, indices):
         inputs, targets = self.task.load(subset.dataset, indices, training=False)
         loss = self.task.loss_sum(self.model.as_called()(*inputs), targets)
-        return loss, self.task.weight(subset.dataset, indices)
+        return loss, self.task.weight(subset.dataset, indices) or self.task.loaded_weight(
+            targets
+        ).item()
 
 
 @every_case
@@ -147,17 +158,22 @@ def test_it_trains_validates_and_predicts_as_a_plain_loop_does(
         outputs = plain.model.as_called()(*inputs).detach()
         wanted = plain.task.predictions(outputs, plain.task.metadata)
         for row, own in zip(predict(cluster, job, inputs[0].tolist()), wanted, strict=True):
-            assert row["prediction"] == pytest.approx(own["prediction"], abs=1e-4)
+            assert row["prediction"] == pytest.approx(own["prediction"], rel=1e-5)
+            assert kinds.TASKS[task].target == "class" or 900 < np.mean(row["prediction"]) < 1100
     assert json.loads(cluster.artifact(job["id"], "model.json"))["task"] == task
 
 
 @every_case
 def test_it_resumes_under_another_strategy_as_if_untouched(cluster, jobs, task, strategy):
     is_exact = "deterministic" not in kinds.STRATEGIES[strategy].refuses
-    spec = spec_for(jobs(task)[0], task, strategy) | {"deterministic": is_exact}
+    spec = spec_for(jobs(task)[0], task, strategy) | {
+        "deterministic": is_exact,
+        "validate_every_steps": 6,
+    }
     calm = cluster.run(spec)
-    job_id = cluster.run(spec | {"epochs": 2})["id"]
-    changes = {"epochs": spec["epochs"]} | (on("single", 1) if strategy == "ddp" else on("ddp", 2))
+    # In the middle of an epoch, at a step after which the calm run validates too.
+    job_id = cluster.run(spec | {"max_steps": 6})["id"]
+    changes = {"max_steps": 99} | (on("single", 1) if strategy == "ddp" else on("ddp", 2))
     cluster.call("POST", f"/v1/jobs/{job_id}/resume", json=changes)
     moved = cluster.wait(job_id)
     tolerance = {"rtol": 0, "atol": 0} if is_exact else TOLERANCE

@@ -35,7 +35,7 @@ class ExitCode(IntEnum):
 
 
 class Failure(Exception):
-    """The command cannot do what was asked. The message names the mend."""
+    """The command cannot do what was asked. The message names the fix."""
 
 
 def _console(*, stderr: bool) -> Console:

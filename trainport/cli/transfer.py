@@ -39,7 +39,9 @@ Types = Annotated[
     list[str] | None,
     _reading("--types", "A:TYPE,B:TYPE", "Each number, category, text or datetime."),
 ]
-Missing = Annotated[list[str] | None, _reading("--missing", "A,B", "More spellings of a gap.")]
+Missing = Annotated[
+    list[str] | None, _reading("--missing", "A,B", "More spellings of a missing value.")
+]
 Delimiter = Annotated[str | None, _reading("--delimiter", "CHAR", "Such as ';' or tab.")]
 Encoding = Annotated[str | None, _reading("--encoding", "NAME", "Such as cp1252 or gbk.")]
 Decimal = Annotated[Literal[".", ","] | None, _reading("--decimal", ".|,", "The decimal mark.")]

@@ -18,8 +18,14 @@ from trainport_worker.runtime.registry import find_kinds
 
 SOURCES = find_kinds(__name__, DataSource)  # type: ignore[type-abstract]
 _UPLOADS = find_kinds(__name__, Upload)  # type: ignore[type-abstract]
-_ROWS_AT_ONCE = {"images": 16, "tokens": 16, "arrays": 64}
-_USUAL_ROWS_AT_ONCE = 1024
+_ROWS_AT_ONCE = {
+    "images": 16,
+    "tokens": 16,
+    "arrays": 64,
+    "table": 1024,
+    "ngrams": 1024,
+    "ratings": 1024,
+}
 
 
 def load_data(context: Context) -> Data:
@@ -37,7 +43,5 @@ def batches_to_predict(request: ModelRequest, inputs: Inputs) -> Iterator[tuple[
     if isinstance(inputs, CustomInputs):
         return prediction.from_array(rows.files[X_FILE], inputs)
     feed = _UPLOADS[rows.manifest.kind].prediction_feed(rows, inputs, Hardware())
-    batches = torch.arange(rows.manifest.rows).split(
-        _ROWS_AT_ONCE.get(inputs.kind, _USUAL_ROWS_AT_ONCE)
-    )
+    batches = torch.arange(rows.manifest.rows).split(_ROWS_AT_ONCE[inputs.kind])
     return (feed.take(indices, training=False) for indices in batches)

@@ -2,6 +2,7 @@ from torch import Tensor, nn
 
 from trainport.metadata import RatingInputs
 from trainport_worker.models.model import Model
+from trainport_worker.runtime.errors import JobFailure
 
 _INITIAL_SPREAD = 0.01
 
@@ -34,6 +35,9 @@ class MatrixFactorizationModel(Model):
     def build(self) -> nn.Module:
         inputs = self.metadata.inputs
         assert isinstance(inputs, RatingInputs)
+        if self.metadata.outputs != 1:
+            message = f"matrix_factorization gives one number, and {self.metadata.task} needs more."
+            raise JobFailure("invalid_model", f"{message} Choose another task or model.")
         factors = self.metadata.model.factors or 1
         return MatrixFactorization(len(inputs.users), len(inputs.items), factors)
 

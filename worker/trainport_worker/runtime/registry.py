@@ -19,5 +19,8 @@ def find_kinds(package: str, base: type[Base]) -> dict[str, type[Base]]:
     for found in pkgutil.iter_modules(importlib.import_module(package).__path__):
         for value in vars(importlib.import_module(f"{package}.{found.name}")).values():
             if isinstance(value, type) and issubclass(value, base):
-                kinds |= dict.fromkeys(value.names, value)
+                # Its own names only, so that a subclass does not take its parent's place.
+                for name in vars(value).get("names", ()):
+                    if kinds.setdefault(name, value) is not value:
+                        raise TypeError(f"{kinds[name]} and {value} both have the name {name!r}")
     return kinds

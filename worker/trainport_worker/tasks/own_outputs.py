@@ -66,12 +66,13 @@ class OwnOutputs(Task):
 class OwnTokens(OwnOutputs):
     """A loss with one value for each token or pixel. Those count, and not the rows."""
 
-    def __init__(self, named: Task, losses: Losses) -> None:
+    def __init__(self, named: Task, losses: Losses, sample: Tensor) -> None:
         def by_row(outputs: Any, targets: Tensor) -> Tensor:
             scored = torch.where(targets == _IGNORED_CLASS, 0, losses(outputs, targets))
             return scored.flatten(1).sum(1)
 
         super().__init__(named, by_row)
+        self.usual_row_weight = sample[0].numel()
 
     def weight(self, dataset: Dataset, indices: Tensor) -> None:
         return None
@@ -89,7 +90,7 @@ def fit_task(named: Task, outputs: Any, targets: Any, context: Context) -> Task:
         losses = _own_loss(context)
         is_by_token = named.metadata.raw_outputs and _has_tokens(targets)
         if is_by_token and getattr(losses(outputs, targets), "shape", None) == targets.shape:
-            return OwnTokens(named, losses)
+            return OwnTokens(named, losses, targets)
         return OwnOutputs(named, losses)
     if not named.metadata.raw_outputs:
         return named
@@ -97,8 +98,9 @@ def fit_task(named: Task, outputs: Any, targets: Any, context: Context) -> Task:
         part, value = ("targets", targets) if isinstance(outputs, Tensor) else ("outputs", outputs)
         message = f"The {part} are a {type(value).__name__}, and {name} takes one tensor."
         raise JobFailure("invalid_model", f"{message} Give one, or use a custom loss.")
-    if name == "cross_entropy" and _class_axis(outputs, targets):
-        return OwnTokens(named, partial(_by_token, context.spec.loss.label_smoothing or 0.0))
+    if name == "cross_entropy" and (axis := _class_axis(outputs, targets)):
+        smoothing = context.spec.loss.label_smoothing or 0.0
+        return OwnTokens(named, partial(_by_token, axis, smoothing), targets)
     if name in _ELEMENT_LOSSES and outputs.shape == targets.shape and targets[0].numel() > 1:
         return OwnOutputs(named, partial(_by_row, _ELEMENT_LOSSES[name]))
     raise _misfit(name, outputs, targets, named.metadata)
@@ -145,8 +147,8 @@ def _class_axis(outputs: Tensor, targets: Tensor) -> int:
     return -1 if outputs.shape[:-1] == targets.shape else 0
 
 
-def _by_token(smoothing: float, outputs: Tensor, targets: Tensor) -> Tensor:
-    scores = outputs.movedim(_class_axis(outputs, targets), 1)
+def _by_token(axis: int, smoothing: float, outputs: Tensor, targets: Tensor) -> Tensor:
+    scores = outputs.movedim(axis, 1)
     return F.cross_entropy(scores, targets.long(), reduction="none", label_smoothing=smoothing)
 
 

@@ -25,6 +25,9 @@ class Task(Kind, ABC):
     So the gradient is the same however a batch is cut and dealt to the ranks.
     """
 
+    usual_row_weight = 1
+    """Where `weight` is None, about what a row weighs. It keeps fp16 gradients in range."""
+
     def __init__(self, data: Data, context: Context) -> None:
         self.loss_name = context.spec.loss.name or TASKS[data.task].losses[0]
         self.metadata = ModelMetadata(
@@ -57,7 +60,10 @@ class Task(Kind, ABC):
 
     @abstractmethod
     def summarize(self, outputs: Any, targets: Any) -> Tensor:
-        """The few numbers that `metrics` needs of each row, in the shape (rows, numbers)."""
+        """The few numbers that `metrics` needs of each row, in the shape (rows, numbers).
+
+        They are gathered as float32.
+        """
 
     @abstractmethod
     def metrics(self, summaries: Tensor) -> dict[str, float]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from trainport_worker.data.dataset import Subset
+from trainport_worker.runtime.seeds import derive_seed, seed_python
 from trainport_worker.strategies.strategy import Strategy
 from trainport_worker.tasks.task import Task
 
@@ -21,7 +22,7 @@ def evaluate(
     subset: Subset, task: Task, strategy: Strategy, rows_at_once: int, between: Callable[[], None]
 ) -> Evaluation:
     """The same on every rank. All must enter, and all call `between`."""
-    dataset, group = subset.dataset, strategy.group
+    dataset, group, spec = subset.dataset, strategy.group, strategy.request.spec
     group.copy_from_leader_(strategy.model.module.buffers())
     strategy.module.eval()
     chunks = subset.indices.split(rows_at_once)
@@ -31,7 +32,12 @@ def evaluate(
     local_summaries: list[Tensor] = []
     for first in range(0, len(chunks), group.size):
         if first + group.rank < len(chunks):
+            # For a model that draws in evaluation too, as a VAE does.
+            seed = derive_seed(spec.seed, "evaluation", first + group.rank)
+            strategy.hardware.seed(seed)
             inputs, targets = task.load(dataset, chunks[first + group.rank], training=False)
+            if strategy.model.runs_users_code:
+                seed_python(seed)
             outputs = strategy.module(*inputs)
             local_sums[0] += task.loss_sum(outputs, targets)
             if weight is None:

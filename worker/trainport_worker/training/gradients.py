@@ -60,8 +60,9 @@ class Gradients:
         """Leave the gradient of the batch's mean loss in the model. Every rank must enter."""
         task, strategy, micro_batches = self._task, self._strategy, self._cut(batch)
         shares, weight = self._deal(micro_batches), task.weight(dataset, batch)
-        # Until a weight that is not known ahead has been counted, the rows stand in for it.
-        factor = strategy.gradient_divisor / (weight or len(batch))
+        # Until a weight that is not known ahead has been counted, an estimate stands in for it.
+        estimate = weight or len(batch) * task.usual_row_weight
+        factor = strategy.gradient_divisor / estimate
         local_loss: Tensor | float = 0.0
         local_weight: Tensor | float = (weight or 0.0) if self._group.is_leader else 0.0
         single_rows = self._batch_norms and self._leaves_a_single_row(micro_batches)
@@ -82,7 +83,7 @@ class Gradients:
                 if share.counts and weight is None:
                     local_weight = task.loaded_weight(targets).double() + local_weight
         if weight is None:
-            self._reweigh(len(batch), local_weight)
+            self._reweigh(estimate, local_weight)
         return LocalSums(local_loss, local_weight)
 
     def _cut(self, batch: Tensor) -> tuple[Tensor, ...]:
@@ -107,12 +108,12 @@ class Gradients:
             seed_python(seed)
         return loaded
 
-    def _reweigh(self, rows: int, local_weight: Tensor | float) -> None:
+    def _reweigh(self, estimate: float, local_weight: Tensor | float) -> None:
         """On the device, so that the step need not wait for it."""
         global_weight = torch.zeros((), dtype=torch.float64, device=self._strategy.device)
         self._group.sum_(global_weight.add_(local_weight))
         if gradients := [each.grad for each in self._strategy.trained if each.grad is not None]:
-            torch._foreach_mul_(gradients, (rows / global_weight.clamp(min=1)).float())
+            torch._foreach_mul_(gradients, (estimate / global_weight.clamp(min=1)).float())
 
     def _leaves_a_single_row(self, micro_batches: tuple[Tensor, ...]) -> bool:
         sizes = {len(micro_batches[0]), len(micro_batches[-1])}

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Iterator
-from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any
 
@@ -77,8 +76,10 @@ class CustomDataset(Dataset):
     def _take(self, indices: Tensor, *, training: bool) -> tuple[Nest, Nest]:
         if (ahead := self._ahead.get(training)) and (pending := ahead.take(indices)):
             # Read again here, a row that failed in a loader gives the user's own traceback.
-            with suppress(Exception):
+            try:
                 return pending()
+            except Exception:
+                self._stop_loaders()
         return self._read(self._epoch_for(training), indices.tolist())
 
     def _read(
@@ -102,11 +103,19 @@ class CustomDataset(Dataset):
     def _epoch_for(self, training: bool) -> int:
         return self.epoch if training else _VALIDATION_EPOCH
 
-    @staticmethod
-    def _begin(loaders: Loaders, epoch: int, indices: list[int]) -> Pending | None:
-        with suppress(RuntimeError, OSError):  # A loader has died, or there is no memory to share.
-            return loaders.begin(epoch, indices)
-        return None
+    def _stop_loaders(self) -> None:
+        print(
+            "A loader process failed, so the dataset is read in the training process from now on."
+        )
+        self._loaders = None
+        self._ahead.clear()
+
+    def _begin(self, loaders: Loaders, epoch: int, indices: list[int]) -> Pending | None:
+        try:
+            return loaders.begin(epoch, indices) if self._loaders else None
+        except (RuntimeError, OSError):  # A loader has died, or there is no memory to share.
+            self._stop_loaders()
+            return None
 
     @cached_property
     def _loaders(self) -> Loaders | None:

@@ -169,4 +169,4 @@ def _compile(name: str, pattern: str) -> re.Pattern[str]:
     try:
         return re.compile(pattern)
     except (re.error, OverflowError, RecursionError) as error:
-        raise JobFailure("user_code", f"Mend script.metric_patterns.{name}: {error}.") from None
+        raise JobFailure("user_code", f"Fix script.metric_patterns.{name}: {error}.") from None
