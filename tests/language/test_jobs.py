@@ -2,6 +2,7 @@
 
 import io
 import json
+import sys
 import tarfile
 
 import peft
@@ -9,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+from tests.packaging.test_examples import EXAMPLES, execute
 from tests.support.cluster import on, ranks_of, wait_until
 from tests.support.hub import COMMIT, repository, write_bert
 from tests.support.language import (
@@ -248,6 +250,13 @@ def test_a_dry_run_shows_the_scored_tokens_and_refuses_a_job_with_none(cluster, 
     ]:
         reply = cluster.http.post("/v1/jobs?dry_run=true", json=spec | change)
         assert (reply.status_code, words in reply.json()["detail"]) == (422, True), reply.text
+
+
+def test_the_example_goes_from_a_file_to_an_answer(cluster, llama, tmp_path):
+    (tmp_path / "chats.jsonl").write_bytes(as_lines(orders(20)))
+    command = [sys.executable, EXAMPLES / "fine_tune.py", tmp_path / "chats.jsonl", "tests/llama"]
+    result = execute(command, {"TRAINPORT_URL": cluster.url})
+    assert "Asked: table 19 wants" in result.stdout, result.stderr
 
 
 def test_lora_for_a_classifier(cluster, tmp_path):

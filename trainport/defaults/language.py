@@ -43,12 +43,12 @@ def tunes_language(spec: JobSpec, manifest: Manifest) -> bool:
     dataset = spec.dataset
     if dataset.prompt or dataset.completion or dataset.chosen or dataset.rejected:
         return True
-    is_texts = [column.name for column in manifest.columns] == ["text"]
+    is_texts = [column.name.lower() for column in manifest.columns] == ["text"]
     return manifest.kind == "table" and not dataset.target and bool(manifest.layout or is_texts)
 
 
 def resolve_language(spec: JobSpec, manifest: Manifest, other: Manifest | None) -> Data:
-    dataset = spec.dataset
+    dataset, manifest, other = spec.dataset, manifest.for_language(), other and other.for_language()
     if manifest.kind != "table":
         raise Refusal(
             "dataset.id", f"This upload holds {manifest.kind}. Give one of chats or texts."

@@ -20,9 +20,10 @@ _ROWS_AT_ONCE = 512
 
 def read_rows(upload: LocalDataset, names: list[str]) -> Iterator[list[Row]]:
     """Those columns, and the ones that go with them by convention; some rows at a time."""
-    columns = {column.name: column for column in upload.manifest.columns}
+    columns = {column.name: column for column in upload.manifest.for_language().columns}
     wanted = [*names, "tools", "system", *["input"] * ("instruction" in names)]
     names = [name for name in dict.fromkeys(wanted) if name in columns]
+    stored = {name: columns[name].as_written or name for name in names}
 
     def cell(name: str, value: Any) -> Any:
         if value is None:
@@ -30,8 +31,10 @@ def read_rows(upload: LocalDataset, names: list[str]) -> Iterator[list[Row]]:
         return json.loads(value) if columns[name].format == "messages" else str(value)
 
     with pq.ParquetFile(upload.files[TABLE_FILE]) as file:
-        for batch in file.iter_batches(_ROWS_AT_ONCE, columns=names):
-            yield [{name: cell(name, row[name]) for name in names} for row in batch.to_pylist()]
+        for batch in file.iter_batches(_ROWS_AT_ONCE, columns=list(set(stored.values()))):
+            yield [
+                {name: cell(name, row[stored[name]]) for name in names} for row in batch.to_pylist()
+            ]
 
 
 def prompt_of(row: Row, column: str | None, *, has_template: bool) -> Chat:
