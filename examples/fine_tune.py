@@ -27,7 +27,7 @@ def write_orders(path: Path) -> Path:
 with Client() as client, tempfile.TemporaryDirectory() as folder:
     chats = Path(sys.argv[1]) if sys.argv[1:] else write_orders(Path(folder, "orders.jsonl"))
     repo = sys.argv[2] if sys.argv[2:] else "HuggingFaceTB/SmolLM2-135M-Instruct"
-    dataset = client.upload(chats)
+    dataset = client.upload_dataset(chats)
     job = client.submit(
         {"model": {"name": "huggingface", "repo": repo, "lora": True}, "dataset": dataset.id}
     )
