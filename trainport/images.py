@@ -18,6 +18,8 @@ FORMATS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "AVIF")
 MAX_PIXELS = 120_000_000
 IMAGE_NAME = re.compile(r"\.(jpe?g|jfif|png|webp|bmp|gif|tiff?|p[bgp]m|avif|hei[cf])$", re.I)
 _JUNK_NAMES = frozenset({"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "icon\r"})
+_HIGHEST_MARK_FOR_NO_DATA = -999
+_SATURATED = (2**12 - 1, 2**14 - 1, 2**15 - 1, 2**16 - 1)
 _ORIENTATIONS_ON_THE_SIDE = (5, 6, 7, 8)
 USUAL_WHITES = (1, 255, 65_535)
 
@@ -55,10 +57,17 @@ def decode_image(
 
 
 def deep_values(data: bytes) -> np.ndarray:
-    """The finite values of a grey image of more than 8 bits. Any other image has none."""
+    """The measured values of a grey image of more than 8 bits. Any other image has none."""
     with _opened(data) as image:
         values = np.asarray(image if _is_deep(image) else [], dtype=np.float32)
-    return np.asarray(values[np.isfinite(values)])
+    values = values[np.isfinite(values)]
+    # A mark for "no data" or a saturated sensor lies far from all else, and would flatten it.
+    for mark in (values.min(), values.max()) if values.size else ():
+        rest = values[values != mark]
+        is_mark = mark <= _HIGHEST_MARK_FOR_NO_DATA or mark in _SATURATED
+        if is_mark and rest.size and np.abs(rest).max() < abs(mark) / 2:
+            values = rest
+    return np.asarray(values)
 
 
 def read_header(data: bytes) -> ImageHeader:

@@ -18,6 +18,8 @@ class ArrayInputs(BaseModel):
 
     kind: Literal["arrays"] = "arrays"
     shape: list[int]
+    constant: dict[int, float] = {}
+    """In flat rows, the places that had one value in all of training. They are given that value."""
 
 
 class ImageInputs(BaseModel):
@@ -190,6 +192,8 @@ class ModelMetadata(BaseModel):
         is_newer = any(spelling.needs_version_2 for spelling in self.spellings.values())
         if isinstance(self.inputs, ImageInputs):
             is_newer = self.inputs.levels is not None
+        elif isinstance(self.inputs, ArrayInputs):
+            is_newer = bool(self.inputs.constant)
         elif isinstance(self.inputs, TableInputs):
             is_newer |= any(feature.constant for feature in self.inputs.features)
         is_newer |= isinstance(self.inputs, ChatInputs) or bool(self.model.lora)

@@ -16,6 +16,8 @@ LOST = "lost"
 """NVML cannot read it, and CUDA cannot use it."""
 BROKEN = "broken"
 """CUDA cannot use it, though NVML sees nothing wrong."""
+FLAKY = "flaky"
+"""It passes a probe, and fails under a job."""
 FILLED = "filled"
 CROWDED = "crowded"
 """Another program leaves room for a probe, and none for a job."""
@@ -23,7 +25,7 @@ CROWDED = "crowded"
 _MEMORY_BYTES = 100 * 2**20
 _USED_SHARES = {FILLED: 0.99, CROWDED: 0.7}
 _PROBE_ERRORS = {LOST: "unknown error", BROKEN: "unknown error", FILLED: "out of memory"}
-_RANK_ERRORS = _PROBE_ERRORS | {CROWDED: "out of memory"}
+_RANK_ERRORS = _PROBE_ERRORS | {CROWDED: "out of memory", FLAKY: "uncorrectable ECC error"}
 
 
 class FakeGpus:
@@ -86,7 +88,7 @@ def _memory(uuid):
 
 
 def main():
-    from trainport_worker.agent import attempt, probes, startup
+    from trainport_worker.agent import attempt, health, probes, startup
 
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     pynvml.nvmlInit = pynvml.nvmlShutdown = lambda: None
@@ -98,6 +100,7 @@ def main():
     pynvml.nvmlDeviceGetUtilizationRates = lambda uuid: SimpleNamespace(gpu=0)
     pynvml.nvmlDeviceGetCudaComputeCapability = lambda uuid: (7, 5)
     probes.PROBE_ENTRY, attempt.RANK_ENTRY = f"{__spec__.name}:probe", f"{__spec__.name}:rank"
+    health._REST_SECONDS = 3
     request = attempt.RankRequest
     attempt.RankRequest = lambda **fields: request(**fields | {"accelerator": "cpu"})
     return startup.main()

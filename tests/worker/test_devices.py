@@ -1,9 +1,9 @@
+import asyncio
 from types import SimpleNamespace
 
 import pynvml
 import pytest
 
-from tests.support.cluster import wait_until
 from trainport.refusal import Refusal
 from trainport.settings import WorkerSettings
 from trainport_worker.agent.devices import discover
@@ -80,7 +80,7 @@ def test_use_is_read_for_each_offered_gpu_as_far_as_the_driver_tells_it(monkeypa
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,0,MIG-dd44")
     meter = Meter(discover(WorkerSettings()))
     meter.start()
-    usage = [reading.usage for reading in wait_until(lambda: meter.latest, "a reading")]
+    usage = [asyncio.run(meter.read(index)).usage for index in range(len(meter.latest))]
     meter.stop()
     figures = [(each.utilization_percent, each.memory_used_bytes) for each in usage]
     assert figures == [(20, None), (70, 2**32), (None, 5 * 2**28)]

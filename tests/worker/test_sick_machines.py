@@ -102,9 +102,36 @@ def test_twenty_jobs_succeed_beside_failing_gpus_and_they_return(lab):
 def test_memory_that_another_program_holds_does_not_shrink_the_micro_batches(lab):
     lab.gpus.set(fake_gpus.CROWDED, 0)
     job = lab.run(JOB | ON_SICK)
-    assert history(job) == [("sick", "machine_fault"), ("sick", "succeeded")]
+    assert history(job) == [("sick", "declined"), ("sick", "succeeded")]
     assert (job["spec"]["micro_batch_size"], job["warnings"]) == (JOB["batch_size"], [])
     assert "Other programs hold" in sick(lab)["problems"][0]["message"]
+
+
+def test_a_gpu_that_passes_the_probe_and_fails_under_a_job_rests(lab):
+    lab.gpus.set(fake_gpus.FLAKY, 0)
+    job = lab.run(JOB | ON_SICK)
+    assert history(job) == [("sick", "machine_fault"), ("sick", "succeeded")]
+    assert job["placement"]["workers"][0]["devices"] == ["cuda:1"]
+
+
+def test_a_job_waits_while_other_programs_crowd_every_gpu(lab):
+    lab.gpus.set(fake_gpus.CROWDED, 0, 1, 2)
+    job_id = lab.submit(JOB | ON_SICK)
+    wait_until(lambda: len(problems(lab)) == 3, "the withdrawal of all three")
+    lab.gpus.set(fake_gpus.SOUND, 2)
+    assert lab.wait(job_id)["status"] == "succeeded"
+
+
+def test_a_disk_that_is_nearly_full_withdraws_and_its_jobs_wait(lab):
+    filler = require(lab.disk).folder / "nearly"
+    filler.write_bytes(bytes((DISK_MEGABYTES - 3) * 2**20))
+    job_id = lab.submit(
+        JOB | ON_SICK | {"model": {"name": "mlp", "hidden": [1000, 500]}, "optimizer": "sgd"}
+    )
+    wait_until(lambda: "disk_full" in (lab.job(job_id)["status_reason"] or ""), "the withdrawal")
+    assert problems(lab) == [("disk_full", None)]
+    filler.unlink()
+    assert history(lab.wait(job_id)) == [("sick", "machine_fault"), ("sick", "succeeded")]
 
 
 def test_results_that_do_not_fit_one_disk_go_to_another_worker(lab):

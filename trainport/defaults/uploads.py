@@ -20,6 +20,7 @@ from trainport.spec import MAX_CLASSES, DatasetSpec, JobSpec
 
 MAX_INFERRED_CLASSES = 20
 _FEW_SINGLE_ROWS = 4
+_ROWS_PER_CODE = 3
 _NUMBER = re.compile(r"[-+]?[\d.,]*\d([eE][-+]?\d+)?")
 
 
@@ -60,6 +61,15 @@ def _table(
     if kind == "ratings" and task and TASKS[task].target != "number":
         raise Refusal("task", "A rating is predicted as a number. Remove `task`.")
     classes = target_classes(target, default_task("number") if kind == "ratings" else task)
+    is_repeated = manifest.rows >= _ROWS_PER_CODE * target.distinct
+    is_few = target.distinct <= MAX_INFERRED_CLASSES and is_repeated
+    if task is None and classes is None and kind != "ratings" and is_few:
+        message = (
+            f"The target {target.name!r} is predicted as a number, though it has only "
+            f"{target.distinct} different values. If they are codes, upload it with the type "
+            "category, which keeps their digits. If not, set `task` to regression."
+        )
+        warnings.append(JobWarning(code="may_be_classes", message=message))
     other_target = None
     if other:
         for name in (target.name, *input_columns(dataset)):

@@ -25,6 +25,7 @@ class Trail:
     """The faults that a job has met since it was submitted or resumed, the present one too."""
 
     faults: int
+    """Those since it last got further: a long job meets many that have nothing in common."""
     lasting: int
     """Those that have not passed: the devices and disks that are still down, or were too small."""
     full_workers: tuple[str, ...]
@@ -52,7 +53,8 @@ def trail_of(session: Session, job: JobRow) -> Trail:
             offer = session.get_one(WorkerRow, part.worker_id).offer
             problems = filter(None, map(offer.problem_of, part.devices))
             down |= {(part.worker_id, problem.device) for problem in problems}
-    return Trail(len(faulty), min(len(faulty), len(down) + len(full)), tuple(sorted(set(full))))
+    recent = sum(attempt >= job.checkpoint_attempt for attempt in faulty)
+    return Trail(recent, min(len(faulty), len(down) + len(full)), tuple(sorted(set(full))))
 
 
 def is_to_blame(change: Change, job: JobRow, spec: AnyResolved, trail: Trail) -> bool:
@@ -76,8 +78,8 @@ def final_error(error: JobError, trail: Trail) -> JobError:
     else:
         advice = "It may be the cause itself. Check its code and the devices,"
     message = (
-        f"The machine failed under this job {trail.faults} times. {advice} and then resume it. "
-        f"The last time: {error.message}"
+        f"The machine failed under this job {max(trail.faults, trail.lasting)} times. {advice} and "
+        f"then resume it. The last time: {error.message}"
     )
     return error.model_copy(update={"message": message})
 

@@ -19,7 +19,12 @@ def suitable(demand: Demand, known: Sequence[KnownWorker]) -> list[Pool] | str:
     kind = _kind(demand, [worker for worker in known if worker.size and not worker.long_gone])
     pools = _pools(demand, kind, [worker for worker in online if worker.id not in demand.avoid])
     if isinstance(pools, str) and demand.avoid:
-        pools = _pools(demand, kind, online)
+        # Back to a disk that was too small only if no other worker is to be waited for.
+        others = [w for w in known if w.id not in demand.avoid and not w.long_gone]
+        if isinstance(_pools(demand, kind, [replace(w, withdrawn={}) for w in others]), str):
+            pools = _pools(demand, kind, online)
+        else:
+            known = others
     if isinstance(pools, str):
         return _with_prospects(pools, demand, kind, known) if known else pools
     # One that has yet to answer has counted so far, or a quicker CPU would take a GPU's job.

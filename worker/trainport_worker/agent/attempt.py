@@ -123,7 +123,7 @@ class Attempt:
                 raise
             # Unreported, the assignment would be handed to this worker again and again.
             exited = blame(errors, context.scratch_dir)
-        return await context.health.diagnose(exited, self.assignment.devices, self._scratch)
+        return await context.health.diagnose(exited, self.assignment, self._scratch)
 
     async def _train_and_upload(self) -> Exited:
         async with asyncio.TaskGroup() as tasks:

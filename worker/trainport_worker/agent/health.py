@@ -7,9 +7,10 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 
-from trainport.protocol import Exited, Outcome
+from trainport.protocol import Assignment, Exited, Outcome
 from trainport.refusal import Refusal
 from trainport.resources import JobError, WorkerProblem
 from trainport_worker.agent.devices import Machine
@@ -27,6 +28,9 @@ _FULL_SHARE = 0.9
 _CROWDED_SHARE = 0.5
 _CROWDED_SECONDS = 600
 """The lower share holds for this long after a job has run out of memory there."""
+_CROWDED = "Other programs hold over"
+_REST_SECONDS, _LONGEST_REST_SECONDS = 60, 3600
+"""For a GPU that fails under a job and passes the probe. It doubles each time."""
 _NEVER_THE_MACHINES = ("timeout", "diverged")
 
 
@@ -46,6 +50,10 @@ class Health:
         self._mismatched: set[int] = set()
         self._probe_due_at: defaultdict[int, float] = defaultdict(float)
         self._crowded_until: defaultdict[int, float] = defaultdict(float)
+        self._rest_until: defaultdict[int, float] = defaultdict(float)
+        self._rests: Counter[int] = Counter()
+        self._needs_room = False
+        """The disk is so nearly full that a job has failed on it."""
         self._device_locks: defaultdict[int, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._claims: Counter[int] = Counter()
         """How many hold each device, or wait for it."""
@@ -86,9 +94,11 @@ class Health:
 
     async def check_disk(self) -> WorkerProblem | None:
         async with self._disk_lock:
-            if problem := await asyncio.to_thread(probe_disk, *self._folders):
+            probe = partial(probe_disk, *self._folders, roomy=self._needs_room)
+            if problem := await asyncio.to_thread(probe):
                 await self._empty_cache()
-                problem = await asyncio.to_thread(probe_disk, *self._folders)
+                problem = await asyncio.to_thread(probe)
+            self._needs_room &= problem is not None
             self._record(None, problem)
         return problem
 
@@ -103,13 +113,19 @@ class Health:
             outcome="declined", error=JobError(code=problem.code, message=problem.message)
         )
 
-    async def diagnose(self, exited: Exited, devices: list[int], scratch: Path) -> Exited:
-        """Whatever an error says, the probes decide whose it is. The ranks must be gone."""
-        error = exited.error
+    async def diagnose(self, exited: Exited, assignment: Assignment, scratch: Path) -> Exited:
+        """The probes decide whose an error is, unless the GPU owns up. The ranks must be gone."""
+        error, devices = exited.error, assignment.devices
         if error is None or error.code in _NEVER_THE_MACHINES:
             return exited
+        if error.code == "device_unusable":
+            by_rank = dict(zip(assignment.ranks, devices, strict=False))
+            is_known = len(by_rank) == len(devices) and error.rank in by_rank
+            self._rest([by_rank[error.rank or 0]] if is_known else devices)
         if problem := await self._diagnose_gpus(devices, error):
-            return _blamed("machine_fault", problem, error)
+            # No job is the cause of another program's memory, however often it meets that.
+            is_foreign = problem.message.startswith(_CROWDED)
+            return _blamed("declined" if is_foreign else "machine_fault", problem, error)
         if exited.peer_lost:
             return exited
         # Libraries word a failed write in many ways, so look while the job's files are there.
@@ -117,6 +133,8 @@ class Health:
         if symptom is None and error.code != "disk_full":
             return exited
         await asyncio.to_thread(shutil.rmtree, scratch, ignore_errors=True)
+        async with self._disk_lock:
+            self._needs_room = True
         if problem := await self.check_disk():
             return _blamed("machine_fault", problem, error)
         await self._empty_cache()
@@ -156,16 +174,24 @@ class Health:
                 )
             self._record(index, problem)
 
+    def _rest(self, devices: list[int]) -> None:
+        for index in devices:
+            seconds = min(_REST_SECONDS * 2 ** self._rests[index], _LONGEST_REST_SECONDS)
+            self._rest_until[index] = time.monotonic() + seconds
+        self._rests.update(devices)
+
     def _fault_in(self, index: int, reading: Reading) -> str | None:
         if reading.error:
             return f"NVML cannot read the GPU: {reading.error}. Check nvidia-smi."
+        if time.monotonic() < self._rest_until[index]:
+            return "The GPU reported a fault under a job, and rests for a while. Check nvidia-smi."
         used, total = (
             reading.usage.memory_used_bytes,
             self._machine.devices[index].offer.memory_bytes,
         )
         share = _CROWDED_SHARE if time.monotonic() < self._crowded_until[index] else _FULL_SHARE
         if used and total and used > share * total:
-            return f"Other programs hold over {share:.0%} of the GPU's memory. See nvidia-smi."
+            return f"{_CROWDED} {share:.0%} of the GPU's memory. See nvidia-smi."
         return None
 
     async def _probe(self, index: int) -> str | None:

@@ -22,42 +22,47 @@ class Reading:
 
 
 class Meter:
-    """Reads in a thread of its own, since a driver that hangs must not cost the lease."""
+    """Each GPU is read in its own thread, so one that hangs costs neither the lease nor others."""
 
     def __init__(self, machine: Machine) -> None:
-        self.latest: list[Reading] = []
+        count = len(machine.devices) if machine.accelerator == "cuda" else 0
+        self.latest = [Reading()] * count
         self._machine = machine
-        self._read_at = 0.0
-        self._woken = threading.Event()
+        self._read_at = [0.0] * count
+        self._woken = [threading.Event() for _ in range(count)]
         self._stopped = False
 
     def start(self) -> None:
-        if self._machine.accelerator == "cuda":
-            threading.Thread(target=self._run, name="meter", daemon=True).start()
+        for index in range(len(self.latest)):
+            threading.Thread(target=self._run, args=[index], name="meter", daemon=True).start()
 
     def stop(self) -> None:
         self._stopped = True
-        self._woken.set()
+        for woken in self._woken:
+            woken.set()
 
     async def read(self, index: int) -> Reading:
         """A reading that was begun after this call."""
         asked_at = time.monotonic()
-        self._woken.set()
-        while self._read_at < asked_at:
+        self._woken[index].set()
+        while self._read_at[index] < asked_at:
             if time.monotonic() > asked_at + _PATIENCE_SECONDS:
                 return Reading(error=f"No answer in {_PATIENCE_SECONDS} s")
             await asyncio.sleep(0.005)
         return self.latest[index]
 
-    def _run(self) -> None:
-        with suppress(pynvml.NVMLError):  # Each reading then fails, and says so.
-            pynvml.nvmlInit()
+    def _run(self, index: int) -> None:
+        is_initialised = False
         while not self._stopped:
-            self._woken.clear()
+            self._woken[index].clear()
             began = time.monotonic()
-            self.latest = [self._read(index) for index in range(len(self._machine.devices))]
-            self._read_at = began
-            self._woken.wait(_INTERVAL_SECONDS)
+            if not is_initialised:
+                with suppress(pynvml.NVMLError):  # The reading then fails, and says so.
+                    pynvml.nvmlInit()
+                    is_initialised = True
+            self.latest[index] = self._read(index)
+            self._read_at[index] = began
+            self._woken[index].wait(_INTERVAL_SECONDS)
 
     def _read(self, index: int) -> Reading:
         devices = self._machine.devices

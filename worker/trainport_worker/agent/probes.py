@@ -1,7 +1,9 @@
 """Tries whether a disk takes a file, and whether a GPU computes."""
 
 import asyncio
+import errno
 import os
+import shutil
 import tempfile
 from pathlib import Path
 
@@ -21,13 +23,19 @@ _INSTALL_FOR_CUDA_12 = (
 )
 
 
-def probe_disk(*folders: Path) -> WorkerProblem | None:
-    """A real file, since the free space shows no quota, lack of inodes or read-only mount."""
+def probe_disk(*folders: Path, roomy: bool = False) -> WorkerProblem | None:
+    """A real file, since the free space shows no quota, lack of inodes or read-only mount.
+
+    With `roomy`, a tenth of the disk must be free too: at least 1 GiB, and at most half of it.
+    """
     for folder in folders:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             with tempfile.TemporaryFile(dir=folder) as file:
                 os.posix_fallocate(file.fileno(), 0, _PROBE_BYTES)
+            total, _, free = shutil.disk_usage(folder)
+            if roomy and free < min(max(total // 10, 2**30), total // 2):
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
         except OSError as error:
             if is_disk_full(error):
                 return WorkerProblem(code="disk_full", message=disk_full_message(folder))

@@ -31,8 +31,8 @@ class Synthetic(DataSource):
     def load(self) -> Data:
         spec, hardware = self.spec, self.context.hardware
         inputs, targets = generate(spec.dataset)
-        dataset = FeedDataset(ArrayFeed(inputs, hardware), targets, hardware)
+        shape = ArrayInputs(shape=[inputs.shape[1]])
+        dataset = FeedDataset(ArrayFeed(inputs, shape, hardware), targets, hardware)
         train, validation = (Subset(dataset, rows) for rows in split_rows(targets, spec))
         classes: list[Label] = list(range(spec.dataset.classes or 0))
-        shape = ArrayInputs(shape=[inputs.shape[1]])
         return Data(shape, train, validation, str(spec.task), classes or None)

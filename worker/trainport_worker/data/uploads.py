@@ -23,7 +23,7 @@ _MAX_ROWS_FOR_TWINS = 5_000_000
 _MAX_BYTES_FOR_TWINS = 2**30
 _TWIN_SHARE_WORTH_A_WARNING = 0.02
 # Among a handful of possible rows, twins are no accident of copying.
-_FEW_DISTINCT_ROWS = 20
+_FEW_DISTINCT_ROWS = 10
 
 
 class Upload(DataSource):

@@ -20,9 +20,9 @@ from trainport_worker.runtime.errors import (
 from trainport_worker.runtime.messages import Finished
 
 _MAX_MESSAGE_CHARACTERS = 2000
-_DEVICE_FAULT = re.compile(
-    r"uncorrectable (ECC|NVLink) error|unspecified launch failure|is/are busy or unavailable"
-)
+_DEVICE_FAULT = re.compile(r"uncorrectable (ECC|NVLink) error|is/are busy or unavailable")
+# A GPU that is failing gives this, and so can a job's own kernel.
+_DOUBTFUL_FAULT = "unspecified launch failure"
 
 
 def explain(error: BaseException, rank: int, scratch_dir: Path, *, training: bool) -> Finished:
@@ -47,9 +47,9 @@ def explain(error: BaseException, rank: int, scratch_dir: Path, *, training: boo
     elif isinstance(error, RuntimeError) and tells_of_lost_peer(summary):
         outcome, peer_lost = "crashed", True
         code, message = "crashed", f"Rank {rank} lost its connection to another rank. {summary}"
-    elif _is_device_fault(error):
+    elif code := _gpu_fault(error):
         outcome = "crashed"
-        code, message = "crashed", f"The GPU of rank {rank} failed. See nvidia-smi. {summary}"
+        message = f"The GPU of rank {rank} failed. See nvidia-smi. {summary}"
     else:
         code = "user_code" if blame.culprit(error) else "training_error"
         message = _replica_advice(error) + summary
@@ -64,9 +64,12 @@ def explain(error: BaseException, rank: int, scratch_dir: Path, *, training: boo
     return Finished(exit=Exited(outcome=outcome, error=job_error), peer_lost=peer_lost)
 
 
-def _is_device_fault(error: BaseException) -> bool:
-    """The GPU or its links failed, and not the job, so another attempt may succeed."""
-    return isinstance(error, RuntimeError) and bool(_DEVICE_FAULT.search(str(error)))
+def _gpu_fault(error: BaseException) -> str:
+    """The code, if the GPU or its links failed, so that another attempt may succeed."""
+    words = str(error) if isinstance(error, RuntimeError) else ""
+    return (
+        "device_unusable" if _DEVICE_FAULT.search(words) else "crashed" * (_DOUBTFUL_FAULT in words)
+    )
 
 
 def _replica_advice(error: BaseException) -> str:

@@ -25,6 +25,7 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
 _MAX_SHIFT = 3
 _MAX_STRETCH = 10
 _EDGE = 0.1
+_LONG_TAIL = 0.5
 # JSON has no infinity.
 _UNBOUNDED = sys.float_info.max
 
@@ -88,16 +89,20 @@ def _fit_scale(targets: Tensor, context: Context) -> TargetScale:
 
 
 def _walls(values: np.ndarray) -> tuple[float, float] | None:
-    """The ends of the range that the values pile up against, as prices and counts do at zero.
+    """The ends of the range that the values pile up against, or that face a long tail.
 
     A model's errors are as large there as in the tail, and would take it past what can occur.
-    At an end with no such pile, a prediction may go on beyond the training's range.
+    At any other end a prediction may go on beyond the training's range.
     """
     low, high = values.min().item(), values.max().item()
     edge = _EDGE * (high - low)
     # Well above what evenly spread values have in the last tenth of their range.
     piled = 1.5 * _EDGE + 3 * math.sqrt(_EDGE * (1 - _EDGE) / len(values))
     has_floor, has_ceiling = (np.mean(abs(values - end) <= edge) > piled for end in (low, high))
+    skew = np.mean(((values - values.mean()) / (values.std() or 1)) ** 3)
+    # Twice the standard error of a bell curve's skewness.
+    if abs(skew) > max(_LONG_TAIL, 2 * math.sqrt(6 / len(values))):
+        has_floor, has_ceiling = has_floor or skew > 0, has_ceiling or skew < 0
     if not (has_floor or has_ceiling):
         return None
     return low if has_floor else -_UNBOUNDED, high if has_ceiling else _UNBOUNDED
