@@ -135,7 +135,8 @@ class Progress(Resource):
     epoch: int
     """The epoch of the latest step; 0 before the first."""
     epochs: int
-    """The epochs asked for; 0 for a script that has not told."""
+    """The epochs in the whole job; 0 until a script has told, or a job with `max_steps` has read
+    its data."""
     step: int
     """The optimizer steps taken since the job began."""
     steps: int | None = None

@@ -20,7 +20,9 @@ from sqlmodel import Session, col, select, update
 
 from trainport.defaults import revise
 from trainport.events import StatusChange
+from trainport.kinds import TASKS
 from trainport.protocol import Exited
+from trainport.refusal import Refusal
 from trainport.resources import (
     AT_REST,
     ENDED,
@@ -77,7 +79,7 @@ def submit(
         idempotency_key=key,
         submitted_spec=submitted.model_dump(mode="json", exclude_unset=True),
         niceness=-spec.priority,
-        progress=Progress(epoch=0, epochs=_epochs(spec), step=0),
+        progress=Progress(epoch=0, epochs=_known_epochs(spec), step=0),
         created_at=change.now,
         **(asdict(seat) if seat else {}),
     )
@@ -210,7 +212,7 @@ def resume(change: Change, job_id: str, request: ResumeRequest) -> None:
     asked = request.model_dump(mode="json")
     if job.status not in AT_REST:
         # A repeat can differ from the spec that it made, once `all` has become a number.
-        is_change = revised != spec and asked != job.last_resume
+        is_change = revised != spec and asked != dict.fromkeys(asked) | (job.last_resume or {})
         if job.desired == "cancelled" or (is_change and job.desired == "paused"):
             detail = (
                 f"The job is still stopping. Wait with GET /v1/jobs/{job.id}?wait=60 until it is "
@@ -223,8 +225,9 @@ def resume(change: Change, job_id: str, request: ResumeRequest) -> None:
         if job.desired == "paused":
             job.desired, job.status_reason = "running", None
         return
-    if _epochs(revised) > _epochs(spec):
-        job.progress = job.progress.model_copy(update={"epochs": _epochs(revised), "steps": None})
+    if _is_longer(job, spec, revised):
+        length = {"epochs": _known_epochs(revised), "steps": None}
+        job.progress = job.progress.model_copy(update=length)
     elif job.status == "succeeded":
         return
     inputs.require_present(change.session, revised)
@@ -356,8 +359,8 @@ def _halve_micro_batches(change: Change, job: JobRow, error: JobError) -> None:
         events.warn(change, job, JobWarning(code="out_of_memory", message=message))
     elif not _wish(job):
         message = (
-            "Memory ran out even with micro_batch_size 1. Use a smaller model or "
-            f"dataset.image_size, a 16-bit precision, or a device with more memory. {error.message}"
+            f"Memory ran out even with micro_batch_size 1. Use {_memory_savers(spec)}, "
+            f"a 16-bit precision, or a device with more memory. {error.message}"
         )
         advice = error.model_copy(update={"code": "out_of_memory", "message": message})
         _move(change, job, "failed", error=advice)
@@ -365,8 +368,32 @@ def _halve_micro_batches(change: Change, job: JobRow, error: JobError) -> None:
     _retry(change, job, f"Attempt {job.attempt} ran out of memory.", error)
 
 
-def _epochs(spec: AnyResolved) -> int:
-    return spec.epochs if isinstance(spec, ResolvedSpec) else 0
+def _memory_savers(spec: ResolvedSpec) -> str:
+    if not (spec.task and TASKS[spec.task].is_language):
+        return "a smaller model or dataset.image_size"
+    unused = [f"model.{name}" for name in ("lora", "quantize") if not getattr(spec.model, name)]
+    return ", ".join(["a lower dataset.max_length", *unused, "a smaller model"])
+
+
+def _is_longer(job: JobRow, spec: AnyResolved, revised: AnyResolved) -> bool:
+    """Refuses to raise one bound of a job that has run into the other."""
+    if not (isinstance(spec, ResolvedSpec) and isinstance(revised, ResolvedSpec)):
+        return False
+    more_epochs, more_steps = revised.epochs > spec.epochs, revised.max_steps != spec.max_steps
+    if job.status == "succeeded" and spec.max_steps and more_epochs != more_steps:
+        step = job.progress.step
+        if more_epochs and step >= spec.max_steps:
+            detail = f"The job ended at its max_steps, {step:,}. Give a higher `max_steps` too."
+            raise Refusal("epochs", detail)
+        if more_steps and step == job.progress.steps and step < spec.max_steps:
+            detail = f"The job ended with its last epoch, at step {step:,}. Give more `epochs` too."
+            raise Refusal("max_steps", detail)
+    return more_epochs or more_steps
+
+
+def _known_epochs(spec: AnyResolved) -> int:
+    """0 where only a worker can tell: how many epochs `max_steps` take depends on the data."""
+    return spec.epochs if isinstance(spec, ResolvedSpec) and not spec.max_steps else 0
 
 
 def _set_spec(job: JobRow, spec: AnyResolved) -> None:

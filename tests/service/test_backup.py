@@ -14,12 +14,13 @@ from tests.cli.commands import run
 from tests.service.bench import Bench
 from tests.service.conftest import Service
 from tests.support.cluster import TINY_JOB, wait_until
-from tests.support.fake_worker import epoch, exited, log, offer, started
+from tests.support.fake_worker import epoch, exited, log, offer, point, started
 from trainport.settings import ServiceSettings
 from trainport_service import queue
 from trainport_service.cluster import reports
 from trainport_service.database import opening as database
 from trainport_service.errors import CannotStart
+from trainport_service.jobs import steps
 from trainport_service.storage import Upload
 from trainport_service.upkeep import backup, backup_hold
 from trainport_service.upkeep.backup import back_up
@@ -60,6 +61,7 @@ def bench(tmp_path):
         bench.job_id = bench.submit(name="größe", tags=["a"])
         (assignment,) = bench.sync(WORKER).run
         bench.report(assignment, started(), epoch(1, 0.1, 1 / 3), log("line\u2028\r\n"))
+        bench.report(assignment, point(1, None), point(2**40, 0.1, 1 / 7, val_mae=2))
         bench.store.write(reports.take_artifact, assignment.id, stored(bench, b"weights"), "w")
         bench.report(assignment, exited("succeeded"))
         yield bench
@@ -169,6 +171,8 @@ def test_a_backup_moves_everything_to_postgres_and_back(bench, saved, postgres, 
     restore(at(tmp_path / "back"), tmp_path / "second")
     with Bench(tmp_path / "back", database_url=None) as back:
         assert (back.jobs(), contents_of(back.folder)) == (bench.jobs(), [b"weights"])
+        here, there = (each.store.read(steps.read, bench.job_id, 0, 9) for each in (bench, back))
+        assert (len(there.data), there) == (2, here)
 
 
 def test_a_later_release_backs_up_and_restores_an_older_schema(bench, tmp_path, monkeypatch):

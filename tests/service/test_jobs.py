@@ -6,7 +6,7 @@ import pytest
 
 from tests.service.bench import Bench
 from tests.support.cluster import TINY_JOB
-from tests.support.fake_worker import epoch, exited, offer, started
+from tests.support.fake_worker import epoch, exited, offer, progressed, started
 from trainport.refusal import Refusal
 from trainport.resources import Job
 
@@ -237,6 +237,35 @@ def test_a_job_that_succeeded_goes_on_only_with_more_epochs(service, refused):
     assert refused(fewer, 422, "invalid_request")["errors"][0]["field"] == "epochs"
     job = service.order("resume", job_id, epochs=4)
     assert (job["status"], job["finished_at"]) == ("running", None)
+
+
+def test_a_job_with_max_steps_goes_on_only_with_more_of_what_ended_it(service, refused):
+    worker, job_id = service.fake(), service.submit(TINY_JOB | {"epochs": 2, "max_steps": 15})
+    assert service.job(job_id)["progress"]["epochs"] == 0
+
+    def end_at(step):
+        assignment = worker.take()
+        worker.report(assignment, started(1, 15), epoch(2, step))
+        worker.report(assignment, progressed(2, step, epochs=2, steps=step))
+        worker.exit(assignment)
+        return assignment.spec.epochs, assignment.spec.max_steps
+
+    def refusal(**changes):
+        reply = service.http.post(f"/v1/jobs/{job_id}/resume", json=changes)
+        return refused(reply, 422, "invalid_request")["detail"]
+
+    end_at(15)
+    assert "ended at its max_steps, 15" in refusal(epochs=3)
+    assert service.order("resume", job_id, max_steps=15)["status"] == "succeeded"
+    for _ in range(2):
+        assert service.order("resume", job_id, max_steps=25)["status"] == "running"
+    assert end_at(20) == (2, 25)
+    assert [(each["epoch"], each["loss"]) for each in service.metrics(job_id)] == [(2, 20)]
+    assert "more `epochs`" in refusal(max_steps=30)
+    service.order("resume", job_id, epochs=3)
+    assert end_at(25) == (3, 25)
+    service.order("resume", job_id, epochs=4, max_steps=35)
+    assert end_at(35) == (4, 35)
 
 
 def test_only_an_ended_job_is_deleted_and_its_files_go_with_it(service, refused):

@@ -34,8 +34,12 @@ def offer(
     } | fields
 
 
-def progress(epoch, step=None):
-    return {"epoch": epoch, "epochs": 3, "step": epoch if step is None else step}
+def progress(epoch, step=None, **fields):
+    return {"epoch": epoch, "epochs": 3, "step": epoch if step is None else step} | fields
+
+
+def progressed(epoch, step, **fields):
+    return {"type": "progress", "progress": progress(epoch, step, **fields)}
 
 
 def started(epochs_done=0, step=None):

@@ -165,12 +165,13 @@ class JobCalls(Calls):
         epochs: int | None = None,
         parallel: ParallelSpec | Mapping[str, Any] | str | None = None,
         micro_batch_size: int | None = None,
+        max_steps: int | None = None,
     ) -> Job:
-        """Queue a paused or ended job again, with a higher total of `epochs` or other devices."""
-        changes = with_body(
-            {"epochs": epochs, "parallel": parallel, "micro_batch_size": micro_batch_size}
-        )
-        return self._call("POST", job_path(job_id, "resume"), Job, **changes)
+        """Queue a paused or ended job again, with more `epochs`, `max_steps` or other devices."""
+        changes = {"epochs": epochs, "parallel": parallel, "micro_batch_size": micro_batch_size}
+        if max_steps is not None:  # An older service refuses the field, even as null.
+            changes["max_steps"] = max_steps
+        return self._call("POST", job_path(job_id, "resume"), Job, **with_body(changes))
 
     def delete(self, job_id: str) -> None:
         """Remove an ended job, with its files."""

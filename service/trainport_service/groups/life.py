@@ -85,7 +85,7 @@ def advance(change: Change) -> None:
             group = _live(change, group_id)
             if group and isinstance(group.plan, SweepPlan):
                 member = change.session.get_one(MemberRow, (group_id, event.job.id))
-                scoring.count(member, group.plan, [event.data])
+                scoring.count(member, group.plan, event.job, [event.data])
     stirred = change.session.exec(_UNSTARTED).all() if WORKERS in change.woken else []
     for group_id in sorted({*moved, *stirred}):
         if group := _live(change, group_id):
@@ -163,7 +163,7 @@ def _follow(change: Change, group: GroupRow, member: MemberRow, job: JobRow) -> 
     if isinstance(group.plan, ComparisonPlan):
         comparing.take_result(change, member, job)
     elif job.status in AT_REST:
-        scoring.take_result(change, member, group.plan, job)
+        scoring.recount(change.session, member, group.plan, job)
         if job.status == "paused" and queue.is_at_stop(job):
             member.status = "waiting"
         job.stop_after_epoch = scoring.next_stop(group.plan, member.epochs, job.spec["epochs"])

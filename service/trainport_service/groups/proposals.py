@@ -9,7 +9,9 @@ from typing import Any
 
 from sqlmodel import Session
 
+from trainport.defaults.parallel import why_not
 from trainport.groups import MAX_COMPARED_EPOCHS, ComparisonRequest, SweepMetric, SweepRequest
+from trainport.kinds import STRATEGIES, TASKS
 from trainport.refusal import Refusal
 from trainport.resources import FieldError
 from trainport.spec import MAX_SEED, EarlyStoppingSpec, JobSpec, ParallelSpec
@@ -42,9 +44,18 @@ class Proposal:
 
 def comparison(session: Session, request: ComparisonRequest, admit: Admit) -> Proposal:
     job = _seeded(session, request.job)
-    members = []
-    asked = request.variants or _usual_variants(job)
+    if job.max_steps:
+        raise Refusal(
+            "job.max_steps",
+            "A comparison times the epochs after the first, which these steps may not reach. Give "
+            "`epochs` instead, and dataset.limit to keep them short.",
+        )
+    members: list[Candidate] = []
+    asked = request.variants or [ParallelSpec(strategy=name) for name in STRATEGIES]
     for index, variant in enumerate(_on_common_ground(job.parallel, asked)):
+        # Only the resolved job has a task, so the first variant's decides which others can run.
+        if members and not request.variants and why_not(variant.strategy, members[0].checked.spec):
+            continue
         submitted = job.model_copy(update={"parallel": variant})
         with _blaming({"parallel": f"variants.{index}"}):
             checked = admit(session, submitted)
@@ -87,7 +98,7 @@ def sweep(session: Session, request: SweepRequest, admit: Admit) -> Proposal:
     is_validated = all(member.checked.spec.dataset.validation for member in members)
     metric = request.metric or ("val_loss" if is_validated else "loss")
     _check_metric(session, metric, members, admit)
-    rungs = _rungs(request, max(member.checked.spec.epochs for member in members))
+    rungs = _rungs(request, members)
     halving = request.halving and request.halving.model_copy(update={"min_epochs": rungs[0]})
     parameters = request.model_dump(mode="json")["parameters"]
     plan = SweepPlan(parameters, search, metric, request.max_parallel, halving, rungs)
@@ -101,13 +112,6 @@ def _seeded(session: Session, job: JobSpec) -> JobSpec:
     parent = session.get(JobRow, job.init_from) if job.init_from else None
     seed = parent.spec["seed"] if parent else secrets.randbelow(MAX_SEED + 1)
     return job.model_copy(update={"seed": seed})
-
-
-def _usual_variants(job: JobSpec) -> list[ParallelSpec]:
-    variants = [ParallelSpec(strategy="single"), ParallelSpec(strategy="ddp")]
-    if not (job.compile or job.deterministic):
-        variants.insert(1, ParallelSpec(strategy="dp"))
-    return variants
 
 
 def _on_common_ground(base: ParallelSpec, variants: list[ParallelSpec]) -> list[ParallelSpec]:
@@ -135,6 +139,13 @@ def _check_metric(
     session: Session, metric: SweepMetric, members: list[Candidate], admit: Admit
 ) -> None:
     """A job measures a metric if it could stop early by it."""
+    tasks = {member.checked.spec.task for member in members}
+    if metric not in ("val_loss", "loss") and any(
+        task and TASKS[task].is_language for task in tasks
+    ):
+        raise Refusal(
+            "metric", "A sweep ranks language models by their loss. Give val_loss or loss."
+        )
     by_data = {
         member.checked.spec.model_dump_json(include={"dataset", "task"}): member.submitted
         for member in members
@@ -145,9 +156,16 @@ def _check_metric(
             admit(session, watching)
 
 
-def _rungs(request: SweepRequest, epochs: int) -> list[int]:
+def _rungs(request: SweepRequest, members: list[Candidate]) -> list[int]:
     if request.halving is None:
         return []
+    if not request.halving.min_epochs and any(each.checked.spec.max_steps for each in members):
+        raise Refusal(
+            "halving.min_epochs",
+            "Rungs are counted in epochs, and how many `max_steps` take is known only once the "
+            "data is read. Give the first rung here, or `epochs` in place of `max_steps`.",
+        )
+    epochs = max(member.checked.spec.epochs for member in members)
     if rungs := promotion.rungs_of(request.halving, epochs):
         return rungs
     detail = f"All trials end by epoch {epochs}, so none could be stopped early."

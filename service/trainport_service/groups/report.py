@@ -106,9 +106,9 @@ def _on_speed(runs: Sequence[Run]) -> str:
         advice += f", at {best.speed / rival.speed:.2f}x the speed of {rival.label}"
     if not wider:
         return f"{advice}."
-    verdict = "slower" if all(run.speed < best.speed for run in wider) else "hardly faster"
+    gain = "slower" if all(run.speed < best.speed for run in wider) else "hardly faster"
     speeds = ", ".join(f"{run.label} ran at {run.speed / best.speed:.2f}x" for run in wider)
-    advice += f": more devices were {verdict} ({speeds} its speed)."
+    advice += f": more devices were {gain} ({speeds} its speed)."
     if any(run.parallel["accelerator"] == "cpu" and run.parallel["nodes"] == 1 for run in wider):
         advice += " On a CPU worker one device already uses all the cores, so that is usual."
     return advice
@@ -139,7 +139,7 @@ def _on_losses(runs: Sequence[Run], dp_differs: bool) -> str:
     if splits and dp_differs:
         return (
             f"{differ}, which is expected with dropout or BatchNorm: "
-            "dp splits each piece between its devices."
+            "dp splits each micro-batch between its devices."
         )
     return (
         f"{differ}. Sums round differently on more devices, and training magnifies that; "

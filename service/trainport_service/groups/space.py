@@ -63,6 +63,8 @@ def applied(job: Mapping[str, Any], setting: Setting) -> dict[str, Any]:
         holder = body
         for parent in parents:
             inner = holder.get(parent) or {}
+            if inner is True:  # A part that is switched on with its defaults, as `lora` can be.
+                inner = {}
             if isinstance(inner, str) and holder is body:
                 inner = _expanded(parent, inner)
             if not isinstance(inner, dict):

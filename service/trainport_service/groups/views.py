@@ -13,7 +13,7 @@ from trainport.resources import ENDED, JobStatus, Page
 from trainport_service.database.pages import page
 from trainport_service.groups import life, report, scoring
 from trainport_service.scheduling.dispatch import Outlook
-from trainport_service.tables import EpochRow, GroupRow, JobRow, MemberRow
+from trainport_service.tables import GroupRow, JobRow, MemberRow
 from trainport_service.tables.groups import GroupKind, SweepPlan
 
 # Without the measurement, which has a loss for every epoch.
@@ -91,11 +91,8 @@ def _resumed(session: Session, group: GroupRow, row: Row[Any]) -> dict[str, Any]
     fields = {"status": job.status, "status_reason": reason}
     if not isinstance(group.plan, SweepPlan):
         return fields
-    score = MemberRow(
-        group_id=group.id, job_id=job.id, number=row.number, epochs_in_full=job.spec["epochs"]
-    )
-    stored = select(col(EpochRow.record)).where(EpochRow.job_id == job.id)
-    scoring.count(score, group.plan, session.exec(stored.order_by(col(EpochRow.epoch))))
+    score = MemberRow(group_id=group.id, job_id=job.id, number=row.number, epochs_in_full=0)
+    scoring.recount(session, score, group.plan, job)
     return fields | score.model_dump(include={"epochs", "epochs_in_full", "value", "best_epoch"})
 
 

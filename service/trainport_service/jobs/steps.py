@@ -80,6 +80,11 @@ def thinned(session: Session, job_id: str, after: int, most: int) -> Page[StepPo
     return Page(data=_fetch(session, job_id, _ALL.where(_step.in_(kept)).order_by(_step)))
 
 
+def validations(session: Session, job_id: str) -> list[StepPoint]:
+    """The points with a `val_loss`, the best first."""
+    return _fetch(session, job_id, _BY_VAL_LOSS)
+
+
 def metric_names(session: Session, job_id: str) -> list[str]:
     """What the job's validations measure. The first may lie far into the curve."""
     points = _fetch(session, job_id, _BY_VAL_LOSS.limit(_VALIDATIONS_SAMPLED))

@@ -127,7 +127,8 @@ async def resume_job(
     """Queue a paused or ended job again, to go on from its newest checkpoint.
 
     `max_attempts` and `timeout_seconds` count anew. A job that succeeded goes on only when given
-    more `epochs`. For a running job, this withdraws a pause that is still pending.
+    more of what ended it: `epochs` or `max_steps`. For a running job, this withdraws a pause that
+    is still pending.
     """
     await permit.check_job(job_id)
     if changes and changes.parallel:

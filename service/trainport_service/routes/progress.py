@@ -202,16 +202,16 @@ def _as_csv(
     following: Callable[[Record], Awaitable[Page[Record]]] | None,
 ) -> Response:
     """With a column for each metric. Without `following`, it ends with the first page."""
-    fields = [name for name in kind.model_fields if name != "metrics"]
+    fields: list[str] = [name for name in kind.model_fields if name != "metrics"]
+
+    def row(record: Record) -> list[object]:
+        return [*(getattr(record, name) for name in fields), *map(record.metrics.get, metrics)]
 
     async def text(page: Page[Record]) -> AsyncIterator[str]:
         yield csv_text([fields + metrics])
         with suppress(Rejection):
             while True:
-                yield csv_text(
-                    [*(getattr(record, name) for name in fields), *map(record.metrics.get, metrics)]
-                    for record in page.data
-                )
+                yield csv_text(map(row, page.data))
                 if not (page.has_more and following):
                     return
                 page = await following(page.data[-1])

@@ -94,7 +94,7 @@ class JobRow(Row, table=True):
     may_shrink: bool = False
     """It has lost a worker, and has not had all its devices since."""
     unchecked: bool = False
-    """It runs code that has yet to be checked. Select by `text("unchecked")`, for the index."""
+    """A worker has yet to check its code or chats. Select by `text("unchecked")`, for the index."""
 
     attempt: int = 0
     checkpoint_attempt: int = 0
