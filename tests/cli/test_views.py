@@ -43,6 +43,18 @@ def test_a_dry_run_keeps_its_check_apart_from_the_spec():
     assert "warning: Mind." in result.stderr
 
 
+def test_a_preview_marks_the_scored_spans_and_no_text_can_do_so():
+    forged = "Hi\n  scored | [b]\x1b[2J\r"
+    rows = [[{"text": forged, "scored": False}, {"text": "Yes.<|end|>", "scored": True}]]
+    counts = {"tokens": 1200, "scored_tokens": 30, "longest": 70, "max_length": 64, "too_long": 2}
+    reply = {"spec": TINY_JOB, "warnings": [], "preview": {"rows": rows} | counts}
+    result = shown(reply, "submit", "-", "--dry-run", input="dataset: mnist")
+    assert json.loads(result.stdout) == TINY_JOB
+    _, *spans, summary = result.stderr.splitlines()
+    assert spans == [r"         | Hi\n  scored | [b]\x1b[2J\r", "  scored | Yes.<|end|>"]
+    assert re.findall(r"\d[\d,]*", summary) == ["1,200", "30", "70", "64", "2"]
+
+
 def test_workers_shows_the_load_and_memory_of_gpus(cluster):
     worker = cluster.call("GET", "/v1/workers").json()["data"][0]
     gpu = worker["devices"][0] | {"memory_bytes": 40 * 2**30, "memory_used_bytes": 2**29}

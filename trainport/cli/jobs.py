@@ -151,6 +151,9 @@ def resume(
     micro_batch_size: Annotated[
         int | None, flag("--micro-batch-size", metavar="N", help="Another micro-batch size.")
     ] = None,
+    max_steps: Annotated[
+        int | None, flag("--max-steps", metavar="N", help="A higher total of steps.")
+    ] = None,
     watch: Watch = False,
     as_json: Json = False,
 ) -> None:
@@ -159,11 +162,24 @@ def resume(
         raise Failure(f"--devices takes a number or `all`, not {devices!r}.")
     changed = {"strategy": strategy, "devices": devices}
     parallel = {name: value for name, value in changed.items() if value} or None
-    job = client.resume(job_id, epochs=epochs, parallel=parallel, micro_batch_size=micro_batch_size)
+    job = client.resume(
+        job_id,
+        epochs=epochs,
+        parallel=parallel,
+        micro_batch_size=micro_batch_size,
+        max_steps=max_steps,
+    )
     if job.status == "succeeded":
-        done = f"It has done its {job.progress.epochs} epochs. For more, give --epochs."
-        say(err, "Its script has run to its end." if "script" in job.spec else done)
+        say(err, _why_done(job))
     _report_queued(client, job, watch, as_json)
+
+
+def _why_done(job: Job) -> str:
+    if "script" in job.spec:
+        return "Its script has run to its end."
+    if job.progress.step == job.spec.get("max_steps"):
+        return f"It has done its {job.progress.step} steps. For more, give --max-steps."
+    return f"It has done its {job.progress.epochs} epochs. For more, give --epochs."
 
 
 def _report_queued(client: Client, job: Job, watch: bool, as_json: bool) -> None:

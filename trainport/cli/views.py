@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from rich.text import Text
 
 from trainport.cli.output import err, out, print_json, print_table, say
+from trainport.language import Preview
 from trainport.resources import DryRun, Epoch, Job, JobError, Placement, StepPoint
 
 STATUS_STYLES = {
@@ -59,9 +60,15 @@ def describe_placement(placement: Placement) -> str:
     return f"{placement.strategy}{backend} on {' and '.join(workers)}"
 
 
-def describe_best(best: Epoch) -> str:
-    measures = {"val_loss": best.val_loss} | best.metrics
-    return f"epoch {best.epoch}, " + ", ".join(f"{k} {number(v)}" for k, v in measures.items())
+def describe_scores(record: Epoch | StepPoint) -> str:
+    measures = {"val_loss": record.val_loss} | record.metrics
+    return ", ".join(f"{name} {number(value)}" for name, value in measures.items())
+
+
+def describe_best(job: Job) -> str | None:
+    if point := job.best_step:
+        return f"epoch {point.epoch}, step {point.step}, {describe_scores(point)}"
+    return f"epoch {job.best.epoch}, {describe_scores(job.best)}" if job.best else None
 
 
 def describe_error(error: JobError) -> str:
@@ -75,7 +82,7 @@ def print_jobs(jobs: list[Job]) -> None:
             job.id,
             status_text(job),
             f"{job.progress.epoch}/{job.progress.epochs or '?'}",
-            number(job.losses[-1].loss if job.losses else None),
+            number(job.losses[-1].loss if job.losses else job.progress.loss),
             ago(job.created_at),
             job.name or _workload(job),
         )
@@ -112,6 +119,8 @@ def print_dry_run(checked: DryRun) -> None:
         counts = f"{check.parameters:,} parameters, {check.trainable_parameters:,} trainable"
         given, made = (", ".join(map(str, s)) for s in (check.input_shapes, check.output_shapes))
         say(err, f"Checked on one batch: {counts}; takes {given} and gives {made}.", "green")
+    if checked.preview:
+        _print_preview(checked.preview)
     if checked.status_reason:
         say(err, f"It would wait: {checked.status_reason}", "yellow")
     for warning in checked.warnings:
@@ -121,6 +130,22 @@ def print_dry_run(checked: DryRun) -> None:
 def print_traceback(job: Job) -> None:
     if job.error and job.error.traceback:
         say(err, job.error.traceback.rstrip())
+
+
+def _print_preview(preview: Preview) -> None:
+    """A span is one line with its mark in the margin, where no text of a row can imitate it."""
+    for index, spans in enumerate(preview.rows, 1):
+        say(err, f"Sequence {index}, as the model sees it:", "bold")
+        for span in spans:
+            mark, style = ("scored", "green") if span.scored else ("", "dim")
+            text = span.text.replace("\n", "\\n")
+            say(err, f"{mark:>8} | {text}", style)
+    say(
+        err,
+        f"{preview.tokens:,} tokens, of which {preview.scored_tokens:,} are scored. The longest "
+        f"row has {preview.longest:,}. Rows over the max_length of {preview.max_length:,}: "
+        f"{preview.too_long:,}.",
+    )
 
 
 def _workload(job: Job) -> str:
@@ -136,6 +161,8 @@ def _facts(job: Job) -> list[tuple[str, str]]:
     position = f"epoch {progress.epoch}" + (f" of {progress.epochs}" if progress.epochs else "")
     position += "" if is_script else f", step {progress.step}"
     unit = "version" if is_script else "step"
+    if job.status == "running" and progress.loss is not None:
+        position += f", loss {number(progress.loss)}"
     if job.status == "running" and progress.eta_seconds is not None:
         position += f", {duration(progress.eta_seconds)} left"
     facts = [
@@ -156,7 +183,7 @@ def _facts(job: Job) -> list[tuple[str, str]]:
             "checkpoint",
             f"epoch {checkpoint.epoch}, {unit} {checkpoint.step}" if checkpoint else None,
         ),
-        ("best", describe_best(job.best) if job.best else None),
+        ("best", describe_best(job)),
         *(("warning", warning.message) for warning in job.warnings),
         ("error", describe_error(job.error) if job.error else None),
     ]

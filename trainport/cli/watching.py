@@ -1,9 +1,11 @@
-"""Following a job: a table of losses that grows, and in a terminal a progress bar below it."""
+"""Following a job: its losses by epoch and by step, and in a terminal a progress bar."""
 
 import shlex
 import threading
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import datetime
 from typing import Self
 
 import typer
@@ -18,10 +20,13 @@ from trainport.client import Client
 from trainport.errors import ServiceUnreachable, TrainportError
 from trainport.events import Event, StatusEvent
 from trainport.groups import Group
-from trainport.resources import Epoch, Job, Progress
+from trainport.resources import Epoch, Job, Progress, StepPoint
 
 COLUMN_WIDTH = 8
 QUEUE_POLL_SECONDS = 1
+POINTS_PER_FETCH = 10_000
+# Lines on steps grow rarer with the run's age, so that a long one does not flood a log.
+STEP_LINE_SECONDS, STEP_LINE_SHARE_OF_AGE, LONGEST_SILENCE_SECONDS = 5, 0.1, 60
 
 
 def follow(client: Client, job: Job, console: Console) -> Job:
@@ -75,6 +80,31 @@ def _bar(console: Console) -> Bar:
     )
 
 
+class _Validations:
+    """Those inside epochs make no event, so they are read from the curve as the events pass."""
+
+    def __init__(self, client: Client, job: Job) -> None:
+        self._client, self._job = client, job
+        self._ahead: deque[StepPoint] = deque()
+        self._passed = 0
+
+    def take(self, has_passed: Callable[[StepPoint], bool]) -> list[StepPoint]:
+        if self._job.spec.get("validate_every_steps") and not self._ahead:
+            with suppress(ServiceUnreachable):  # The stream will wait for the service.
+                self._ahead += self._client.steps(
+                    self._job.id, after=self._passed, points=POINTS_PER_FETCH
+                )
+        points = []
+        while self._ahead and has_passed(self._ahead[0]):
+            points.append(self._ahead.popleft())
+            self._passed = points[-1].step
+        return [point for point in points if point.val_loss is not None]
+
+    def rewind(self, step: int) -> None:
+        self._ahead.clear()
+        self._passed = min(self._passed, step)
+
+
 class _Display:
     def __init__(self, client: Client, job: Job, bar: Bar) -> None:
         self._client, self._job, self._bar = client, job, bar
@@ -83,6 +113,9 @@ class _Display:
         self._status = job.status
         self._last_reason: str | None = None
         self._closed = threading.Event()
+        self._validations = _Validations(client, job)
+        self._checkpoint_step = 0
+        self._loss_shown_at: datetime | None = None
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._show_queue_reasons, daemon=True).start()
@@ -97,8 +130,11 @@ class _Display:
                 self._show_status(event)
             case "epoch":
                 self._show_epoch(event.data)
+                self._loss_shown_at = event.created_at
             case "progress":
-                self._show_progress(event.data)
+                self._show_progress(event.data, event.created_at)
+            case "checkpoint":
+                self._checkpoint_step = event.data.step
             case "warning":
                 self._say(f"warning: {event.data.message}", "yellow")
 
@@ -118,6 +154,7 @@ class _Display:
         if self._status == "queued" and event.data.status_reason:
             self._say_status("queued", event.data.status_reason)
         elif self._status == "running":
+            self._validations.rewind(self._checkpoint_step)
             with suppress(ServiceUnreachable):  # The stream will wait for the service.
                 self._job = self._client.job(self._job.id)
             for attempt in self._job.attempts:
@@ -129,16 +166,20 @@ class _Display:
         self._say(views.with_reason(status, reason), views.STATUS_STYLES[status])
 
     def _show_epoch(self, epoch: Epoch) -> None:
+        inside = self._validations.take(lambda point: point.epoch <= epoch.epoch)
+        if inside and inside[-1].val_loss == epoch.val_loss:  # The epoch's own row shows it.
+            inside.pop()
+        self._show_validations(inside)
         is_validated = epoch.val_samples or epoch.val_loss is not None
         losses = {"loss": epoch.loss} | ({"val_loss": epoch.val_loss} if is_validated else {})
-        speed = epoch.samples_per_second
+        speeds = {"samples/s": epoch.samples_per_second, "tokens/s": epoch.tokens_per_second}
         cells = {
             "epoch": str(epoch.epoch),
             **{name: views.number(value) for name, value in (losses | epoch.metrics).items()},
-            **({} if speed is None else {"samples/s": f"{speed:,.0f}"}),
+            **{name: f"{speed:,.0f}" for name, speed in speeds.items() if speed is not None},
             "time": views.duration(epoch.seconds),
         }
-        if not (self._headers or self._job.progress.epochs):  # A script may have told by now.
+        if not (self._headers or self._job.progress.epochs):  # Its worker may have told by now.
             with suppress(ServiceUnreachable):
                 self._job = self._client.job(self._job.id)
         if list(cells) != self._headers:
@@ -150,15 +191,36 @@ class _Display:
             return
         epochs = max(self._job.progress.epochs, epoch.epoch)
         left = (epochs - epoch.epoch) * epoch.seconds
-        self._move_bar(epoch.epoch, epochs, epoch.epoch / epochs, left)
+        self._move_bar(f"epoch {epoch.epoch}/{epochs}", epoch.epoch / epochs, left)
 
-    def _show_progress(self, progress: Progress) -> None:
+    def _show_progress(self, progress: Progress, moment: datetime) -> None:
+        self._show_validations(self._validations.take(lambda point: point.step <= progress.step))
+        description = f"epoch {progress.epoch}/{progress.epochs}"
+        if progress.loss is not None:
+            line = f"step {progress.step}/{progress.steps}: loss {views.number(progress.loss)}"
+            if progress.tokens_per_second:
+                line += f", {progress.tokens_per_second:,.0f} tokens/s"
+            description += f", {line}"
+            if self._is_line_due(moment):
+                self._loss_shown_at = moment
+                self._say(line, "dim")
         done = progress.step / progress.steps if progress.steps else 0
-        self._move_bar(progress.epoch, progress.epochs, done, progress.eta_seconds)
+        self._move_bar(description, done, progress.eta_seconds)
 
-    def _move_bar(self, epoch: int, epochs: int, done: float, seconds_left: float | None) -> None:
+    def _is_line_due(self, moment: datetime) -> bool:
+        """By the service's clock, so that watching later shows the same."""
+        if self._loss_shown_at is None:
+            return True
+        age = (moment - (self._job.started_at or moment)).total_seconds()
+        silence = min(max(STEP_LINE_SECONDS, age * STEP_LINE_SHARE_OF_AGE), LONGEST_SILENCE_SECONDS)
+        return (moment - self._loss_shown_at).total_seconds() >= silence
+
+    def _show_validations(self, points: list[StepPoint]) -> None:
+        for point in points:
+            self._say(f"step {point.step}: {views.describe_scores(point)}")
+
+    def _move_bar(self, description: str, done: float, seconds_left: float | None) -> None:
         eta = "" if seconds_left is None else f"{views.duration(seconds_left)} left"
-        description = f"epoch {epoch}/{epochs}"
         self._bar.update(self._task, description=description, total=1, completed=done, eta=eta)
 
     def _row(self, cells: list[str]) -> str:
@@ -179,8 +241,8 @@ def _print_outcome(client: Client, job: Job, console: Console) -> None:
     is_whole = runs and len(runs) == job.attempt  # A job shows only its latest attempts.
     took = f" after {views.duration(sum(run.total_seconds() for run in runs))}" if is_whole else ""
     say(console, views.with_reason(f"{job.id} {job.status}{took}", job.status_reason), style)
-    if job.best:
-        say(console, f"Best: {views.describe_best(job.best)}")
+    if best := views.describe_best(job):
+        say(console, f"Best: {best}")
     if job.status == "succeeded":
         results = "any outputs" if "script" in job.spec else "the weights"
         say(console, f"Get {results}: {command_for(client, 'download', job.id)}", "dim")
