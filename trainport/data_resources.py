@@ -1,15 +1,18 @@
 """Datasets, files and predictions: what is asked for, and what the service answers with."""
 
+import json
 from datetime import datetime
 from typing import Annotated, Any, Literal
 
 from pydantic import ConfigDict, Field, JsonValue, field_validator
 
+from trainport.language import GenerationOptions
 from trainport.manifest import ColumnType, DataKind, Layout, ReadOptions
 from trainport.resources import JobWarning, Measure, Resource
 from trainport.spec import ColumnNames, Name
 
 MAX_JSON_ROWS = 100_000
+MAX_PROMPTS = 1000
 VALUES_SHOWN = 20
 
 DatasetStatus = Literal["processing", "ready", "failed"]
@@ -39,20 +42,26 @@ class DatasetRequest(ReadOptions, FileRequest):
     """In place of `file`: a file or folder under the service's `--data-root`."""
 
 
-class PredictOptions(Resource):
-    """What a prediction's reply should look like."""
+class PredictOptions(Resource, GenerationOptions):
+    """What a prediction's reply should look like, and how a language model writes it."""
 
     model_config = ConfigDict(extra="forbid")
 
     keep: ColumnNames = []
     """Columns to copy next to each prediction, as a list or comma-separated."""
     format: Format = "json"
-    """CSV has the kept columns, `prediction`, and `probability_LABEL` for each class."""
+    """CSV has the kept columns, `prediction`, and `probability_LABEL` for each class or a language
+    model's `finish_reason`."""
 
     @field_validator("keep", mode="before")
     @classmethod
     def _split(cls, value: Any) -> Any:
         return ReadOptions(columns=value).columns if isinstance(value, str) else value
+
+    def generation(self) -> GenerationOptions:
+        """Its `model_fields_set` are those that were given."""
+        given = self.model_fields_set & GenerationOptions.model_fields.keys()
+        return GenerationOptions.model_validate({name: getattr(self, name) for name in given})
 
 
 class PredictRows(PredictOptions):
@@ -61,11 +70,18 @@ class PredictRows(PredictOptions):
     inputs: Annotated[list[Any], Field(min_length=1, max_length=MAX_JSON_ROWS)]
     """For a table or ratings, objects by column, with null for a missing value. For text, those
     or bare strings. For arrays, nested lists of numbers. For images, base64 strings or data
-    URLs."""
+    URLs. For a language model, up to 1,000 prompts: strings, objects with `messages` and perhaps
+    `tools`, or objects with the training's prompt column."""
 
 
 class PredictFile(ReadOptions, PredictOptions):
     """What may accompany a file to predict for."""
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _several(cls, value: Any) -> Any:
+        """A form has only text, so several come as a JSON list."""
+        return json.loads(value) if isinstance(value, str) and value.startswith('["') else value
 
 
 class Prediction(Resource):
@@ -74,8 +90,10 @@ class Prediction(Resource):
     model_config = ConfigDict(extra="allow")
 
     prediction: JsonValue
-    """The likeliest class, or the number in the target's own units. A custom model may give any
-    JSON value, such as nested lists."""
+    """The likeliest class, or the number in the target's own units. A language model gives the
+    new text, and a custom model any JSON value, such as nested lists."""
+    finish_reason: JsonValue = None
+    """For a language model: `stop`, or `length` if it ran out of tokens."""
     probabilities: dict[str, Measure] | None = None
     """For classes: the probability of each, by its label."""
 

@@ -4,13 +4,16 @@ FUZZ_EXAMPLES=20000 runs each test with that many fresh examples, and not with t
 """
 
 import bz2
+import csv
 import gzip
 import io
+import json
 import lzma
 import os
 import tarfile
 from datetime import datetime
 from functools import cache
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
@@ -176,3 +179,72 @@ def test_any_damage_to_a_file(attempt, data):
     for place, byte in data.draw(st.lists(st.tuples(places, st.integers(0, 255)), max_size=4)):
         content[place] = byte
     attempt(bytes(content[: data.draw(st.none() | places)]))
+
+
+CHAT_KEYS = st.sampled_from(
+    [
+        "role",
+        "content",
+        "from",
+        "value",
+        "weight",
+        "tool_calls",
+        "function",
+        "name",
+        "arguments",
+        "type",
+        "text",
+        "messages",
+    ]
+)
+CHAT_VALUES = st.recursive(
+    st.sampled_from(
+        [None, 0, 1.5, True, "", "user", "gpt", "function_call", "text", "[", "\ud800"]
+    ),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(CHAT_KEYS, inner, max_size=3),
+    max_leaves=6,
+)
+MESSAGES = st.builds(
+    dict.__or__,
+    st.sampled_from([{"role": "assistant", "content": "a"}, {"from": "human", "value": "b"}]),
+    st.dictionaries(CHAT_KEYS, CHAT_VALUES, max_size=2),
+)
+CHAT_COLUMNS = [
+    ("messages", "tools", "system"),
+    ("Prompt", "completion", "tools"),
+    ("instruction", "input", "output"),
+    ("input", "preferred_output", "non_preferred_output"),
+    ("conversations", "chosen", "rejected"),
+    ("text", "Text", "input"),
+]
+
+
+@fuzz
+@given(
+    names=st.sampled_from(CHAT_COLUMNS),
+    rows=st.lists(
+        st.lists(st.lists(MESSAGES, max_size=2) | MESSAGES | CHAT_VALUES, min_size=1, max_size=3),
+        min_size=2,
+        max_size=3,
+    ),
+    spell=st.sampled_from([None, json.dumps, ascii]),
+    options=st.sampled_from([{}, {"purpose": "prediction", "prompt_column": "prompt"}]),
+)
+def test_any_chats(attempt, names, rows, spell, options):
+    text = io.StringIO()
+    if spell:
+        csv.writer(text).writerows([names, *(map(spell, row) for row in rows)])
+    else:
+        text.writelines(json.dumps(dict(zip(names, row, strict=False))) + "\n" for row in rows)
+    if stored := attempt(text.getvalue(), **options):
+        chats = [stored.cells[each.name] for each in stored.manifest.columns if each.format]
+        for cell in filter(None, chain(*chats)):
+            for message in json.loads(cell):
+                assert message["role"] in ("system", "user", "assistant", "tool")
+                assert isinstance(message["content"], str)
+
+
+@fuzz
+@given(text=joined("So it goes, and on it goes. ", "Yes", "\n", "\n\n", " ", '"', "\0", most=12))
+def test_any_prose(attempt, text):
+    attempt(text)

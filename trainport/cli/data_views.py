@@ -18,6 +18,7 @@ from trainport.defaults.columns import ITEM_COLUMN, USER_COLUMN
 COLUMNS_SHOWN = 60
 CLASSES_SHOWN = 20
 VALUES_SHOWN = 6
+FIRST_LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _TARGET = re.compile(r"target|label|class|y|outcome|rating|sentiment", re.IGNORECASE)
 _TIME = re.compile(r"year|month|day|date|time(stamp)?", re.IGNORECASE)
@@ -64,6 +65,9 @@ def print_dataset(client: Client, dataset: Dataset) -> None:
 
 def first_spec(dataset: Dataset) -> dict[str, Any]:
     fields = {"id": dataset.id}
+    if dataset.layout or [column.name.lower() for column in dataset.columns] == ["text"]:
+        model = {"name": "huggingface", "repo": FIRST_LANGUAGE_MODEL, "lora": True}
+        return {"model": model, "dataset": fields}
     if dataset.columns:
         user, item = (_named(dataset.columns, name) for name in (USER_COLUMN, ITEM_COLUMN))
         target = _likely_target(
@@ -85,7 +89,7 @@ def _likely_target(columns: list[DatasetColumn]) -> DatasetColumn:
         if column.type in ("number", "category") and column.distinct > 1 and not column.identifier
     ]
     usable = [column for column in usable if not _TIME.fullmatch(column.name)] or columns
-    # Unless its name gives it away, a target is at an edge of the table, and seldom has gaps.
+    # Unless its name gives it away, a target is at an edge of the table and seldom missing.
     return _named(usable, _TARGET) or min(usable[-1], usable[0], key=lambda c: c.missing > 0)
 
 
@@ -103,16 +107,17 @@ def _summary(dataset: Dataset) -> str:
         facts = [f"{rows} rows of the shape {dataset.shape}"]
     else:
         facts = [f"{rows} rows", f"{len(dataset.columns):,} columns"]
+        facts += [f"{dataset.layout} layout"] if dataset.layout else []
     place = f"read in place at {dataset.path}" if dataset.in_place else None
     return ", ".join([*facts, place or decimal(dataset.size_bytes or 0)])
 
 
 def _print_columns(columns: list[DatasetColumn]) -> None:
     rows = (
-        (column.name, column.type, f"{column.missing:,}", _values(column))
+        (column.name, column.format or column.type, f"{column.missing:,}", _values(column))
         for column in columns[:COLUMNS_SHOWN]
     )
-    print_table(["COLUMN", "TYPE", "GAPS", "VALUES"], rows, wrap=["COLUMN", "VALUES"])
+    print_table(["COLUMN", "TYPE", "MISSING", "VALUES"], rows, wrap=["COLUMN", "VALUES"])
     if len(columns) > COLUMNS_SHOWN:
         say(out, f"And {len(columns) - COLUMNS_SHOWN:,} more, which --json shows.", "dim")
 

@@ -1,11 +1,13 @@
 """The command that uses a job's model."""
 
 import json
+import os
 import shutil
 import sys
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -14,10 +16,15 @@ from trainport.cli.connected import connected
 from trainport.cli.options import JobId, Json, flag
 from trainport.cli.output import Failure, err, harmless, out, print_json, print_table, say
 from trainport.client import Client
+from trainport.client.results import Predicting
 from trainport.data_resources import Prediction
 
 ROWS_SHOWN = 100
 CELL_CHARACTERS = 60
+
+
+def _writing(name: str, metavar: str, text: str) -> Any:
+    return flag(name, metavar=metavar, help=text, rich_help_panel="For a language model")
 
 
 @connected
@@ -25,12 +32,15 @@ def predict(
     client: Client,
     job_id: JobId,
     path: Annotated[
-        str,
+        str | None,
         typer.Argument(
-            metavar="PATH",
+            metavar="[PATH]",
             help="A table, an image, a folder or zip of them, an .npz, or - for standard input.",
         ),
-    ],
+    ] = None,
+    prompt: Annotated[
+        str | None, flag("--prompt", "-p", metavar="TEXT", help="One text, in place of PATH.")
+    ] = None,
     keep: Annotated[
         list[str] | None, flag("--keep", metavar="A,B", help="Columns to copy into the result.")
     ] = None,
@@ -45,6 +55,19 @@ def predict(
             help="Save as CSV; - for standard output.",
         ),
     ] = None,
+    max_tokens: Annotated[
+        int | None, _writing("--max-tokens", "N", "The most new tokens; by default 256.")
+    ] = None,
+    temperature: Annotated[
+        float | None, _writing("--temperature", "T", "0, the default, takes the likeliest token.")
+    ] = None,
+    top_p: Annotated[
+        float | None, _writing("--top-p", "P", "Draw from the likeliest tokens that sum to this.")
+    ] = None,
+    stop: Annotated[
+        list[str] | None, _writing("--stop", "TEXT", "A text that ends the answer. May repeat.")
+    ] = None,
+    seed: Annotated[int | None, _writing("--seed", "N", "Makes the draws repeat.")] = None,
     header: transfer.Header = None,
     columns: transfer.Columns = None,
     types: transfer.Types = None,
@@ -57,21 +80,33 @@ def predict(
     sheet: transfer.Sheet = None,
     as_json: Json = False,
 ) -> None:
-    """Predict for each row or image with a job's model."""
-    reading, kept = transfer.reading_options(locals()), ",".join(keep or ())
+    """Predict for each row or image with a job's model, or have a language model answer."""
+    options: Predicting = {
+        **transfer.reading_options(locals()),
+        "max_tokens": max_tokens,
+        "temperature": temperature,
+        "top_p": top_p,
+        "stop": stop,
+        "seed": seed,
+    }
+    kept = ",".join(keep or ())
+    if (path is None) == (prompt is None):
+        raise Failure("Give either a PATH or a --prompt.")
+    if path and " " in path and not Path(path).suffix[1:].isalnum() and not os.path.lexists(path):
+        raise Failure(f"{path} does not exist. Check the path, or give a text as --prompt.")
     if output is not None and (output.lower().endswith(".json") or (as_json and output == "-")):
         raise Failure("--output writes CSV. For JSON, give --json and redirect standard output.")
     with (
-        transfer.restating_refusals(path),
-        transfer.on_disk(path) as source,
+        nullcontext() if path is None else transfer.restating_refusals(path),
+        nullcontext([prompt]) if path is None else transfer.on_disk(path) as source,
         tempfile.TemporaryDirectory() as scratch,
     ):
         with transfer.sending("Preparing", "Predicting") as show:
             if output is None:
-                rows = client.predict(job_id, source, keep=kept, on_progress=show, **reading)
+                rows = client.predict(job_id, source, keep=kept, on_progress=show, **options)
             else:
                 to = Path(scratch) / "result.csv" if _is_stream(output) else Path(output)
-                client.predict_to_csv(job_id, source, to, keep=kept, on_progress=show, **reading)
+                client.predict_to_csv(job_id, source, to, keep=kept, on_progress=show, **options)
         if output is None:
             _print(rows, as_json)
         elif _is_stream(output):
@@ -100,10 +135,16 @@ def _print(rows: list[Prediction], as_json: bool) -> None:
     if as_json:
         print_json([row.model_dump(exclude_unset=True) for row in rows])
         return
+    if len(rows) == 1 and _is_written(rows[0]) and not rows[0].model_extra:
+        print(harmless(str(rows[0].prediction)))
+        if rows[0].finish_reason == "length":
+            say(err, "The answer was cut short. --max-tokens allows a longer one.", "dim")
+        return
     cells = [_cells(row) for row in rows[:ROWS_SHOWN]]
     headers = list(dict.fromkeys(name for row in cells for name in row))
     table = ([row.get(name, "") for name in headers] for row in cells)
-    print_table(headers, table, wrap=[name for name in headers if name != "prediction"])
+    whole = "finish_reason" if rows and _is_written(rows[0]) else "prediction"
+    print_table(headers, table, wrap=[name for name in headers if name != whole])
     if len(rows) > ROWS_SHOWN:
         say(
             err,
@@ -112,13 +153,20 @@ def _print(rows: list[Prediction], as_json: bool) -> None:
         )
 
 
+def _is_written(row: Prediction) -> bool:
+    """By a language model."""
+    return row.finish_reason in ("stop", "length") and row.probabilities is None
+
+
 def _cells(row: Prediction) -> dict[str, str]:
     cells = {name: _short(value) for name, value in (row.model_extra or {}).items()}
     value = row.prediction
     if isinstance(value, float):
         cells["prediction"] = f"{value:.0f}" if abs(value) >= 1e5 else f"{value:.6g}"
     else:
-        cells["prediction"] = _short(value)
+        cells["prediction"] = str(value) if _is_written(row) else _short(value)
+    if row.finish_reason is not None:
+        cells["finish_reason"] = _short(row.finish_reason)
     if probability := (row.probabilities or {}).get(str(value)):
         cells["probability" + " " * ("probability" in cells)] = f"{probability:.3f}"
     return cells

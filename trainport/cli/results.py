@@ -50,7 +50,8 @@ def download(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[NAME]...", help="Artifacts, such as model.onnx; by default all that exist."
+            metavar="[NAME]...",
+            help="Artifacts, such as model.onnx or huggingface.tar; by default all that exist.",
         ),
     ] = None,
     output: Annotated[

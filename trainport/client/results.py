@@ -16,13 +16,23 @@ from trainport.files import atomic, sha256_of
 from trainport.refusal import suggest
 from trainport.resources import Artifact, Page
 
-ONNX = "model.onnx"
+EXPORTS = ("model.onnx", "huggingface.tar")
 # The service has limits of its own for reading rows and for a worker's answer, and says which
 # has passed. This one is only for a service that has gone silent.
 WORK_SECONDS = 3 * 3600
 
 Inputs = StrPath | Iterable[Any]
 Result = TypeVar("Result")
+
+
+class Predicting(Reading, total=False):
+    """Also how a language model writes, as `trainport.language.GenerationOptions` describes."""
+
+    max_tokens: int | None
+    temperature: float | None
+    top_p: float | None
+    stop: Sequence[str] | str | None
+    seed: int | None
 
 
 class ResultCalls(Calls):
@@ -33,16 +43,16 @@ class ResultCalls(Calls):
         """Save an artifact as the file `to`, or in it if that is a folder, and return its path.
 
         The file appears only once it is whole and has the hash that the service recorded.
-        The first request for `model.onnx` waits while a worker makes it.
+        The first request for `model.onnx` or `huggingface.tar` waits while a worker makes it.
         """
         hashes = self._hashes(job_id)
-        if name not in hashes and name != ONNX:
-            advice = suggest(name, [*hashes, ONNX]) if hashes else "It has produced none yet."
+        if name not in hashes and name not in EXPORTS:
+            advice = suggest(name, [*hashes, *EXPORTS]) if hashes else "It has produced none yet."
             raise TrainportError("not_found", f"{job_id} has no artifact {name!r}. {advice}")
         path = Path(to) / Path(name).name if Path(to).is_dir() else Path(to)
 
         def attempt() -> None:
-            source, held = job_path(job_id, "artifacts", name), WORK_SECONDS * (name == ONNX)
+            source, held = job_path(job_id, "artifacts", name), WORK_SECONDS * (name in EXPORTS)
             with self._connection.open("GET", source, held_seconds=held) as reply:
                 path.parent.mkdir(parents=True, exist_ok=True)
                 with atomic(path) as partial:
@@ -61,13 +71,14 @@ class ResultCalls(Calls):
         *,
         keep: Sequence[str] | str = (),
         on_progress: OnProgress | None = None,
-        **reading: Unpack[Reading],
+        **options: Unpack[Predicting],
     ) -> list[Prediction]:
         """A prediction for each of some rows, or of the rows or images in a file or folder.
 
-        A string is a path. The columns in `keep` become fields of each prediction.
+        A string is a path, so give one prompt as `[prompt]`. The columns in `keep` become fields of
+        each prediction.
         """
-        request = _request(inputs, {"keep": keep, **reading}, on_progress)
+        request = _request(inputs, {"keep": keep, **options}, on_progress)
         page = self._predict(job_id, request, httpx.Response.read)
         return self._connection.parse(Page[Prediction], page).data
 
@@ -79,7 +90,7 @@ class ResultCalls(Calls):
         *,
         keep: Sequence[str] | str = (),
         on_progress: OnProgress | None = None,
-        **reading: Unpack[Reading],
+        **options: Unpack[Predicting],
     ) -> Path:
         """The same as the CSV file `to`, which is never held in memory and appears only whole."""
         path = Path(to)
@@ -87,7 +98,7 @@ class ResultCalls(Calls):
             raise TrainportError("invalid_path", f"{path} is a folder. Name a file for the CSV.")
         if isinstance(inputs, str | os.PathLike) and Path(inputs).resolve() == path.resolve():
             raise TrainportError("invalid_path", f"{path} holds the inputs. Name another file.")
-        request = _request(inputs, {"keep": keep, "format": "csv", **reading}, on_progress)
+        request = _request(inputs, {"keep": keep, "format": "csv", **options}, on_progress)
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(path) as partial:
             partial.touch()  # A folder that cannot be written to is found before the work.

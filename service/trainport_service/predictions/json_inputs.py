@@ -7,6 +7,8 @@ import tarfile
 from pathlib import Path
 from typing import Any
 
+from trainport.data_resources import MAX_PROMPTS
+from trainport.language import ChatInputs
 from trainport.metadata import (
     ArrayInputs,
     CustomInputs,
@@ -17,6 +19,7 @@ from trainport.metadata import (
 )
 from trainport.refusal import Refusal
 from trainport_service.errors import quoted
+from trainport_service.ingest.language.messages import BadCellError, read_chat, read_tools
 from trainport_service.ingest.members import starts_as_image
 
 
@@ -24,6 +27,8 @@ def write_inputs(inputs: list[Any], metadata: ModelMetadata, path: Path) -> None
     match metadata.inputs:
         case ArrayInputs(shape=shape):
             _write_arrays(inputs, shape, path)
+        case ChatInputs(column=column):
+            _write_prompts(inputs, column, path)
         case CustomInputs():  # Only the model can tell what fits it.
             path.write_text(json.dumps(inputs))
         case ImageInputs():
@@ -48,6 +53,33 @@ def _write_rows(rows: list[Any], metadata: ModelMetadata, path: Path) -> None:
             file.write(json.dumps(cells) + "\n")
     if not any(rows):
         raise Refusal("inputs", f"No row has a column. Give objects such as {example}.")
+
+
+def _write_prompts(prompts: list[Any], column: str, path: Path) -> None:
+    if len(prompts) > MAX_PROMPTS:
+        raise Refusal("inputs", f"There are more than {MAX_PROMPTS:,}. Send them in parts.")
+    with path.open("w") as file:
+        for index, prompt in enumerate(prompts):
+            try:
+                file.write(json.dumps(_prompt_row(prompt, column)) + "\n")
+            except BadCellError as error:
+                raise Refusal(f"inputs.{index}", f"This {error}.") from None
+
+
+def _prompt_row(prompt: Any, column: str) -> dict[str, Any]:
+    """All rows get the same keys, as a file's have."""
+    row = dict(prompt) if isinstance(prompt, dict) else {column: prompt}
+    keys = {key.lower(): key for key, value in row.items() if value}
+    names = ("messages", "conversations", column.lower(), "prompt")
+    given = next((row.pop(keys[name]) for name in names if name in keys), None)
+    if tools := "tools" in keys and row.pop(keys["tools"]):
+        row["tools"] = tools if isinstance(tools, str) else read_tools(tools)
+    if isinstance(given, list | dict):
+        return row | {"messages": read_chat(given)[0]}
+    if not isinstance(given, str):
+        other = f", or with {quoted(column)}" * (column != "messages")
+        raise BadCellError(f"has no prompt. Give a string, or an object with `messages`{other}")
+    return row | {column: [{"role": "user", "content": given}] if column == "messages" else given}
 
 
 def _write_arrays(rows: list[Any], shape: list[int], path: Path) -> None:

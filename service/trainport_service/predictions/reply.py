@@ -17,12 +17,14 @@ _BLOCK_BYTES = 2**16
 Row = dict[str, Any]
 
 
-def check_kept_names(options: PredictOptions, metadata: ModelMetadata) -> None:
+def check_options(options: PredictOptions, metadata: ModelMetadata) -> None:
+    if metadata.inputs.kind != "chat" and (given := options.generation().model_fields_set):
+        raise Refusal(min(given), "Only a language model takes this option. Remove it.")
     taken = {"prediction", "probabilities"}
     if options.format == "csv":
         taken = {"prediction", *_probability_columns(metadata).values()}
     for name in options.keep:
-        if name in taken:
+        if name in taken or name in _reason_column(metadata):
             raise Refusal("keep", f"The reply has its own {quoted(name)}. Rename that column.")
 
 
@@ -42,6 +44,7 @@ class Reply:
     def as_csv(self, result: BinaryIO) -> Iterator[str]:
         has_files = self.metadata.inputs.kind == "images" and self.sent is None
         names = [*["file"] * has_files, *dict.fromkeys(self.keep), "prediction"]
+        names += _reason_column(self.metadata)
         classes = _probability_columns(self.metadata)
         yield csv_text([[*names, *classes.values()]])
         for rows in self._blocks(result):
@@ -67,6 +70,10 @@ class Reply:
 
 def _cell(value: Any) -> Any:
     return to_json(value, inf_nan_mode="null").decode() if isinstance(value, list | dict) else value
+
+
+def _reason_column(metadata: ModelMetadata) -> list[str]:
+    return ["finish_reason"] * (metadata.inputs.kind == "chat")
 
 
 def _probability_columns(metadata: ModelMetadata) -> dict[str, str]:

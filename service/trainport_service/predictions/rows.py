@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from trainport.data_resources import MAX_PROMPTS
+from trainport.language import ChatInputs
 from trainport.manifest import Manifest, ReadOptions
 from trainport.metadata import (
     ArrayInputs,
@@ -31,13 +33,15 @@ async def read_rows(
 ) -> Manifest:
     """Write the stored form next to `source`."""
     given = {name: getattr(options, name) for name in ReadOptions.model_fields}
+    prompt_column = metadata.inputs.column if isinstance(metadata.inputs, ChatInputs) else None
     request = IngestRequest(
         source=source,
         filename=filename,
         output=source.parent,
         options=ReadOptions.model_validate(given | {"types": options.types | metadata.columns}),
         purpose="prediction",
-        column_names=list(metadata.columns),
+        column_names=[prompt_column] if prompt_column else list(metadata.columns),
+        prompt_column=prompt_column,
         categories=_categories(metadata),
         spellings=metadata.spellings,
     )
@@ -70,8 +74,9 @@ def _check_kind(manifest: Manifest, metadata: ModelMetadata) -> None:
         raise Refusal(
             "file", f"It was read as {manifest.kind}. For this model, send {_KINDS[wanted]}."
         )
-    if manifest.rows > MAX_FILE_ROWS:
-        raise Refusal("file", f"It has more than {MAX_FILE_ROWS:,} rows. Send it in parts.")
+    most = MAX_PROMPTS if isinstance(metadata.inputs, ChatInputs) else MAX_FILE_ROWS
+    if manifest.rows > most:
+        raise Refusal("file", f"It has more than {most:,} rows. Send it in parts.")
     if manifest.arrays and isinstance(metadata.inputs, ArrayInputs):
         shape = manifest.arrays.x_shape[1:]
         if shape != metadata.inputs.shape:

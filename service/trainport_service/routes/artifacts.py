@@ -10,7 +10,7 @@ from trainport.spec import Name
 from trainport_service.access import CodePermit
 from trainport_service.access.code import CODE_REFUSAL
 from trainport_service.jobs import views
-from trainport_service.jobs.results import ONNX, has_artifact
+from trainport_service.jobs.results import EXPORTS, has_artifact
 from trainport_service.routes.common import (
     BINARY,
     CALL_REFUSALS,
@@ -67,10 +67,12 @@ async def download_artifact(
 
     `last.safetensors` has the last epoch's, and `model.json` describes the model. `model.onnx` is
     made at the first request, by a worker with the `onnx` extra, and kept until the weights change.
+    So is a `huggingface` model's `huggingface.tar`, which `from_pretrained` loads once unpacked:
+    the model with any adapter merged in, and its tokenizer. A language model has no `model.onnx`.
     """
-    if name == ONNX and not await service.read(has_artifact, job_id, ONNX):
+    if name in EXPORTS and not await service.read(has_artifact, job_id, name):
         await permit.check_job(job_id)
-        await while_connected(request, trained.export_onnx(service, job_id))
+        await while_connected(request, trained.export(service, job_id, name))
     row = await service.read(views.artifact, job_id, name)
     etag = {"ETag": f'"{row.sha256}"'}
     if known and etag["ETag"] in known:

@@ -17,7 +17,7 @@ from trainport.resources import Page
 from trainport_service.access import CodePermit
 from trainport_service.access.code import CODE_REFUSAL
 from trainport_service.predictions.json_inputs import write_inputs
-from trainport_service.predictions.reply import Reply, Row, check_kept_names
+from trainport_service.predictions.reply import Reply, Row, check_options
 from trainport_service.predictions.rows import read_rows
 from trainport_service.routes.common import (
     CALL_REFUSALS,
@@ -66,6 +66,7 @@ class _Asked:
         PredictRows,
         table={"inputs": [{"id": 7, "island": "Dream", "mass": 3800}], "keep": ["id"]},
         text={"inputs": ["A fine film.", "Two hours too long."]},
+        chat={"inputs": [{"messages": [{"role": "user", "content": "Hi"}]}], "max_tokens": 64},
         arrays={"inputs": [[0.1, -1.2, 0.3, 0, 0, 0, 0, 0, 0, 1]]},
     ),
 )
@@ -85,6 +86,7 @@ async def predict(
 
     Send JSON `inputs` (up to 16 MiB), or a `file`: a table, an image, an archive of images, or an
     `.npz` with `x`. A worker computes the answer on its CPU, even while its devices are busy.
+    A language model writes an answer to each of up to 1,000 prompts.
     """
     query = {name: value for name, value in {"keep": keep, "format": form}.items() if value}
     await permit.check_job(job_id)
@@ -92,7 +94,7 @@ async def predict(
         async with trained.opened(service, job_id, "predict") as model:
             source = model.folder / "upload"
             asked = await _receive(service, request, query, model.metadata, source)
-            check_kept_names(asked.options, model.metadata)
+            check_options(asked.options, model.metadata)
             return await while_connected(request, _answer(service, model, source, asked))
 
 
@@ -115,7 +117,7 @@ async def _receive(
             {name: row[name] for name in keep.intersection(row)} if isinstance(row, dict) else {}
             for row in rows.inputs
         ]
-        return _Asked(PredictOptions(keep=rows.keep, format=rows.format), sent=sent)
+        return _Asked(rows.model_copy(update={"inputs": []}), sent=sent)
 
     async with service.call_limiter.readers:
         return await asyncio.to_thread(write)
@@ -131,10 +133,11 @@ async def _answer(
     service: Runtime, model: trained.TrainedModel, source: Path, asked: _Asked
 ) -> Response:
     storage, keep = service.store.storage, asked.options.keep
+    generation = asked.options.generation() if model.metadata.inputs.kind == "chat" else None
     try:
         async with service.call_limiter.readers:
             rows = await _read(source, asked, model.metadata)
-        result = await trained.run_call(service, model, rows, list(dict.fromkeys(keep)))
+        result = await trained.run_call(service, model, rows, list(dict.fromkeys(keep)), generation)
     except Refusal as refusal:
         if refusal.field == "file" and asked.sent is not None:
             raise Refusal("inputs", refusal.message) from None

@@ -6,7 +6,6 @@ from fastapi import APIRouter, Body, Query, Request, Response
 
 from trainport.resources import DryRun, Job
 from trainport.script_spec import AnyJob, ScriptJobSpec
-from trainport.spec import ResolvedSpec
 from trainport_service import queue
 from trainport_service.access import Caller
 from trainport_service.access.code import CODE_REFUSAL
@@ -30,7 +29,7 @@ router = APIRouter(prefix="/v1/jobs", tags=["Jobs"], route_class=StrictRoute)
     | refusals(
         {
             422: "`invalid_request`, with the fields at fault; `idempotency_key_reused`; or from a "
-            "dry run, `invalid_model` or `user_code`.",
+            "dry run, `invalid_model`, `invalid_data` or `user_code`.",
             429: f"`queue_full`: {queue.MAX_QUEUED_JOBS:,} jobs are queued.",
         }
     ),
@@ -45,7 +44,8 @@ async def submit_job(
         bool,
         Query(
             description="Check the job and fill in its defaults, but queue nothing. A worker tries "
-            "a custom model, loss or dataset on one small batch."
+            "a custom model, loss or dataset on one small batch, and shows in `preview` which of "
+            "a language model's tokens are scored."
         ),
     ] = False,
     idempotency_key: IdempotencyKey = None,
@@ -72,7 +72,7 @@ async def submit_job(
             checked.warnings,
             by_admin=caller.is_admin,
         )
-        if isinstance(checked.spec, ResolvedSpec) and checked.spec.custom_parts:
+        if inputs.needs_worker_check(checked.spec):
             service.signals.wake([checks.CHECKS])
     job = await service.glance(views.job, service.store.outlook, job_id)
     location = {"Location": f"{router.prefix}/{job_id}"}

@@ -1,4 +1,4 @@
-"""Has a worker try a job's code on one small batch, for a dry run or while the job waits."""
+"""Has a worker try a job's code or tokenise its chats, for a dry run or while the job waits."""
 
 import asyncio
 import re
@@ -6,8 +6,10 @@ from dataclasses import replace
 from datetime import UTC, datetime
 from pathlib import Path
 
+from sqlalchemy import Text, or_, type_coerce
 from sqlmodel import Session, col, select, text
 
+from trainport.kinds import TASKS
 from trainport.protocol import JobInputs, WorkerCall
 from trainport.resources import DryRun, FieldError, JobError, JobWarning
 from trainport.script_spec import AnyResolved
@@ -31,7 +33,15 @@ DRY_RUN_SECONDS = 25  # Less than clients and proxies wait for a reply.
 WAITING_JOB_SECONDS = 120
 CHECKS: Topic = ("all", "checks")
 _AT_ONCE = 4
-_FIELDS = {"invalid_model": "model", "user_code": "dataset"}
+_FIELDS = {"invalid_model": "model", "user_code": "dataset", "invalid_data": "dataset"}
+# A spec is stored as text. A user's own key `task` may fool this, and only mistimes a check.
+_TUNES_LANGUAGE = or_(
+    *(
+        type_coerce(JobRow.spec, Text).contains(f'"task":"{name}"')
+        for name, task in TASKS.items()
+        if task.is_language
+    )
+)
 _ABOUT_GPUS = re.compile("cuda|nvidia|gpu|triton", re.IGNORECASE)
 
 
@@ -41,7 +51,7 @@ async def dry_run(service: Runtime, checked: inputs.Checked | inputs.CheckedScri
         warnings=list(checked.warnings),
         status_reason=await service.read(_obstacle, checked.spec),
     )
-    if not (isinstance(checked.spec, ResolvedSpec) and checked.spec.custom_parts):
+    if not (isinstance(checked.spec, ResolvedSpec) and inputs.needs_worker_check(checked.spec)):
         return shown
     with service.call_limiter.place():
         found = await _check(service, checked.spec, None, DRY_RUN_SECONDS)
@@ -49,7 +59,8 @@ async def dry_run(service: Runtime, checked: inputs.Checked | inputs.CheckedScri
         errors = [FieldError(field=_FIELDS[found.code], message=found.message)]
         raise Rejection(422, found.code, found.message, errors)
     warnings = [*shown.warnings, *found.warnings]
-    return shown.model_copy(update={"check": found.check, "warnings": warnings})
+    update = {"check": found.check, "preview": found.preview, "warnings": warnings}
+    return shown.model_copy(update=update)
 
 
 async def check_waiting_jobs(service: Runtime) -> None:
@@ -79,9 +90,14 @@ def _obstacle(session: Session, spec: AnyResolved) -> str | None:
 
 
 def _next_unchecked(session: Session, running: set[str]) -> list[str]:
-    if not any(row.offer.allows_code and not row.leaving for row in workers.online(session)):
+    offers = [row.offer for row in workers.online(session) if not row.leaving]
+    for_code = any(offer.allows_code for offer in offers)
+    for_language = any("huggingface" in offer.extras for offer in offers)
+    if not (for_code or for_language):
         return []
     query = select(JobRow.id).where(text("unchecked"), col(JobRow.id).not_in(running))
+    if not (for_code and for_language):
+        query = query.where(_TUNES_LANGUAGE if for_language else ~_TUNES_LANGUAGE)
     return list(session.exec(query.order_by(col(JobRow.id).desc()).limit(_AT_ONCE - len(running))))
 
 
@@ -116,27 +132,32 @@ def _record(change: Change, job_id: str, found: DryRun | JobError) -> None:
 async def _check(
     service: Runtime, spec: ResolvedSpec, job_id: str | None, seconds: float
 ) -> DryRun | JobError:
-    """An error only if the code itself is at fault. Any other trouble leaves a warning."""
+    """An error only if the job itself is at fault. Any other trouble leaves a warning."""
     try:
         needs = await _needs(service, spec)
         answer = await _run(service, spec, job_id, needs, seconds)
     except DatabaseAway:
         raise
     except Rejection as rejection:
-        return _not_checked(rejection.detail)
+        return _not_checked(spec, rejection.detail)
     if isinstance(answer, DryRun):
         return answer
     # A worker call sees no GPU, and the job will.
     may_lack_gpu = needs.accelerator == "cuda" and _ABOUT_GPUS.search(answer.message)
-    if answer.code in _FIELDS and not may_lack_gpu:
+    blames_job = answer.code in _FIELDS and (
+        answer.code != "invalid_data" or inputs.tunes_language(spec)
+    )
+    if blames_job and not may_lack_gpu:
         return answer.model_copy(update={"rank": None})
-    return _not_checked(f"On a CPU, with capped memory: {answer.message}")
+    return _not_checked(spec, f"On a CPU, with capped memory: {answer.message}")
 
 
 async def _needs(service: Runtime, spec: ResolvedSpec) -> Needs:
     """A worker like those that will run the job, since others may lack its packages and files."""
-    extras = frozenset({"huggingface"} if spec.model.repo else ())
-    needs = Needs("check", extras, code=True, workers=frozenset(spec.parallel.workers or ()))
+    extras = frozenset(filter(None, [spec.model.extra]))
+    needs = Needs(
+        "check", extras, code=spec.runs_code, workers=frozenset(spec.parallel.workers or ())
+    )
     if spec.parallel.accelerator != "auto":
         return replace(needs, accelerator=spec.parallel.accelerator)
     has_gpu = any(offer.accelerator == "cuda" for offer in await able_workers(service, needs))
@@ -165,11 +186,17 @@ async def _run(
     try:
         return DryRun.model_validate_json(storage.path(answer.file_id).read_bytes())
     except ValueError:
-        return _not_checked("The worker's answer could not be read.")
+        return _not_checked(spec, "The worker's answer could not be read.")
     finally:
         storage.remove([answer.file_id])
 
 
-def _not_checked(cause: str) -> DryRun:
+def _not_checked(spec: ResolvedSpec, cause: str) -> DryRun:
+    if not spec.runs_code:
+        message = (
+            "The rows were not checked against the model's tokenizer and template, and will be "
+            f"when the job starts. {cause}"
+        )
+        return DryRun(spec={}, warnings=[JobWarning(code="data_not_checked", message=message)])
     message = f"The code was not checked, and will be when the job starts. {cause}"
     return DryRun(spec={}, warnings=[JobWarning(code="code_not_checked", message=message)])

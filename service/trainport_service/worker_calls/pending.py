@@ -26,7 +26,7 @@ def boot_of(offer: WorkerOffer) -> Boot:
 
 @dataclass(frozen=True)
 class Needs:
-    kind: Literal["predict", "export", "check"]
+    kind: Literal["predict", "export", "merge", "check"]
     extras: frozenset[str]
     """What the worker must have installed."""
     code: bool = False

@@ -10,6 +10,7 @@ from typing import Literal
 from pydantic import ValidationError
 from sqlmodel import Session
 
+from trainport.language import GenerationOptions
 from trainport.manifest import Manifest
 from trainport.metadata import ModelMetadata
 from trainport.protocol import MAX_CALL_SECONDS, StoredFile, WorkerCall
@@ -24,7 +25,9 @@ from trainport_service.tables import ArtifactRow, UserFileRow
 from trainport_service.worker_calls.asking import able_workers, ask
 from trainport_service.worker_calls.pending import Needs, PendingCall
 
-Kind = Literal["predict", "export"]
+Kind = Literal["predict", "export", "merge"]
+
+MERGED = "huggingface.tar"
 
 
 @dataclass(frozen=True)
@@ -55,13 +58,26 @@ async def opened(service: Runtime, job_id: str, kind: Kind) -> AsyncIterator[Tra
 
     async with storage.scratch() as folder:
         metadata = await asyncio.to_thread(pin, folder)
+        _check_export(kind, metadata)
         if bundle := metadata.model.bundle:
             files[bundle] = await service.read(_bundle, bundle)
             await asyncio.to_thread(storage.link, files[bundle].file_id, folder / bundle)
-        extras = {"onnx": kind == "export", "huggingface": bool(metadata.model.repo)}
-        needs = Needs(kind, frozenset(filter(extras.get, extras)), metadata.model.name == "custom")
+        extras = ["onnx" if kind == "export" else None, metadata.model.extra]
+        needs = Needs(kind, frozenset(filter(None, extras)), metadata.model.name == "custom")
         await able_workers(service, needs)
         yield TrainedModel(metadata, files, folder, needs)
+
+
+def _check_export(kind: Kind, metadata: ModelMetadata) -> None:
+    if kind == "export" and metadata.inputs.kind == "chat":
+        detail = f"A language model has no {ONNX}. Ask for {MERGED}, which transformers loads."
+        raise Rejection(404, "not_found", detail)
+    if kind == "merge" and metadata.model.name != "huggingface":
+        detail = (
+            f"Only a `huggingface` model has a {MERGED}, and this one is `{metadata.model.name}`. "
+            f"Ask for {WEIGHTS} or {ONNX}."
+        )
+        raise Rejection(404, "not_found", detail)
 
 
 def _bundle(session: Session, file_id: str) -> UserFileRow:
@@ -79,6 +95,7 @@ async def run_call(
     model: TrainedModel,
     rows: Manifest | Upload | None = None,
     keep: Sequence[str] = (),
+    generation: GenerationOptions | None = None,
 ) -> Upload:
     """The worker's result, which the caller must record or remove.
 
@@ -100,6 +117,7 @@ async def run_call(
             json_rows=files.pop(rows.file_id) if isinstance(rows, Upload) else None,
             bundles=files,
             keep=list(keep),
+            generation=generation,
         )
 
     answer = await ask(service, PendingCall(describe, model.folder, model.needs), MAX_CALL_SECONDS)
@@ -111,15 +129,15 @@ async def run_call(
     raise Rejection(502, "errand_failed", detail)
 
 
-async def export_onnx(service: Runtime, job_id: str) -> None:
-    """Make and store the job's `model.onnx`, unless it has one."""
-    if await service.read(results.has_artifact, job_id, ONNX):
+async def export(service: Runtime, job_id: str, name: str) -> None:
+    """Make and store one of `results.EXPORTS`, unless the job has it."""
+    if await service.read(results.has_artifact, job_id, name):
         return
     with service.call_limiter.place():
         async with service.exports.setdefault(job_id, asyncio.Lock()):
-            if await service.read(results.has_artifact, job_id, ONNX):
+            if await service.read(results.has_artifact, job_id, name):
                 return
-            async with opened(service, job_id, "export") as model:
+            async with opened(service, job_id, "export" if name == ONNX else "merge") as model:
                 made = await run_call(service, model)
                 source = model.files[WEIGHTS].sha256
-                await service.record([made.file_id], results.add_export, job_id, made, source)
+                await service.record([made.file_id], results.add_export, job_id, made, source, name)

@@ -16,6 +16,7 @@ import pyarrow.csv
 from trainport.manifest import Manifest
 from trainport.refusal import Refusal
 from trainport_service.ingest.encoding import open_text
+from trainport_service.ingest.formats import prose
 from trainport_service.ingest.intake import Intake, Source
 from trainport_service.ingest.limits import MAX_ROW_CHARACTERS
 from trainport_service.ingest.tables.grid import blocks_of_rows, tidied
@@ -30,6 +31,8 @@ _DELIMITERS = "\t;|,"
 _ONE_COLUMN = "\x1f"
 _ROW_END = "\ufeff"  # No chunk holds this, nor a carriage return.
 _HEAD_CHARACTERS = 2**20
+_PROSE_CHARACTERS = 2**17
+_EVEN_SHARE = 0.7
 _CHUNK_CHARACTERS = 4 * 2**20
 # Each block costs time for each column, so a wide table gets longer ones.
 _CHUNK_CHARACTERS_A_COLUMN = 2**16
@@ -44,6 +47,10 @@ def recognises(source: Source) -> bool:
 def read(source: Source, intake: Intake) -> Manifest:
     csv.field_size_limit(4 * MAX_ROW_CHARACTERS)
     with open_text(source, intake) as text:
+        start = text.read(_PROSE_CHARACTERS)
+        if prose.resembles(start, intake) and not _is_cut_evenly(text):
+            return prose.read(text, start, intake)
+        text.seek(0)
         hint = _EXCEL_HINT.fullmatch(text.readline(100))
         skip = max(intake.options.skip_rows or 0, bool(hint))
         delimiter = intake.options.delimiter or (
@@ -69,6 +76,10 @@ def _head(text: TextIO, skip: int, delimiter: str) -> list[Row]:
     _rewind(text, skip)
     chunks = islice(regular_chunks(text, delimiter, skip + 1, _HEAD_CHARACTERS), 4)
     return list(islice((row for chunk in chunks for row in _rows(chunk, delimiter)), HEAD_ROWS))
+
+
+def _is_cut_evenly(text: TextIO) -> bool:
+    return any(_agreement(_head(text, 0, each)) >= _EVEN_SHARE for each in _DELIMITERS)
 
 
 def _find_delimiter(text: TextIO, skip: int, intake: Intake) -> str:

@@ -28,8 +28,8 @@ from trainport_service.ingest.tables.raw import Block, RawTable, text_array
 
 CHAT_NAMES = ("messages", "conversations", "conversation")
 # What a file may call each column. The first that it has is taken.
-_SPELLINGS = {
-    "messages": (*CHAT_NAMES, "input.messages", "input"),
+_SPELLINGS: dict[str, tuple[str, ...]] = {
+    "messages": (*CHAT_NAMES, "input.messages"),
     "chosen": ("chosen", "preferred_output"),
     "rejected": ("rejected", "non_preferred_output"),
     "tools": ("tools", "input.tools", "functions"),
@@ -63,6 +63,7 @@ class LanguageColumns:
     def __init__(self, table: RawTable, intake: Intake) -> None:
         self._table = table
         self._intake = intake
+        self._spellings = dict(_SPELLINGS)
         self._wanted: list[str] = []
         self._rows = self._idle_rows = 0
         self._first_fault = ""
@@ -91,10 +92,15 @@ class LanguageColumns:
 
     def _recognise(self, block: Block) -> None:
         found = self._find(block, list(_SPELLINGS))
+        if "input" in found and self._holds_messages(block, found["input"]):
+            self._spellings["messages"] += ("input",)  # OpenAI's pairs, and not Alpaca's.
+            found = self._find(block, list(_SPELLINGS))
         has_chats = "messages" in found and self._holds_messages(block, found["messages"])
         if column := self._intake.request.prompt_column:
-            has_chats |= found.get("messages", "input").lower() != "input"
-            wanted = ["messages"] * has_chats + [column] * (column != "messages")
+            spellings = self._spellings.get(column, (column, column.lower()))
+            self._spellings[column] = (*spellings, "prompt")
+            self.with_messages.add("messages")
+            wanted = ["messages", column]
         elif {"chosen", "rejected"} <= found.keys():
             prompts = [name for name in ("prompt", "instruction") if name in found]
             prompt = prompts[:1] or ["messages"] * has_chats
@@ -121,7 +127,7 @@ class LanguageColumns:
         present |= {name: name for name in block.written}
         found = {}
         for name in names:
-            spellings = _SPELLINGS.get(name, (name, name.lower()))
+            spellings = self._spellings[name]
             if source := next((present[each] for each in spellings if each in present), None):
                 found[name] = source
         return found
@@ -150,13 +156,14 @@ class LanguageColumns:
         exact = {}
         for name, column in texts.items():
             source = sources.get(name, name)
-            if self.with_messages or self._intake.predicting or source not in cells:
+            if self.with_messages or source not in cells:
                 exact[name] = column
                 continue
             exact[twin_of(source)] = column
-            if source != name or not cells[source].fill_null("").equals(column.fill_null("")):
+            is_same = cells[source].fill_null("").equals(column.fill_null(""))
+            if source != name or not is_same or self._intake.options.missing:
                 self.changed.add(source)
-        if self.with_messages or self._intake.predicting:
+        if self.with_messages and not self._intake.predicting:
             parts = tuple(f"{source}." for source in sources.values())
             cells = {
                 name: column
@@ -199,7 +206,7 @@ class LanguageColumns:
         for name in self.with_messages:
             if not (cell := cells.get(name)):
                 row[name] = None
-            elif name == "messages" or re.match(MAY_HOLD_MESSAGES, cell) or cell == "[]":
+            elif self._is_chat(name, cell):
                 row[name], own_tools = read_chat(parsed(cell))
                 tools = tools or own_tools
             else:
@@ -208,12 +215,17 @@ class LanguageColumns:
             row["tools"] = read_tools(tools) if tools else None
         return row
 
+    def _is_chat(self, name: str, cell: str) -> bool:
+        """Else it is the text of one message."""
+        if name == "messages" and not self._intake.predicting:
+            return True
+        return cell == "[]" or bool(re.match(MAY_HOLD_MESSAGES, cell))
+
     def _check(self, row: Row, place: str) -> None:
         if column := self._intake.request.prompt_column:
-            if (self.with_messages or column in row) and not (
-                row.get("messages") or row.get(column)
-            ):
-                raise Refusal("file", f"The prompt on {place} is empty. Give one, or remove it.")
+            if not (row["messages"] or row.get(column)):
+                names = " or ".join(map(shown, dict.fromkeys([column, "messages"])))
+                raise Refusal("file", f"There is no prompt in {place}. Give it as {names}.")
             return
         self._rows += 1
         names = [name for name in ("messages", *_ANSWERS) if name in self._wanted]

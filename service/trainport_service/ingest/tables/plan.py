@@ -34,6 +34,10 @@ class ColumnPlan:
     respelled: dict[str, str] = field(default_factory=dict)
     spelling: Spelling = field(default_factory=Spelling)
 
+    @property
+    def changes_cells(self) -> bool:
+        return self.type in ("number", "datetime") or bool(self.missing_words or self.respelled)
+
 
 def plan_columns(
     surveys: dict[str, Survey], texts: set[str], table: RawTable, intake: Intake

@@ -46,7 +46,7 @@ def store_table(table: RawTable, intake: Intake) -> Manifest:
         needed = [
             ColumnPlan(twins[plan.name], "text", declared=True, missing_words=frozenset())
             for plan in plans
-            if plan.name in twins and (plan.type != "text" or plan.name in language.changed)
+            if plan.name in twins and (plan.changes_cells or plan.name in language.changed)
         ]
         _write([*plans, *needed], spool, rows, table, intake)
         return [*plans, *needed]
