@@ -75,7 +75,7 @@ def submit(
         id=next_id(change, JobRow, "job"),
         owner=owner,
         by_admin=by_admin,
-        unchecked=isinstance(spec, ResolvedSpec) and spec.runs_code,
+        unchecked=inputs.needs_worker_check(spec),
         idempotency_key=key,
         submitted_spec=submitted.model_dump(mode="json", exclude_unset=True),
         niceness=-spec.priority,
@@ -111,7 +111,7 @@ def amend(change: Change, job: JobRow, spec: AnyResolved) -> None:
 
 def release(change: Change, job: JobRow) -> None:
     """Queue a job that its group has kept paused. Unlike `resume`, this renews no limit."""
-    job.unchecked = job.attempt == 0 and spec_of(job).runs_code
+    job.unchecked = job.attempt == 0 and inputs.needs_worker_check(spec_of(job))
     _move(change, job, "queued")
 
 
