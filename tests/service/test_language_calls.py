@@ -7,7 +7,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from tests.service.samples import ARRAY_METADATA
-from tests.support.cluster import wait_until
+from tests.support.cluster import TINY_JOB, wait_until
 from trainport.client import Client
 
 MODEL = {"name": "huggingface", "repo": "some/model", "lora": True}
@@ -134,7 +134,7 @@ def test_a_dry_run_has_a_preview_from_a_worker_that_allows_no_code(
 
 
 def test_a_waiting_job_with_nothing_to_score_fails_before_its_turn(service, worker, spec):
-    service.submit()
+    service.submit(TINY_JOB)
     worker.take()
     job_id = service.submit(spec | {"parallel": {"devices": len(worker.offer["devices"])}})
     worker.fail(worker.take_call(), "invalid_data", "Nothing is scored.")

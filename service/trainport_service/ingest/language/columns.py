@@ -102,7 +102,7 @@ class LanguageColumns:
             self.with_messages.add("messages")
             wanted = ["messages", column]
         elif {"chosen", "rejected"} <= found.keys():
-            prompts = [name for name in ("prompt", "instruction") if name in found]
+            prompts: list[str] = [name for name in ("prompt", "instruction") if name in found]
             prompt = prompts[:1] or ["messages"] * has_chats
             self.layout, wanted = "preference", [*prompt, "chosen", "rejected"]
         elif has_chats:
@@ -224,8 +224,8 @@ class LanguageColumns:
     def _check(self, row: Row, place: str) -> None:
         if column := self._intake.request.prompt_column:
             if not (row["messages"] or row.get(column)):
-                names = " or ".join(map(shown, dict.fromkeys([column, "messages"])))
-                raise Refusal("file", f"There is no prompt in {place}. Give it as {names}.")
+                keys = " or ".join(map(shown, dict.fromkeys([column, "messages"])))
+                raise Refusal("file", f"There is no prompt in {place}. Give it as {keys}.")
             return
         self._rows += 1
         names = [name for name in ("messages", *_ANSWERS) if name in self._wanted]

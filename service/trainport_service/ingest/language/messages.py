@@ -95,7 +95,7 @@ def _message(fields: dict[str, Any]) -> Message:
     calls = fields.get("tool_calls") or fields.get("function_call")
     if speaker.strip().lower() == "function_call":
         content, calls = "", calls or content
-    message = {"role": role, "content": _text(content, role)}
+    message: Message = {"role": role, "content": _text(content, role)}
     if (weight := fields.get("weight", 1)) not in (0, 1, "0", "1"):
         raise BadCellError(f"has the weight {shown(str(weight))}. Give 0 or 1")
     if not int(weight):
