@@ -133,9 +133,10 @@ def test_a_dry_run_has_a_preview_from_a_worker_that_allows_no_code(
     assert refused(reply.result(), 422, "invalid_data")["errors"][0]["field"] == "dataset"
 
 
-def test_a_waiting_job_with_nothing_to_score_fails_before_its_turn(service, worker, spec):
+def test_a_waiting_job_with_nothing_to_score_fails_before_its_turn(service, spec):
+    worker = service.fake(devices=1, extras=["huggingface", "llm"])
     service.submit(TINY_JOB)
     worker.take()
-    job_id = service.submit(spec | {"parallel": {"devices": len(worker.offer["devices"])}})
+    job_id = service.submit(spec)
     worker.fail(worker.take_call(), "invalid_data", "Nothing is scored.")
     wait_until(lambda: service.get(f"/v1/jobs/{job_id}")["status"] == "failed", "its failure")

@@ -66,6 +66,7 @@ async def dry_run(service: Runtime, checked: inputs.Checked | inputs.CheckedScri
 async def check_waiting_jobs(service: Runtime) -> None:
     """Runs until the service stops. The newest go first, as their owners are still looking."""
     running: set[str] = set()
+    allows_code = service.settings.allow_code
 
     async def check_one(job_id: str) -> None:
         await _check_while_queued(service, job_id)
@@ -75,7 +76,7 @@ async def check_waiting_jobs(service: Runtime) -> None:
     with service.signals.watch(CHECKS, WORKERS) as watch:
         async with asyncio.TaskGroup() as tasks:
             while True:
-                for job_id in await service.read(_next_unchecked, set(running)):
+                for job_id in await service.read(_next_unchecked, set(running), allows_code):
                     running.add(job_id)
                     tasks.create_task(check_one(job_id))
                 if not await watch.wait():
@@ -89,9 +90,9 @@ def _obstacle(session: Session, spec: AnyResolved) -> str | None:
     return pools if isinstance(pools, str) else None
 
 
-def _next_unchecked(session: Session, running: set[str]) -> list[str]:
+def _next_unchecked(session: Session, running: set[str], allows_code: bool) -> list[str]:
     offers = [row.offer for row in workers.online(session) if not row.leaving]
-    for_code = any(offer.allows_code for offer in offers)
+    for_code = allows_code and any(offer.allows_code for offer in offers)
     for_language = any("huggingface" in offer.extras for offer in offers)
     if not (for_code or for_language):
         return []
