@@ -22,6 +22,7 @@ def upload(tab, name, content):
 
 
 def last_epoch_drawn(tab):
+    tab.click("By epoch")
     return int(tab.read_out("Loss", "End")[1].replace(",", ""))
 
 

@@ -77,11 +77,13 @@ export function uniqueNames(resources) {
   return new Map(resources.map((each) => [each.id, (alike.get(lookOf(each)).length > 1 ? uniqueNameOf : nameOf)(each)]));
 }
 
+export const isLanguageTask = (task) => task === "generation" || task === "preference";
+
 /** Such as "mlp on penguins.csv". A script has no model, and need not have a dataset. */
 export function workOf(spec, datasetNames) {
   const { id, name } = spec.dataset ?? {};
   const data = id ? (datasetNames?.get(id) ?? shortId(id)) : name;
-  const model = spec.script ? (spec.script.entrypoint ?? "script") : spec.model?.name;
+  const model = spec.script ? (spec.script.entrypoint ?? "script") : (spec.model?.repo?.split("/").at(-1) ?? spec.model?.name);
   return [model, data].filter(Boolean).join(" on ");
 }
 

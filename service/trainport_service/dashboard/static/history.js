@@ -1,6 +1,11 @@
-// A job's epochs, kept in step with the service at the cost of one small request.
+// A job's epochs and steps, each kept up to date at the cost of one small request.
 
-import { list } from "./api.js";
+import { get, list } from "./api.js";
+import { count } from "./format.js";
+
+const MAX_EPOCHS = 1_000_000;
+// A longer curve is thinned by the service, which keeps its spikes.
+const MAX_POINTS = 2000;
 
 export const isActive = ({ status }) => status === "queued" || status === "running";
 export const hasEnded = (job) => !isActive(job) && job.status !== "paused";
@@ -30,21 +35,63 @@ export class History {
   }
 }
 
+export class StepHistory {
+  /** In order. It is another array whenever anything in it has changed. */
+  points = [];
+  #stamp;
+
+  constructor(jobId) {
+    this.path = `jobs/${jobId}/steps`;
+  }
+
+  /** Asks only if the job has moved on. */
+  async sync({ status, attempt, progress, spec }, signal) {
+    const stamp = JSON.stringify([status, attempt, progress]);
+    if (stamp === this.#stamp || spec.script) return;
+    // A later attempt voids the points after its checkpoint, and the last is the first to go.
+    const last = this.points.at(-1);
+    const tail = last && (await get(this.path, signal, { after: last.step - 1, limit: 1000 }));
+    const goesOn = tail && isSame(tail.data[0], last) && !tail.has_more && this.points.length < 2 * MAX_POINTS;
+    if (!goesOn) this.points = (await get(this.path, signal, { points: MAX_POINTS })).data;
+    else if (tail.data.length > 1) this.points = this.points.concat(tail.data.slice(1));
+    this.#stamp = stamp;
+  }
+}
+
 /** A script can print a metric long after its epoch's loss, and nothing in the job shows that. */
 export const stampOf = ({ status, attempt, losses, spec }) =>
   JSON.stringify([status, attempt, losses.at(-1), spec.script && status === "running" && Date.now()]);
 
-const valueOf = (epoch, name) =>
-  [epoch.metrics, epoch].find((part) => Object.hasOwn(part, name))?.[name] ?? null;
+/** The training loss with its `place`: of the epoch under way if it has one yet, else of the last. */
+export function latestLoss({ losses, progress }) {
+  const last = losses.at(-1);
+  if (progress.loss != null && progress.epoch > (last?.epoch ?? 0)) return { loss: progress.loss, place: `step ${count(progress.step)}` };
+  return last && { loss: last.loss, place: `epoch ${count(last.epoch)}` };
+}
 
-export function metricNames(epochs) {
+/** The validation that chose the best weights, with its `place`. It may lie inside an epoch. */
+export function bestOf({ best, best_step, spec }) {
+  const found = best_step ?? best;
+  const isByStep = best_step && (spec.validate_every_steps || spec.max_steps);
+  return found && { ...found, place: isByStep ? `step ${count(found.step)}` : `epoch ${count(found.epoch)}` };
+}
+
+/** A job that gave only `max_steps` is given as many epochs, which can never end it. */
+export const hasEpochLimit = ({ epochs, max_steps }) => !max_steps || epochs !== Math.min(max_steps, MAX_EPOCHS);
+
+const valueOf = (record, name) =>
+  [record.metrics, record].find((part) => Object.hasOwn(part, name))?.[name] ?? null;
+
+export function metricNames(records) {
   const names = new Set();
-  for (const { metrics } of epochs) for (const name in metrics) names.add(name);
+  for (const { metrics } of records) for (const name in metrics) names.add(name);
   return [...names];
 }
 
-/** The points of one measure, for a chart. */
-export const curveOf = (epochs, name) => ({
-  x: epochs.map(({ epoch }) => epoch),
-  y: epochs.map((epoch) => valueOf(epoch, name)),
-});
+/** One measure of some epochs or steps, for a chart. `unit` says which they are. */
+export function curveOf(records, name, unit) {
+  // Most steps are not validated, and that is no gap in the curve.
+  const isSparse = unit === "step" && name.startsWith("val_");
+  const kept = isSparse ? records.filter(({ val_loss }) => val_loss !== null) : records;
+  return { x: kept.map((record) => record[unit]), y: kept.map((record) => valueOf(record, name)) };
+}

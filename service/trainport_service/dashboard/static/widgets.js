@@ -62,10 +62,12 @@ export const figures = (...items) =>
       .map(([label, value, note]) => h("div", h("dt", label), h("dd", value, h("small", note)))),
   );
 
-export function jobProgress({ progress: { epoch, epochs, step, steps }, status }) {
+/** Epochs say little of a job that has only one, or that ends at a step. */
+export function jobProgress({ progress: { epoch, epochs, step, steps }, status, spec }) {
   const share = steps ? step / steps : epochs ? epoch / epochs : null;
-  const text = epochs ? `${count(epoch)} / ${count(epochs)}` : epoch ? count(epoch) : NOTHING;
-  return { text, bar: share !== null && meter(share, "Progress", `is-${status}`) };
+  const [unit, done, all] = steps && (epochs === 1 || spec.max_steps) ? ["Step", step, steps] : ["Epoch", epoch, epochs];
+  const text = all ? `${count(done)} / ${count(all)}` : done ? count(done) : NOTHING;
+  return { unit, text, bar: share !== null && meter(share, "Progress", `is-${status}`) };
 }
 
 /**

@@ -1,4 +1,4 @@
-// Curves over epochs, with a read-out, a log scale and zoom, for pointer and keyboard.
+// Curves over epochs or steps, with a read-out, a log scale and zoom, for pointer and keyboard.
 
 import { fill, h, patch, svg } from "../dom.js";
 import { count, measure } from "../format.js";
@@ -9,21 +9,22 @@ import { nearestIndex, thin } from "./scales.js";
 const MAX_READOUT_ROWS = 9;
 const MAX_DOTS = 30;
 const MIN_DRAG_PIXELS = 8;
+const READOUT_REACH_PIXELS = 6;
+const UNIT_NAMES = { epoch: "Epoch", step: "Step" };
 
 export class LineChart {
   #series = [];
   #zoom = null;
-  /** `{x}` in epochs and, if it is the pointer's, `y` in pixels. */
+  /** `{x}` in the chart's unit and, if it is the pointer's, `y` in pixels. */
   #cursor = null;
   #dragStart = null;
   #marks = svg("g");
   #legend = h("div.legend");
 
   /** The page's address remembers the scale, under the chart's `title`. */
-  constructor(page, title, { legend = false } = {}) {
+  constructor(page, title) {
     const logged = () => page.query.get("log")?.split(",") ?? [];
     this.isLog = logged().includes(title);
-    this.hasLegend = legend;
     this.frame = new Frame(title, page.signal, () => this.#draw());
     const toggle = () => {
       this.isLog = !this.isLog;
@@ -40,11 +41,12 @@ export class LineChart {
   }
 
   /** Each series is `{label, color, x, y}`, with `x` rising, and perhaps a `look`: dashed, faint or bold. */
-  show(series, { mark, placeholder = "No epoch has ended yet." } = {}) {
+  show(series, { unit, mark, hasLegend, placeholder = "Nothing has been measured yet." }) {
+    if (unit !== this.unit) this.#zoom = this.#cursor = null;
     this.#series = series.filter(({ x }) => x.length);
-    Object.assign(this, { mark, placeholder });
+    Object.assign(this, { unit, mark, placeholder });
     const entries = this.#series.map(({ label, color }) => h("span", swatch(color), label));
-    patch(this.#legend, this.hasLegend && entries);
+    patch(this.#legend, hasLegend && entries, entries.length > 0 && h("span", `by ${unit}`));
     this.#draw();
   }
 
@@ -80,7 +82,7 @@ export class LineChart {
     const runs = thin(y, start, end, (index) => Math.floor(toX(x[index])), this.#isDrawable);
     const point = (index) => `${toX(x[index]).toFixed(1)} ${toY(y[index]).toFixed(1)}`;
     // A point between two gaps has no line to show it.
-    const isSparse = this.span[1] - this.span[0] < MAX_DOTS && this.#series.length <= 4;
+    const isSparse = end - start < MAX_DOTS && this.#series.length <= 4;
     const dots = runs.filter((run) => isSparse || run.length === 1).flat();
     return svg(
       "g.series",
@@ -112,10 +114,14 @@ export class LineChart {
     const wanted = Math.min(Math.max(this.#cursor.x, this.span[0]), this.span[1]);
     const points = this.#series.map(({ x, y, label, color }, index) => {
       const at = nearestIndex(x, wanted);
-      return { epoch: x[at], value: y[at], label, color, path: this.paths[index] };
+      return { x: x[at], value: y[at], label, color, path: this.paths[index] };
     });
-    const { epoch } = points.reduce((a, b) => (Math.abs(b.epoch - wanted) < Math.abs(a.epoch - wanted) ? b : a));
-    const here = points.filter((point) => point.epoch === epoch);
+    const at = points.reduce((a, b) => (Math.abs(b.x - wanted) < Math.abs(a.x - wanted) ? b : a)).x;
+    const x = frame.toX(at);
+    // Two jobs seldom have points at the same steps, and a pointer cannot hit one step of thousands.
+    const reach = this.unit === "step" ? READOUT_REACH_PIXELS : 0;
+    const here = points.filter((point) => Math.abs(frame.toX(point.x) - x) <= reach);
+    for (const point of here) if (point.x !== at) point.label += ` at ${count(point.x)}`;
     const distance = ({ value }) =>
       this.#isDrawable(value) ? Math.abs(frame.toY(value) - (this.#cursor.y ?? frame.box.bottom)) : 1e9;
     const closest = here.toSorted((a, b) => distance(a) - distance(b)).slice(0, MAX_READOUT_ROWS);
@@ -125,17 +131,25 @@ export class LineChart {
       .toSorted((a, b) => b.value - a.value)
       .map((point) => ({ ...point, text: measure(point.value), isNear: point === near }));
     const dots = closest.filter(({ value }) => this.#isDrawable(value));
-    const x = frame.toX(epoch);
     const { top, bottom } = frame.box;
     const from = this.#dragStart === null ? x : frame.toX(this.#dragStart);
     fill(
       this.#marks,
       svg("rect.drag", { x: Math.min(from, x), width: Math.abs(x - from), y: top, height: bottom - top }),
       svg("line.cursor", { x1: x, x2: x, y1: top, y2: bottom }),
-      dots.map(({ value, color }) => svg("circle.point", { cx: x, cy: frame.toY(value), r: 4, style: `color: ${color}` })),
+      dots.map((dot) => svg("circle.point", { cx: frame.toX(dot.x), cy: frame.toY(dot.value), r: 4, style: `color: ${dot.color}` })),
     );
     if (here.length > rows.length) rows.push({ label: `and ${here.length - rows.length} more` });
-    frame.showReadout(x, `Epoch ${count(epoch)}`, rows);
+    frame.showReadout(x, `${UNIT_NAMES[this.unit]} ${count(at)}`, rows);
+  }
+
+  /** The nearest point of any series beyond `from`, to the right if `side` is 1 and to the left if -1. */
+  #nextPoint(from, side) {
+    const distances = this.#series.map(({ x }) => {
+      const index = nearestIndex(x, from);
+      return [x[index], x[index + side]].map((each) => (each - from) * side).find((distance) => distance > 0) ?? Infinity;
+    });
+    return from + side * Math.min(...distances);
   }
 
   #zoomTo(span) {
@@ -150,7 +164,7 @@ export class LineChart {
 
   #listen(plot) {
     const { frame } = this;
-    const within = (epoch) => Math.min(Math.max(Math.round(epoch), this.span[0]), this.span[1]);
+    const within = (x) => Math.min(Math.max(Math.round(x), this.span[0]), this.span[1]);
     const follow = (event) => {
       const { x, y } = frame.pointOf(event);
       if (frame.box) this.#moveCursor({ x: within(frame.fromX(x)), y });
@@ -176,8 +190,8 @@ export class LineChart {
       if (!frame.box || event.altKey || event.metaKey || event.ctrlKey) return;
       const [from, to] = this.span;
       const at = this.#cursor?.x;
-      const stride = event.shiftKey ? Math.ceil((to - from) / 20) : 1;
-      const targets = { ArrowLeft: at ? at - stride : to, ArrowRight: at ? at + stride : from, Home: from, End: to };
+      const moved = (side) => (event.shiftKey ? at + side * Math.ceil((to - from) / 20) : this.#nextPoint(at, side));
+      const targets = { ArrowLeft: at ? moved(-1) : to, ArrowRight: at ? moved(1) : from, Home: from, End: to };
       const reach = Math.ceil((to - from) / 4);
       if (event.key in targets) this.#moveCursor({ x: within(targets[event.key]) });
       else if (event.key === "+" && reach) this.#zoomTo([within((at ?? to) - reach), within((at ?? to) + reach)]);

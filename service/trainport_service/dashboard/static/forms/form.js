@@ -126,16 +126,18 @@ export class Form {
     });
   }
 
-  /** A checkbox for a part that may be there with no field set. */
-  toggle(label, name) {
+  /** A checkbox for a part that may be there with no field set. It is then `bare`. */
+  toggle(label, name, bare = {}) {
+    const path = name.split(".");
     this.showsField(name, "");
     const oninput = ({ target }) => {
-      this.set([name], target.checked ? {} : undefined);
-      for (const key of this.#typed.keys()) if (key.startsWith(`${name}.`)) this.#typed.delete(key);
+      this.set(path, target.checked ? bare : undefined);
+      this.#faults.delete(name);
+      for (const key of this.#typed.keys()) if (`${key}.`.startsWith(`${name}.`)) this.#typed.delete(key);
       this.draw();
     };
-    const box = h("input", { type: "checkbox", name, checked: Boolean(this.value[name]), oninput });
-    return h("div.field", { "data-key": name }, h("label.check", box, label));
+    const box = h("input", { type: "checkbox", name, checked: Boolean(this.get(path)), disabled: Boolean(this.replacedBy(path)), oninput });
+    return h("div.field.toggle", { "data-key": name }, h("label.check", box, label));
   }
 
   /** For a control that the subclass makes itself. */

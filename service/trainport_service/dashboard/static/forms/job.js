@@ -2,7 +2,7 @@
 
 import { caller } from "../caller.js";
 import { h } from "../dom.js";
-import { plural, uniqueNames } from "../format.js";
+import { isLanguageTask, plural, uniqueNames } from "../format.js";
 import { isObject } from "../json.js";
 import { notice } from "../widgets.js";
 import { field, select } from "./fields.js";
@@ -10,7 +10,9 @@ import { Form, withField } from "./form.js";
 
 const IMAGE_SETS = ["mnist", "fashion_mnist", "cifar10", "cifar100"];
 const NAMED_PARTS = ["dataset", "model", "loss", "optimizer", "schedule"];
-const COLUMN_FIELDS = ["target", "text", "user", "item", "features", "exclude"];
+const TABLE_COLUMNS = ["target", "user", "item", "features", "exclude"];
+const LANGUAGE_COLUMNS = ["prompt", "completion", "chosen", "rejected"];
+const EXAMPLE_REPO = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const TARGET_NAME = /^(target|label|class|y|outcome)s?$/i;
 
 export class JobForm extends Form {
@@ -31,7 +33,9 @@ export class JobForm extends Form {
 
   set(path, value) {
     if (path[1] === "name") this.#renamed.add(path[0]);
+    if (path[0] === "task") this.#renamed.add("dataset"); // The task decides which of its options apply.
     super.set(path, value);
+    if (path[1] === "lora" && path[2]) super.set(["model", "lora"], this.value.model?.lora ?? true); // Only its checkbox turns it off.
   }
 
   /** `source` is an upload's id or a built-in set's name. */
@@ -39,9 +43,7 @@ export class JobForm extends Form {
     const isUpload = source.startsWith("ds_");
     this.set(["dataset", "id"], isUpload ? source : undefined);
     this.set(["dataset", "name"], (!isUpload && source) || undefined);
-    if (this.#columns.length && !this.value.script && !this.get(["dataset", "target"])) {
-      this.set(["dataset", "target"], likelyTarget(this.#columns));
-    }
+    if (this.#columns.length && !this.value.script) this.#suggest();
     this.draw();
   }
 
@@ -64,7 +66,8 @@ export class JobForm extends Form {
 
   layout() {
     const trains = !this.value.script;
-    const { epochs, batch_size } = this.#model?.defaults ?? {};
+    // A language model's defaults depend on its task, and the catalogue has a classifier's.
+    const { epochs, batch_size } = (!this.#isLanguage && this.#model?.defaults) || {};
     const models = this.models.map(({ name }) => name).filter((name) => name !== "custom");
     const losses = this.schema.at(["loss", "name"]).choices.filter((name) => name !== "custom");
     const isCompared = this.replacedBy(["parallel", "strategy"]) === COMPARED;
@@ -74,9 +77,10 @@ export class JobForm extends Form {
       this.#datasetChoice(),
       trains && [
         this.choice("Model", "model.name", "to suit the data", models),
-        "repo" in (this.#model?.options ?? {}) && this.text("Repository", "model.repo", { placeholder: "owner/name" }),
+        "repo" in (this.#model?.options ?? {}) && h("div.fields.whole", { "data-key": "hub" }, this.#hubOptions()),
         h("div.fields.whole", { "data-key": "data" }, this.#datasetOptions()),
         this.number("Epochs", "epochs", epochs),
+        this.number("Most steps", "max_steps", "no limit"),
         this.number("Batch size", "batch_size", batch_size),
         this.number("Learning rate", "optimizer.lr"),
         this.choice("Optimizer", "optimizer.name"),
@@ -89,6 +93,7 @@ export class JobForm extends Form {
         this.choice("Schedule", "schedule.name"),
         this.choice("Precision", "precision"),
         this.number("Validation share", "dataset.validation"),
+        this.number("Steps between validations", "validate_every_steps", "an epoch"),
         this.number("Early stopping: patience", "early_stopping.patience", this.value.early_stopping ? "default" : "off"),
         this.number("Seed", "seed", "random"),
       ],
@@ -128,6 +133,53 @@ export class JobForm extends Form {
     return this.models.find(({ name }) => name === this.value.model?.name);
   }
 
+  /** As the service decides it. */
+  get #isLanguage() {
+    if (!this.#columns.length) return false;
+    if (this.value.task) return isLanguageTask(this.value.task);
+    const isTexts = this.#columns.length === 1 && this.#columns[0].name === "text";
+    if (LANGUAGE_COLUMNS.some((role) => this.get(["dataset", role]))) return true;
+    return !this.get(["dataset", "target"]) && Boolean(this.#upload.layout || isTexts);
+  }
+
+  /** Fills in what a job on this table cannot do without. */
+  #suggest() {
+    if (!this.#isLanguage) {
+      if (!this.get(["dataset", "target"])) this.set(["dataset", "target"], likelyTarget(this.#columns));
+    } else if (!this.value.model && !this.value.init_from) {
+      this.set(["model"], { name: "huggingface", repo: EXAMPLE_REPO, lora: true });
+    }
+  }
+
+  #hubOptions() {
+    const lora = this.get(["model", "lora"]) ?? false;
+    // An adapter with more settings than these controls have is shown as JSON.
+    const isPlain = typeof lora === "boolean" || (isObject(lora) && Object.keys(lora).every((name) => name === "rank" && typeof lora.rank !== "object"));
+    return [
+      this.text("Repository", "model.repo", { placeholder: this.#isLanguage ? EXAMPLE_REPO : "owner/name" }),
+      isPlain && [
+        this.toggle("Train a LoRA adapter", "model.lora", true),
+        lora && this.number("LoRA rank", "model.lora.rank", this.schema.at(["model", "lora", "rank"]).default),
+      ],
+      this.choice("Quantisation", "model.quantize", "none"),
+    ];
+  }
+
+  #languageOptions(columns) {
+    const { layout } = this.#upload;
+    const role = (label, name) => this.choice(label, `dataset.${name}`, layout ? "from the layout" : "none", columns);
+    const hasPairs = this.get(["dataset", "chosen"]) || (layout === "preference" && !this.get(["dataset", "completion"]));
+    const isPreference = this.value.task ? this.value.task === "preference" : hasPairs;
+    return [
+      this.choice("Task", "task", isPreference ? "default: preference" : "default: generation"),
+      isPreference
+        ? [role("Prompt column", "prompt"), role("Chosen column", "chosen"), role("Rejected column", "rejected")]
+        : [role("Chat or text column", "text"), role("Prompt column", "prompt"), role("Completion column", "completion")],
+      this.number("Most tokens in a row", "dataset.max_length"),
+      this.choice("A longer row", "dataset.too_long", "default: truncate"),
+    ];
+  }
+
   #datasetChoice() {
     const key = this.value.dataset?.id ? "id" : "name";
     const given = this.value.dataset?.[key];
@@ -149,6 +201,7 @@ export class JobForm extends Form {
 
   #datasetOptions() {
     const columns = this.#columns.map(({ name }) => name);
+    if (this.#isLanguage) return this.#languageOptions(columns);
     if (columns.length) {
       return [
         this.choice("Column to predict", "dataset.target", "choose one", columns),
@@ -180,7 +233,12 @@ export class JobForm extends Form {
     if (option === "validation" && value === "held_out") return isImageSet || upload?.held_out_rows > 0;
     if (option === "validation" && typeof value === "string") return Boolean(upload);
     if (option === "features" && !Array.isArray(value)) return name === "synthetic";
-    if (COLUMN_FIELDS.includes(option)) return [value].flat().every((wanted) => this.#columns.some((column) => column.name === wanted));
+    const { task } = this.value;
+    const hasColumns = [value].flat().every((wanted) => this.#columns.some((column) => column.name === wanted));
+    if (option === "text") return hasColumns;
+    if (TABLE_COLUMNS.includes(option)) return hasColumns && !isLanguageTask(task);
+    if (LANGUAGE_COLUMNS.includes(option)) return hasColumns && (!task || isLanguageTask(task));
+    if (option === "max_length" || option === "too_long") return this.#isLanguage;
     if (option === "image_size" || option === "augment") return isImageSet || upload?.kind === "images";
     if (option === "scale_target") return Boolean(upload) && upload.kind !== "images";
     return this.schema.at(["dataset", option]).takenBy?.includes(name) ?? true;

@@ -8,6 +8,7 @@ import { poll } from "../live.js";
 import { badge, card, deleteButton, dotted, figures, heading, notice, table, warnings, when } from "../widgets.js";
 
 const MAX_SHOWN = 500;
+const LAYOUTS = { chat: "conversations", completion: "prompts and their answers", preference: "better and worse answers" };
 
 export function datasetPage(page) {
   poll(page, async () => {
@@ -38,9 +39,10 @@ const tags = (values) => values.slice(0, MAX_SHOWN).map((value) => h("span.tag",
 
 const remainder = ({ length }) => length > MAX_SHOWN && h("footer", `And ${count(length - MAX_SHOWN)} more.`);
 
-const facts = ({ kind, rows, held_out_rows, columns, classes, image_size, shape, size_bytes, in_place }) =>
+const facts = ({ kind, layout, rows, held_out_rows, columns, classes, image_size, shape, size_bytes, in_place }) =>
   figures(
     ["Kind", kind],
+    layout && ["Layout", layout, LAYOUTS[layout]],
     [kind === "images" ? "Images" : "Rows", count(rows), held_out_rows > 0 && `${count(held_out_rows)} held out`],
     columns.length > 0 && ["Columns", count(columns.length)],
     classes && ["Classes", count(classes.length)],
@@ -53,7 +55,7 @@ function columnTable({ columns, rows }) {
   const missingOf = ({ missing }) => (missing ? h("span", { title: `${percent(missing / rows)} of the rows` }, count(missing)) : h("span.muted", "none"));
   const kinds = [
     ["Name", ({ name }) => h("b", name), "lead"],
-    ["Read as", ({ type, identifier }) => [type, identifier && h("small", "an id: left out unless named")]],
+    ["Read as", ({ type, format, identifier }) => [format ?? type, identifier && h("small", "an id: left out unless named")]],
     ["Missing", missingOf, "number"],
     ["Distinct", ({ distinct }) => count(distinct), "number"],
     ["Values", ({ values }) => tags(values ?? []), "wide indented"],

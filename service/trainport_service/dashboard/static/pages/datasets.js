@@ -11,7 +11,7 @@ const ROWS = 100;
 const columnsOf = (names) => [
   ["Name", ({ id, owner }) => [h("a", { href: `#/datasets/${id}` }, names.get(id)), h("small", owner)], "lead"],
   ["Status", ({ status }) => badge(status)],
-  ["Kind", ({ kind }) => kind ?? NOTHING, "wide"],
+  ["Kind", ({ kind, layout }) => layout ?? kind ?? NOTHING, "wide"],
   ["Rows", ({ rows }) => count(rows), "number"],
   ["Size", ({ size_bytes }) => bytes(size_bytes), "number wide"],
   ["Uploaded", ({ created_at }) => when(created_at), "number wide"],
@@ -38,7 +38,7 @@ export function datasetsPage(page) {
 
 function uploadForm(page) {
   const file = h("input", { type: "file", name: "file", required: true });
-  const kinds = "A table (CSV, TSV, xlsx, Parquet, JSON Lines), a zip or tar of class folders of images, or an .npz of x and y.";
+  const kinds = "A table (CSV, TSV, xlsx, Parquet, JSON Lines), a file of chats, a zip or tar of class folders of images, or an .npz of x and y.";
   const zone = dropZone(file, field("Choose a file, or drop it here", file, kinds));
   const [send, state] = [h("button.primary", "Upload"), h("div.stack", { role: "status" })];
 

@@ -4,8 +4,8 @@ import { call, get, list } from "../api.js";
 import { mayChange, maySubmit } from "../caller.js";
 import { Board } from "../charts/board.js";
 import { fill, h, patch } from "../dom.js";
-import { bytes, count, duration, measure, nameOf, parallelOf, plural, secondsBetween, timeLeft, workOf } from "../format.js";
-import { hasEnded, History, isActive, stampOf } from "../history.js";
+import { bytes, count, duration, isLanguageTask, measure, nameOf, parallelOf, plural, secondsBetween, timeLeft, workOf } from "../format.js";
+import { bestOf, hasEnded, hasEpochLimit, History, isActive, latestLoss, stampOf, StepHistory } from "../history.js";
 import { poll } from "../live.js";
 import { datasetNames, learnNames } from "../names.js";
 import {
@@ -31,10 +31,11 @@ import { LogCard } from "./logs.js";
 
 const WEIGHTS = "model.safetensors";
 const ONNX = "model.onnx";
+const MERGED = "huggingface.tar";
 
 export function jobPage(page) {
   const path = `jobs/${page.id}`;
-  const [history, board] = [new History(page.id), new Board(page)];
+  const [history, steps, board] = [new History(page.id), new StepHistory(page.id), new Board(page)];
   const [top, spec, side] = [h("div.stack"), h("div.stack"), h("div.stack")];
   let logs;
 
@@ -43,6 +44,7 @@ export function jobPage(page) {
     const [files] = await Promise.all([
       list(`${path}/artifacts`, page.signal, { by: "name", most: 1000 }),
       history.sync(stampOf(job), page.signal),
+      steps.sync(job, page.signal),
       learnNames([job.spec], page.signal),
     ]);
     if (!logs) {
@@ -52,8 +54,8 @@ export function jobPage(page) {
     page.title(`${nameOf(job)} (${job.status})`);
     patch(top, header(job, refresh), notices(job), summary(job, history.epochs.at(-1)), warnings(job.warnings));
     patch(spec, specCards(job.spec));
-    patch(side, filesCard(job, files.data), job.attempts.length > 0 && attemptsCard(job));
-    board.showJob(job, history.epochs);
+    patch(side, filesCard(job, files.data, steps.points), job.attempts.length > 0 && attemptsCard(job));
+    board.showJob(job, { epochs: history.epochs, steps: steps.points });
     logs.follow(job);
     return isActive(job) ? 0.5 : 5;
   });
@@ -70,11 +72,8 @@ function header(job, refresh) {
     if (await confirmed("Cancel this job?", fate, "Cancel job")) await send("cancel");
   };
   const extend = async () => {
-    const total = h("input", { type: "number", required: true, min: spec.epochs + 1, value: spec.epochs * 2 });
-    const question = h("label.field", h("span", "Epochs in all"), total);
-    if (await confirmed("Train for longer", question, "Resume", "primary")) {
-      await send("resume", { epochs: total.valueAsNumber });
-    }
+    const totals = await askForTotals(spec);
+    if (totals) await send("resume", totals);
   };
   const tags = spec.tags.map((tag) => h("a.tag", { href: `#/jobs?${new URLSearchParams({ tag })}` }, tag));
   const group = job.group_id && groupLink(job.group_id);
@@ -85,7 +84,7 @@ function header(job, refresh) {
       // One key for both, so that the keyboard's focus stays on the button.
       isActive(job) && action("Pause", () => send("pause"), { "data-key": "pause" }),
       !isActive(job) && status !== "succeeded" && action("Resume", () => send("resume"), { "data-key": "pause" }),
-      status === "succeeded" && !spec.script && action("Train longer", extend),
+      (spec.max_steps ? !isActive(job) : status === "succeeded" && !spec.script) && action("Train longer", extend),
     ],
     maySubmit(spec) && h("a.button", { href: `#/submit?from=${id}` }, "Run again"),
     mayChange(job) &&
@@ -93,6 +92,16 @@ function header(job, refresh) {
         ? deleteButton("job", `jobs/${id}`, "Its weights, curves and logs go with it.", "#/jobs")
         : action("Cancel", cancel, { class: "danger" })),
   );
+}
+
+/** Each limit that can end the job, since to raise one alone may add nothing. */
+async function askForTotals(spec) {
+  const limits = [spec.max_steps && ["max_steps", "Steps in all"], hasEpochLimit(spec) && ["epochs", "Epochs in all"]].filter(Boolean);
+  const least = (name) => spec[name] + (limits.length === 1 ? 1 : 0);
+  const inputs = limits.map(([name]) => h("input", { name, type: "number", required: true, min: least(name), value: spec[name] * 2 }));
+  const question = h("div.stack", limits.map(([, label], index) => h("label.field", h("span", label), inputs[index])));
+  const isAgreed = await confirmed("Train for longer", question, "Resume", "primary");
+  return isAgreed && Object.fromEntries(inputs.map(({ name, valueAsNumber }) => [name, valueAsNumber]));
 }
 
 function notices({ status, status_reason, queue_position, error }) {
@@ -106,17 +115,17 @@ function notices({ status, status_reason, queue_position, error }) {
 }
 
 function summary(job, last) {
-  const { best, placement, spec } = job;
-  const { text, bar } = jobProgress(job);
+  const { placement, progress, spec } = job;
+  const [best, latest, { unit, text, bar }] = [bestOf(job), latestLoss(job), jobProgress(job)];
   const [metric] = Object.entries((best ?? last)?.metrics ?? {});
   const seconds = job.attempts.reduce((sum, run) => sum + secondsBetween(run.started_at, run.finished_at), 0);
-  const speed = last?.samples_per_second > 0 && `${count(last.samples_per_second)} samples/s`;
-  const bestEpoch = best && `in epoch ${count(best.epoch)}`;
+  const tokens = progress.tokens_per_second ?? last?.tokens_per_second;
+  const speed = tokens ? `${count(tokens)} tokens/s` : last?.samples_per_second > 0 && `${count(last.samples_per_second)} samples/s`;
   return figures(
-    ["Epoch", text, bar],
-    ["Training loss", measure(last?.loss), last?.loss != null && `in epoch ${count(last.epoch)}`],
-    best && ["Best validation loss", measure(best.val_loss), bestEpoch],
-    metric && [metric[0], measure(metric[1]), bestEpoch],
+    [unit, text, bar],
+    ["Training loss", measure(latest?.loss), latest?.loss != null && latest.place],
+    best && ["Best validation loss", measure(best.val_loss), best.place],
+    metric && [metric[0], measure(metric[1]), best?.place],
     ["Devices", parallelOf(placement ?? spec.parallel), speed],
     ["Time on devices", duration(job.attempt ? seconds : null), timeLeft(job)],
   );
@@ -142,26 +151,29 @@ function attemptsCard({ attempts, checkpoint, spec }) {
     ["Time", time, "number"],
   ];
   // Only a script itself knows what its checkpoint holds.
-  const saved = !spec.script && checkpoint?.epoch;
+  const saved = !spec.script && checkpoint?.step > 0 && `The newest checkpoint is of step ${count(checkpoint.step)}.`;
   return card("Attempts", [
     table(columns, attempts.toReversed(), { detailOf: ({ error }) => error?.message }),
-    saved > 0 && h("footer", h("small", `The newest checkpoint holds ${plural(saved, "epoch")}.`)),
+    saved && h("footer", h("small", saved)),
   ]);
 }
 
 /** What the files of a training job are. Its weights are stored as an attempt ends in order. */
 function purposesOf(job) {
   const isCurrent = !isActive(job) && !job.warnings.some(({ code }) => code === "weights_outdated");
-  const best = `Best weights: ${isCurrent ? `epoch ${count(job.best?.epoch)}, ` : ""}the lowest validation loss`;
+  const best = bestOf(job);
   return new Map([
-    [WEIGHTS, job.best ? best : "Last weights, as no validation chose the best"],
+    [WEIGHTS, best ? `Best weights: ${isCurrent ? `${best.place}, ` : ""}the lowest validation loss` : "Last weights, as no validation chose the best"],
     ["last.safetensors", "Last weights"],
     ["model.json", "Model metadata: its inputs and outputs"],
     [ONNX, `The weights of ${WEIGHTS}, as ONNX`],
+    ["adapter_model.safetensors", `The LoRA adapter of ${WEIGHTS}, as PEFT loads it`],
+    ["adapter_config.json", "The adapter's settings, for PEFT"],
+    [MERGED, "The whole model, as from_pretrained loads it"],
   ]);
 }
 
-function filesCard(job, artifacts) {
+function filesCard(job, artifacts, points) {
   const { id, losses, spec } = job;
   const purposes = spec.script ? new Map() : purposesOf(job);
   const has = (wanted) => artifacts.some(({ name }) => name === wanted);
@@ -171,11 +183,13 @@ function filesCard(job, artifacts) {
     purpose: purposes.get(name),
     size,
   });
-  const metrics = downloadButton("metrics.csv", `jobs/${id}/metrics`, "metrics.csv", { format: "csv" });
+  const csv = (name, size) => ({ id: name, button: downloadButton(`${name}.csv`, `jobs/${id}/${name}`, `${name}.csv`, { format: "csv" }), size });
+  const exports = spec.script || !has(WEIGHTS) ? [] : [spec.model.name === "huggingface" && MERGED, !isLanguageTask(spec.task) && ONNX];
   const files = [
     ...artifacts.map(({ name, size_bytes }) => artifact(name, bytes(size_bytes))),
-    !spec.script && has(WEIGHTS) && !has(ONNX) && artifact(ONNX, "made on request"),
-    losses.length > 0 && { id: "metrics", button: metrics, size: plural(losses.at(-1).epoch, "epoch") },
+    ...exports.map((name) => name && !has(name) && artifact(name, "made on request")),
+    losses.length > 0 && csv("metrics", plural(losses.at(-1).epoch, "epoch")),
+    points.length > 0 && csv("steps", plural(points.at(-1).step, "step")),
   ].filter(Boolean);
   const columns = [
     ["Name", ({ button, purpose }) => [button, h("small", purpose)]],

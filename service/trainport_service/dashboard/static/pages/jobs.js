@@ -6,7 +6,7 @@ import { curlOf } from "../curl.js";
 import { fill, h, patch } from "../dom.js";
 import { count, measure, nameOf, parallelOf, plural, timeLeft, uniqueNameOf, workOf } from "../format.js";
 import { select } from "../forms/fields.js";
-import { isActive } from "../history.js";
+import { bestOf, isActive, latestLoss } from "../history.js";
 import { poll } from "../live.js";
 import { datasetNames, learnNames } from "../names.js";
 import {
@@ -159,7 +159,15 @@ function columns(chosen, choose) {
     jobLink(job.id, labelOf(job)),
     h("small", dotted(workOf(job.spec, datasetNames), job.group_id && groupLink(job.group_id))),
   ];
-  const loss = ({ losses }) => [spark(losses.map(({ loss }) => loss)), h("span", measure(losses.at(-1)?.loss))];
+  const progress = (job) => {
+    const { unit, text, bar } = jobProgress(job);
+    return [h("span.muted", `${unit} `), text, bar];
+  };
+  const loss = (job) => [spark(job.losses.map(({ loss }) => loss)), h("span", measure(latestLoss(job)?.loss))];
+  const score = (job) => {
+    const best = bestOf(job);
+    return [measure(best?.val_loss), best && h("small", `best, ${best.place}`)];
+  };
   const place = ({ placement, spec }) => [
     parallelOf(placement ?? spec.parallel),
     h("small", placement?.workers.map(({ name }) => name).join(", ")),
@@ -168,9 +176,9 @@ function columns(chosen, choose) {
     [h("span.unseen", "Overlay"), box, "tight"],
     ["Job", title, "lead", "name"],
     ["Status", (job) => [badge(job.status), h("small", noteOf(job))], "status"],
-    ["Epoch", (job) => Object.values(jobProgress(job)), "progress wide"],
+    ["Progress", progress, "progress wide"],
     ["Loss", loss, "number wide", "loss"],
-    ["Validation loss", ({ best }) => [measure(best?.val_loss), best && h("small", `best, epoch ${count(best.epoch)}`)], "number score wide", "val_loss"],
+    ["Validation loss", score, "number score wide", "val_loss"],
     ["Devices", place, "extra"],
     ["Submitted", (job) => [when(job.created_at), h("small", job.owner)], "extra", "created_at"],
   ];

@@ -5,7 +5,7 @@ import { Board } from "../charts/board.js";
 import { colorOf } from "../charts/frame.js";
 import { fill, h, patch } from "../dom.js";
 import { count, measure, plural, setting, uniqueNames } from "../format.js";
-import { History, isActive, stampOf } from "../history.js";
+import { bestOf, History, isActive, latestLoss, stampOf, StepHistory } from "../history.js";
 import { flatten } from "../json.js";
 import { fewAtOnce, poll } from "../live.js";
 import { datasetNames, learnNames } from "../names.js";
@@ -19,7 +19,7 @@ export function overlayPage(page) {
   const named = new Set(page.query.get("jobs")?.match(/\w+/g));
   const runs = [...named]
     .slice(0, MAX_OVERLAID)
-    .map((id, index) => ({ id, color: colorOf(index), history: new History(id) }));
+    .map((id, index) => ({ id, color: colorOf(index), history: new History(id), steps: new StepHistory(id) }));
   const change = h("a.button", { href: `#/jobs?chosen=${runs.map(({ id }) => id)}` }, "Choose jobs");
   if (!runs.length) return fill(page.root, empty("No jobs to overlay", h("p", "Tick some in the list of jobs."), change));
   const [board, top, differences] = [new Board(page), h("div.stack"), h("div.stack")];
@@ -30,6 +30,7 @@ export function overlayPage(page) {
       try {
         run.job = await get(`jobs/${run.id}`, page.signal);
         await run.history.sync(stampOf(run.job), page.signal);
+        await run.steps.sync(run.job, page.signal);
       } catch (error) {
         if (error.status !== 404) throw error;
         run.isGone = true;
@@ -41,7 +42,7 @@ export function overlayPage(page) {
     await learnNames(found.map(({ job }) => job.spec), page.signal);
     const gone = runs.filter(({ isGone }) => isGone).map(({ id }) => notice("warning", null, `There is no job ${id}.`));
     patch(top, gone, card("Jobs", table(COLUMNS, found)));
-    board.showRuns(found.map(({ label, color, history }) => ({ label, color, epochs: history.epochs })));
+    board.showRuns(found.map(({ label, color, history, steps }) => ({ label, color, epochs: history.epochs, steps: steps.points })));
     patch(differences, found.length > 1 && differencesCard(found));
     return found.some(({ job }) => isActive(job)) ? 1.5 : 10;
   });
@@ -51,8 +52,9 @@ const COLUMNS = [
   ["Job", ({ id, label, color }) => [swatch(color), jobLink(id, label)], "lead"],
   ["Status", ({ job }) => badge(job.status)],
   ["Epochs", ({ job }) => count(job.losses.at(-1)?.epoch ?? 0), "number wide"],
-  ["Training loss", ({ job }) => measure(job.losses.at(-1)?.loss), "number"],
-  ["Best validation loss", ({ job }) => measure(job.best?.val_loss), "number wide"],
+  ["Steps", ({ job }) => count(job.progress.step), "number wide"],
+  ["Training loss", ({ job }) => measure(latestLoss(job)?.loss), "number"],
+  ["Best validation loss", ({ job }) => measure(bestOf(job)?.val_loss), "number wide"],
 ];
 
 function differencesCard(runs) {

@@ -7,9 +7,11 @@ import { clearFaults, field, showFaults } from "../forms/fields.js";
 import { ComparisonForm, SweepForm } from "../forms/groups.js";
 import { JobForm } from "../forms/job.js";
 import { Schema } from "../forms/schema.js";
+import { hasEpochLimit } from "../history.js";
 import { isObject, parseJson, prettyJson } from "../json.js";
 import { poll } from "../live.js";
 import { card, copyButton, heading, jsonCard, notice, segments, warnings } from "../widgets.js";
+import { previewCard } from "./preview.js";
 
 const KINDS = new Map([["jobs", "job"], ["comparisons", "comparison"], ["sweeps", "sweep"]]);
 
@@ -36,12 +38,14 @@ export function submitPage(page) {
 
 /**
  * What was asked for, since the job's own spec has defaults that an edit would make wrong. Its
- * seed makes it the same run, and it may have been given more epochs since.
+ * seed makes it the same run, and it may have been given more epochs or steps since.
  */
 async function specToRunAgain(id, signal) {
   const [{ spec }, reply] = await Promise.all([get(`jobs/${id}`, signal), request("GET", `jobs/${id}/spec`, { signal })]);
   const asked = parseJson(await reply.text().catch(lost));
-  return spec.script ? asked : { ...asked, epochs: spec.epochs, seed: spec.seed };
+  if (spec.script) return asked;
+  const { epochs, max_steps, seed } = spec;
+  return { ...asked, ...((asked.epochs || hasEpochLimit(spec)) && { epochs }), ...(max_steps && { max_steps }), seed };
 }
 
 /** The forms hold the request. The JSON is another way to edit it, and is read into them. */
@@ -197,6 +201,6 @@ class Submission {
       ? notice("warning", "It is valid, but would wait.", `${dryRun.status_reason} Nothing was queued.`)
       : notice("success", "It can run.", "Nothing was queued.");
     fill(this.#outcome, finding, warnings(dryRun.warnings));
-    fill(this.#resolved, jsonCard("With every default filled in", dryRun.spec));
+    fill(this.#resolved, dryRun.preview && previewCard(dryRun.preview, dryRun.spec), jsonCard("With every default filled in", dryRun.spec));
   }
 }
