@@ -35,7 +35,7 @@ class ComparisonRequest(Strict):
     """Each takes the place of the job's `parallel`, but for its `accelerator` and `workers`, which
     hold unless a variant gives its own. The others are measured against the first. By default one
     device, and then `dp` and `ddp` on all the devices of the worker; without `dp` if the job has
-    `compile` or `deterministic`, which it cannot run."""
+    `compile` or `deterministic`, or tunes a language model, which it cannot run."""
 
 
 class Range(Strict):
@@ -71,7 +71,7 @@ class Halving(Strict):
 
     min_epochs: Epochs | None = None
     """The first rung: the epochs that every trial trains. By default the job's epochs over the
-    square of `factor`, and at least 1."""
+    square of `factor`, and at least 1. A job with `max_steps` must give it."""
     factor: Annotated[int, Field(ge=2, le=16)] = 3
     """One in this many trials goes on from a rung, to this many times its epochs."""
 
@@ -169,7 +169,7 @@ class Trial(Member):
     epochs: int
     """The epochs that it has trained."""
     value: Measure
-    """The best that the sweep's metric was in any of them. Without validation rows it is the
+    """The best that the sweep's metric was at any validation. Without validation rows it is the
     latest, since only the last weights are kept then."""
     best_epoch: int | None
     """The epoch that had that value."""

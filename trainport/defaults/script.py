@@ -35,7 +35,7 @@ def resolve_script(job: ScriptJobSpec) -> ResolvedScriptJob:
 
 
 def revise_script(job: ResolvedScriptJob, changes: ResumeRequest) -> ResolvedScriptJob:
-    for field in ("epochs", "micro_batch_size"):
+    for field in ("epochs", "max_steps", "micro_batch_size"):
         if getattr(changes, field):
             detail = "A script decides this itself. Resume without it, or submit a new job."
             raise Refusal(field, detail)

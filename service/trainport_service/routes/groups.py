@@ -17,6 +17,7 @@ from trainport_service.access.code import CODE_REFUSAL
 from trainport_service.access.identity import Identity
 from trainport_service.groups import life, proposals, views
 from trainport_service.jobs.admission import Admission
+from trainport_service.jobs.inputs import needs_worker_check
 from trainport_service.routes.common import (
     IdempotencyKey,
     Limit,
@@ -182,7 +183,7 @@ async def _submit(
         group_id = await service.write(
             life.create, kind, caller.owner, proposal, key, digest, by_admin=caller.is_admin
         )
-        if any(member.checked.spec.custom_parts for member in proposal.members):
+        if any(needs_worker_check(member.checked.spec) for member in proposal.members):
             service.signals.wake([checks.CHECKS])
     shown = await _show(service, kind, group_id)
     location = {"Location": f"/v1/{kind}s/{group_id}"}

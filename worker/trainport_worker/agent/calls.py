@@ -6,8 +6,6 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from trainport.protocol import MAX_CALL_SECONDS, JobInputs, WorkerCall
 from trainport.resources import JobError
 from trainport.spec import ModelSpec, ResolvedSpec
@@ -54,10 +52,11 @@ async def run_call(call: WorkerCall, context: WorkerContext, allows_code: bool) 
 async def _run(
     call: WorkerCall, context: WorkerContext, scratch: Path, allows_code: bool
 ) -> JobError | None:
+    request: JobRequest | ModelRequest
     with Fetcher(context) as fetch:
         if call.job:
             entry = CHECK_ENTRY
-            request: BaseModel = await _check_request(call.job, context, scratch, fetch)
+            request = await _check_request(call.job, context, scratch, fetch)
             model, runs_code = request.spec.model, request.spec.runs_code
         else:
             entry, request = CALL_ENTRY, await _model_request(call, context, scratch, fetch)
