@@ -68,8 +68,7 @@ def create_app(runtime: Runtime, keyring: Keyring) -> FastAPI:
     app.state.runtime = runtime
     runtime.keep_running(keyring.keep_fresh)
     runtime.keep_running(deliver_webhooks)
-    if runtime.settings.allow_code:
-        runtime.keep_running(checks.check_waiting_jobs)
+    runtime.keep_running(checks.check_waiting_jobs)
     app.add_middleware(Gate, runtime, keyring, app.routes)
     problems.install(app)
     openapi.complete_schemas(app)
