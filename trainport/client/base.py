@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Self, TypeVar
 from urllib.parse import quote
 
+from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
 from trainport.addresses import DEFAULT_URL
@@ -143,4 +144,6 @@ def with_key(request: dict[str, Any], idempotency_key: str | None) -> dict[str, 
 def _plain(value: object) -> object:
     if hasattr(value, "tolist"):  # An array or a tensor, or one number from it.
         return value.tolist()
+    if isinstance(value, BaseModel):  # Some defaults hold only for a field that is left out.
+        return value.model_dump(mode="json", by_alias=True, exclude_unset=True)
     return dict(value) if isinstance(value, Mapping) else to_jsonable_python(value)
