@@ -144,7 +144,7 @@ class Progress(Resource):
     eta_seconds: float | None = None
     """The time left, going by the pace so far."""
     loss: Measure = None
-    """The training loss of the latest point of the curve."""
+    """The mean training loss since the curve's latest point, or else that point's."""
     tokens_per_second: Measure = None
     """For a language model, the pace in this epoch."""
 

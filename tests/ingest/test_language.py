@@ -62,6 +62,7 @@ FORMATS = {
     "csv": as_csv,
     "csv with a blank line": lambda rows: as_csv(rows) + "\r\n",
     "pandas": lambda rows: as_csv(rows, repr),
+    "numpy": lambda rows: as_csv(rows, lambda cell: repr(cell).replace("}, {'role", "} {'role")),
     "xlsx": as_workbook,
 }
 PAIR = {"prompt": [ASK], "chosen": [YES], "rejected": [NO]}

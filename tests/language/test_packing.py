@@ -60,6 +60,12 @@ def test_the_loss_is_the_models_own(set_up, family, options, packs):
     torch.testing.assert_close(row_losses(job, range(len(ROWS))), wanted, rtol=1e-5, atol=1e-4)
 
 
+def test_a_leak_between_rows_is_found_where_rounding_could_hide_it(set_up, monkeypatch):
+    monkeypatch.setattr("trainport_worker.tasks.language._TOLERANCE_IN_FP32", 100)
+    job = set_up(ROWS, build=True, family="lfm2", layer_types=["conv", "full_attention"])
+    assert not job.model.scorer.packs
+
+
 def test_changing_one_row_leaves_the_loss_of_another(set_up):
     job = set_up(ROWS, build=True)
     beside_one, beside_other = row_losses(job, [0, 1]), row_losses(job, [0, 4])

@@ -54,6 +54,51 @@ def test_a_template_that_moves_the_system_prompt_does_not_spill_into_the_users_t
     assert shown(job) == [f"{START}user\nBe kind. a{END}\n{START}assistant\n«b{END}»"]
 
 
+def test_a_system_prompt_that_goes_into_the_last_turn_is_kept_with_no_generation_prompt(set_up):
+    template = BRACKETS.replace("[INST] {{", "[INST] {{ 'Be kind. ' if loop.last }}{{")
+    job = set_up([{"messages": TWO_TURNS}], template=template, eos="</s>")
+    assert shown(job) == [
+        "<s>[INST] Be kind. a [/INST]« b</s>»",
+        "<s>[INST] a [/INST] b</s>[INST] Be kind. c [/INST]« d</s>»",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("{{ m.content.split('</think>')[-1] }}", "part of the answer"),
+        ("{{ m.text if m.role == 'user' else m.content }}", "the user's turn"),
+        (
+            "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}",
+            "took it",
+        ),
+    ],
+)
+def test_a_template_that_loses_text_or_never_ends_is_refused(set_up, content, words, monkeypatch):
+    monkeypatch.setattr("trainport_worker.data.chats.template.MAX_TEMPLATE_SECONDS", 0.5)
+    rows = [{"messages": [user("a"), assistant("<think>x</think>b")]}]
+    with pytest.raises(JobFailure, match=words):
+        set_up(rows, template=CHATML.replace("{{ m.content }}", content))
+
+
+def test_an_empty_answer_is_not_learnt(set_up):
+    job = set_up([{"messages": TWO_TURNS[:2]}, {"messages": [user("a"), assistant(" ")]}])
+    assert job.data.train.indices.tolist() == [0]
+    assert "(row 2)" in job.warnings["nothing_to_score"]
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        {"question": "a", "chosen": "b", "rejected": "c"},
+        {"chosen": TWO_TURNS[:2], "rejected": [user("a"), assistant("c")]},
+    ],
+)
+def test_a_pair_has_its_system_prompt_and_its_question(set_up, pair):
+    wanted = [f"{START}system\ns{END}\n{ASKED}«{answer}{END}»" for answer in "bc"]
+    assert shown(set_up([pair | {"system": "s"}])) == wanted
+
+
 def test_a_template_with_no_token_after_an_answer_gets_the_end_of_text(set_up):
     template = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n\n{% endfor %}"
     job = set_up([{"messages": TWO_TURNS[:2]}], template=template, eos="</s>")

@@ -118,4 +118,4 @@ def plain_answer(model, folder, chat, max_tokens=20):
     ids = model.eval().generate(**prompt, max_new_tokens=max_tokens)[
         0, prompt["input_ids"].shape[1] :
     ]
-    return tokenizer.decode(ids, skip_special_tokens=True)
+    return tokenizer.decode(ids).removesuffix(tokenizer.eos_token)

@@ -71,14 +71,14 @@ class ResultCalls(Calls):
         *,
         keep: Sequence[str] | str = (),
         on_progress: OnProgress | None = None,
-        **options: Unpack[Predicting],
+        **reading: Unpack[Predicting],
     ) -> list[Prediction]:
         """A prediction for each of some rows, or of the rows or images in a file or folder.
 
         A string is a path, so give one prompt as `[prompt]`. The columns in `keep` become fields of
         each prediction.
         """
-        request = _request(inputs, {"keep": keep, **options}, on_progress)
+        request = _request(inputs, {"keep": keep, **reading}, on_progress)
         page = self._predict(job_id, request, httpx.Response.read)
         return self._connection.parse(Page[Prediction], page).data
 
@@ -90,7 +90,7 @@ class ResultCalls(Calls):
         *,
         keep: Sequence[str] | str = (),
         on_progress: OnProgress | None = None,
-        **options: Unpack[Predicting],
+        **reading: Unpack[Predicting],
     ) -> Path:
         """The same as the CSV file `to`, which is never held in memory and appears only whole."""
         path = Path(to)
@@ -98,7 +98,7 @@ class ResultCalls(Calls):
             raise TrainportError("invalid_path", f"{path} is a folder. Name a file for the CSV.")
         if isinstance(inputs, str | os.PathLike) and Path(inputs).resolve() == path.resolve():
             raise TrainportError("invalid_path", f"{path} holds the inputs. Name another file.")
-        request = _request(inputs, {"keep": keep, "format": "csv", **options}, on_progress)
+        request = _request(inputs, {"keep": keep, "format": "csv", **reading}, on_progress)
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(path) as partial:
             partial.touch()  # A folder that cannot be written to is found before the work.

@@ -58,6 +58,12 @@ def resolve(
     if spec.dataset.id and tunes_language(spec, upload := manifests[spec.dataset.id]):
         data = resolve_language(spec, upload, manifests.get(str(spec.dataset.validation)))
     elif spec.dataset.id:
+        if spec.model and spec.model.repo and upload.kind == "table" and not spec.dataset.target:
+            raise Refusal(
+                "dataset.target",
+                "Name the column that a classifier is to predict. For a language model, name "
+                "dataset.prompt and dataset.completion instead.",
+            )
         data = resolve_upload(spec, manifests)
     elif spec.dataset.name == "custom":
         data = resolve_custom_dataset(spec.dataset)

@@ -13,13 +13,16 @@ from trainport.defaults.parts import (
 from trainport.kinds import TASKS, TaskName
 from trainport.manifest import Manifest
 from trainport.refusal import Refusal
+from trainport.resources import JobWarning
 from trainport.spec import DatasetSpec, JobSpec, ModelSpec
 
 ROLES = ("text", "prompt", "completion", "chosen", "rejected")
 # The columns that each layout may have, by their roles.
 _CONVENTIONS: list[dict[str, str]] = [
-    {"prompt": "prompt", "chosen": "chosen", "rejected": "rejected"},
-    {"prompt": "instruction", "chosen": "chosen", "rejected": "rejected"},
+    *(
+        {"prompt": prompt, "chosen": "chosen", "rejected": "rejected"}
+        for prompt in ("prompt", "instruction", "question", "input")
+    ),
     {"chosen": "chosen", "rejected": "rejected"},
     {"text": "messages"},
     {"prompt": "prompt", "completion": "completion"},
@@ -71,7 +74,24 @@ def resolve_language(spec: JobSpec, manifest: Manifest, other: Manifest | None) 
     filled = {"validation": choose_validation(dataset, manifest.rows), **roles}
     filled["too_long"] = dataset.too_long or "truncate"
     kind = "pairs" if "chosen" in roles else "chats"
-    return Data(dataset.model_copy(update=filled), kind, None, rows=manifest.rows)
+    return Data(
+        dataset.model_copy(update=filled),
+        kind,
+        None,
+        rows=manifest.rows,
+        warnings=_doubt_about_prompt(roles, manifest),
+    )
+
+
+def _doubt_about_prompt(roles: dict[str, str], manifest: Manifest) -> list[JobWarning]:
+    chosen = manifest.column(roles.get("chosen", ""))
+    if chosen is None or chosen.format or "prompt" in roles:
+        return []
+    message = (
+        "No column is taken as the prompt, so each answer is learnt as a whole text, with no chat "
+        "template. If the prompts have a column, name it as dataset.prompt."
+    )
+    return [JobWarning(code="no_prompt", message=message)]
 
 
 def recipe(spec: JobSpec, model: ModelSpec, data: Data) -> dict[str, Any]:
@@ -79,7 +99,9 @@ def recipe(spec: JobSpec, model: ModelSpec, data: Data) -> dict[str, Any]:
     assert data.target is not None
     epochs = spec.epochs or (2 if data.target == "text" else 1)
     rows = min(data.rows, data.spec.limit or data.rows)
-    steps = spec.max_steps or epochs * math.ceil(rows / (spec.batch_size or _BATCH_SIZE))
+    steps = epochs * math.ceil(rows / (spec.batch_size or _BATCH_SIZE))
+    if spec.max_steps:
+        steps = min(steps, spec.max_steps) if spec.epochs else spec.max_steps
     rate = round(_RATES[data.target] * (10 if model.lora else 1), 9)
     return {
         "epochs": epochs,

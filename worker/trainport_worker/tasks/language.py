@@ -27,6 +27,7 @@ _EXCERPT_TOKENS = 8
 _WINDOWS = ("sliding_window", "attention_chunk_size", "window_size")
 # Of the mean difference between log-probabilities. A row that sees another differs by far more.
 _TOLERANCE_IN_FP32, _TOLERANCE_WITH_FEWER_BITS = 1e-4, 0.1
+_TOLERANCE_OF_NEIGHBOURS = 0.05
 _PROMPTS_AT_ONCE = 8
 
 
@@ -45,7 +46,9 @@ class LanguageTask(Task):
         model.module.eval()
         with torch.no_grad():
             wanted = torch.cat([self._own_scores(model, sequence) for sequence in sequences])
-            if self._agrees(model, sequences, wanted, packs=True):
+            if self._agrees(model, sequences, wanted, packs=True) and not self._leaks(
+                model, sequences
+            ):
                 return
             if not self._agrees(model, sequences, wanted, packs=False):
                 raise JobFailure(
@@ -102,18 +105,36 @@ class LanguageTask(Task):
     def _agrees(
         self, model: LanguageModel, sequences: list[Sequence], wanted: Tensor, *, packs: bool
     ) -> bool:
-        spec, arguments = self.context.spec, pack(sequences).arguments()
+        spec = self.context.spec
         try:
             model.scorer.use_packing(packs)
-            scores = self._in_precision(model.scorer)(*map(self.context.hardware.upload, arguments))
+            scores = self._scores(model, sequences)
         except Exception as error:
             if is_out_of_memory(error):
                 raise
             print(f"With {'packing' if packs else 'padding'}, the model raised {error!r:.300}")
             return False
         is_exact = spec.precision == "fp32" and spec.model.quantize != "int8"
-        difference = (scores.log_probabilities - wanted).abs().mean().item()
+        difference = (scores - wanted).abs().mean().item()
         return bool(difference <= (_TOLERANCE_IN_FP32 if is_exact else _TOLERANCE_WITH_FEWER_BITS))
+
+    def _leaks(self, model: LanguageModel, sequences: list[Sequence]) -> bool:
+        """Rounding can hide a slight leak, but not when only the neighbour in the row changes."""
+        earlier, later = sorted(sequences[:2], key=lambda sequence: sequence.ids.tobytes())
+        kept = len(earlier.ids) - _EXCERPT_TOKENS + 1
+        changed = earlier._replace(
+            ids=np.append(earlier.ids[:kept], earlier.ids[: len(earlier.ids) - kept])
+        )
+        before, after = (
+            self._scores(model, [later, neighbour])[: int(later.scored.sum())]
+            for neighbour in (earlier, changed)
+        )
+        return bool((before - after).abs().max() > _TOLERANCE_OF_NEIGHBOURS)
+
+    def _scores(self, model: LanguageModel, sequences: list[Sequence]) -> Tensor:
+        arguments = map(self.context.hardware.upload, pack(sequences).arguments())
+        scores: Tensor = self._in_precision(model.scorer)(*arguments).log_probabilities
+        return scores
 
     def _in_precision(self, module: torch.nn.Module) -> torch.nn.Module:
         return in_precision(module, self.context.spec.precision, self.context.hardware.device)
@@ -169,7 +190,9 @@ def _write(
         end = next((place for place, each in enumerate(new) if each in inputs.stop_ids), len(new))
         # After the prompt's last token, so that a leading space is kept or dropped as it is there.
         before, whole = (
-            template.backend.decode(row[longest - 1 : longest + count].tolist())
+            template.backend.decode(
+                row[longest - 1 : longest + count].tolist(), skip_special_tokens=False
+            )
             for count in (0, end)
         )
         text = whole.removeprefix(before)

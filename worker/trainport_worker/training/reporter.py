@@ -59,7 +59,7 @@ class Reporter:
 
     def point(self, record: Epoch) -> None:
         state, sums = self._state, self._state.since_point
-        self._loss = sums.loss / sums.weight if sums.weight else None
+        self._loss = sums.mean
         point = StepPoint(
             step=state.step,
             epoch=record.epoch,
@@ -94,6 +94,6 @@ class Reporter:
             step=state.step,
             steps=steps,
             eta_seconds=eta_seconds,
-            loss=self._loss,
+            loss=self._loss if state.since_point.mean is None else state.since_point.mean,
             tokens_per_second=state.current.tokens_per_second,
         )

@@ -12,6 +12,10 @@ class LossSums(BaseModel):
     loss: float = 0
     weight: float = 0
 
+    @property
+    def mean(self) -> float | None:
+        return self.loss / self.weight if self.weight else None
+
 
 class EpochSums(LossSums):
     """The part of the current epoch that has been trained, over all ranks."""

@@ -18,8 +18,8 @@ _ROLES = {
     **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
-# numpy prints an array's items with no commas. Within a string it would escape the line break.
-_BETWEEN_ITEMS = re.compile(r"\}\n *\{")
+# numpy prints an array's items with no commas. A string is matched whole, and so passed over.
+_BETWEEN_ITEMS = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\}\s+\{""")
 _EXAMPLE = '[{"role": "user", "content": "Hi"}]'
 
 
@@ -34,7 +34,9 @@ def parsed(cell: str) -> Any:
             return json.loads(cell, strict=False)
         except ValueError:
             with warnings.catch_warnings(action="ignore"):  # Of unknown escapes.
-                return ast.literal_eval(_BETWEEN_ITEMS.sub("}, {", cell.strip()))
+                return ast.literal_eval(
+                    _BETWEEN_ITEMS.sub(lambda found: found[1] or "}, {", cell.strip())
+                )
     except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
         raise BadCellError(f"has {shown(cell)}, which is not valid JSON. Correct it") from None
 

@@ -42,9 +42,7 @@ def prompt_of(row: Row, column: str | None, *, has_template: bool) -> Chat:
     if column == "instruction" and isinstance(cell, str):
         # Alpaca's parts. With no template, nothing else would set the answer apart.
         cell = "\n\n".join(filter(None, [cell, row.get("input")])) + "\n\n" * (not has_template)
-    messages = _messages(cell, "user")
-    if row.get("system") and not any(message["role"] == "system" for message in messages):
-        messages = [{"role": "system", "content": row["system"]}, *messages]
+    messages = _with_system(_messages(cell, "user"), row)
     return Chat(messages, json.loads(row.get("tools") or "null") or None)
 
 
@@ -61,11 +59,18 @@ def sides_of(row: Row, dataset: DatasetSpec, *, has_template: bool) -> list[Chat
         # Each is the whole chat. What a pair has in common is its prompt.
         columns = zip(*(answer[:-1] for answer in answers), strict=False)
         shared = [first for first, *_ in takewhile(lambda turns: turns[0] == turns[-1], columns)]
-        prompt, answers = Chat(shared, prompt.tools), [each[len(shared) :] for each in answers]
+        answers = [each[len(shared) :] for each in answers]
+        prompt = Chat(_with_system(shared, row), prompt.tools)
     elif not dataset.prompt and not any(isinstance(cell, list) for cell in cells):
         return [cell or "" for cell in cells]
     context = [message | {"weight": 0} for message in prompt.messages]
     return [Chat(context + answer, prompt.tools) for answer in answers]
+
+
+def _with_system(messages: list[Message], row: Row) -> list[Message]:
+    if not row.get("system") or any(message["role"] == "system" for message in messages):
+        return messages
+    return [{"role": "system", "content": row["system"]}, *messages]
 
 
 def _messages(cell: list[Message] | str | None, role: str) -> list[Message]:

@@ -4,7 +4,9 @@ Few templates mark those turns. So the template is only ever asked what it write
 chat, as it would be when the model is used, and the turns are found by comparing those texts.
 """
 
-from collections.abc import Sequence
+import signal
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,6 +15,7 @@ from trainport_worker.runtime import hub
 
 Message = dict[str, Any]
 
+MAX_TEMPLATE_SECONDS = 10
 # Texts that no template and no chat has.
 _ANSWER, _MORE = "\ue000answer\ue001", "\ue002"
 _PROBE: list[Message] = [{"role": "user", "content": "Hello"}]
@@ -62,8 +65,14 @@ class Template:
             return self.with_bos("".join(message["content"] for message in chat.messages))
         if self._has_generation_prompt:
             return self._write(chat.messages, chat.tools, add_generation_prompt=True)
-        # A space belongs to the answer's first token.
-        return self._up_to_answer(chat).rstrip(" ")
+        # The template is asked with the user's turn last, where some put the system prompt.
+        probes = self._write(_PROBE, None), self._up_to_answer(Chat(_PROBE))
+        unanswered, lead = (text.rpartition(_PROBE[0]["content"])[2] for text in probes)
+        if lead.startswith(unanswered):
+            text = self._write(chat.messages, chat.tools) + lead.removeprefix(unanswered)
+        else:
+            text = self._up_to_answer(chat)
+        return text.rstrip(" ")  # A space belongs to the answer's first token.
 
     def whole_text(self, text: str) -> Passage:
         text = self.with_bos(text.removesuffix(self._eos) + self._eos)
@@ -74,7 +83,11 @@ class Template:
         each answer gets a passage of its own, with the context that it will have in use."""
         passages: list[Passage] = []
         for place, message in enumerate(chat.messages):
-            if message["role"] != "assistant" or message.get("weight") == 0:
+            says = message["content"].strip() or message.keys() & {
+                "tool_calls",
+                "reasoning_content",
+            }
+            if message["role"] != "assistant" or message.get("weight") == 0 or not says:
                 continue
             text, start = self._turn(Chat(chat.messages[:place], chat.tools), message)
             earlier = (
@@ -94,7 +107,14 @@ class Template:
             # The template writes the earlier turns in another way once they have been answered.
             rewritten = self._up_to_answer(before)
             prompt = prompt or rewritten
+            rewritten = rewritten if prompt.endswith(" ") else rewritten.rstrip(" ")
             text, start = prompt + text[_common_length(rewritten, text) :], len(prompt)
+        # Templates differ in the white space that they put around reasoning.
+        if (
+            "".join(answer["content"].split()) not in "".join(text.split())
+            and "tool_calls" not in answer
+        ):
+            raise Unwritable("it leaves out part of the answer, such as its reasoning")
         for call in answer.get("tool_calls") or ():
             if call["function"]["name"] not in text[start:]:
                 raise Unwritable("it leaves out tool calls")
@@ -116,7 +136,8 @@ class Template:
     @cached_property
     def _closing(self) -> tuple[str, str, str]:
         """What follows a last answer, the token in that which ends the turn, and all up to it."""
-        self._up_to_answer(Chat(_PROBE))
+        if _PROBE[0]["content"] not in self._up_to_answer(Chat(_PROBE)):
+            raise Unwritable("it leaves out the user's turn")
         answered = [*_PROBE, {"role": "assistant", "content": _ANSWER}]
         closing = self._write(answered, None).rpartition(_ANSWER)[2]
         found = [
@@ -133,9 +154,10 @@ class Template:
 
     def _write(self, messages: Sequence[Message], tools: list[Any] | None, **options: bool) -> str:
         try:
-            text: str = self.tokenizer.apply_chat_template(
-                list(messages), tools, tokenize=False, **options
-            )
+            with _limited_time():
+                text: str = self.tokenizer.apply_chat_template(
+                    list(messages), tools, tokenize=False, **options
+                )
         except MemoryError:
             raise
         except Exception as error:  # A template is a program, and fails in any way.
@@ -150,6 +172,21 @@ class Template:
         """Empty unless the tokenizer begins a text with one. A template writes its own."""
         adds_one = self.backend.encode("a").ids[:1] == [self.tokenizer.bos_token_id]
         return self.tokenizer.bos_token if adds_one else ""
+
+
+@contextmanager
+def _limited_time() -> Iterator[None]:
+    """Jinja's sandbox lets a template loop for ever, and reading data counts as no stall."""
+
+    def give_up(*_: object) -> None:
+        raise TimeoutError(f"one chat took it over {MAX_TEMPLATE_SECONDS} s")
+
+    signal.signal(signal.SIGVTALRM, give_up)
+    signal.setitimer(signal.ITIMER_VIRTUAL, MAX_TEMPLATE_SECONDS, MAX_TEMPLATE_SECONDS)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
 
 
 def _common_length(first: str, second: str) -> int:

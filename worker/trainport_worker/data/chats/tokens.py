@@ -66,6 +66,11 @@ def tokenise(
     made["sequence_ends"].append(0)
     made["row_ends"].append(0)
     markers = [*template.tokenizer.all_special_tokens, template.end_of_turn]
+    markers += [
+        token.content
+        for token in template.backend.get_added_tokens_decoder().values()
+        if token.special
+    ]
     special = re.compile("|".join(map(re.escape, markers)))
     for rows in read_rows(upload, columns):
         sides = [sides_of(row, dataset, has_template=template.exists) for row in rows]
