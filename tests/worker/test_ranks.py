@@ -28,7 +28,8 @@ LONGER_JOB = TINY_JOB | {"epochs": 10}
 def worker(cluster):
     worker = cluster.workers[0]
     yield worker
-    wait_until(lambda: len(worker.descendants()) == 1, "only the fork server to be left")
+    servers = psutil.Process(worker.process.pid).children
+    wait_until(lambda: len(worker.descendants()) == len(servers()), "only fork servers to be left")
     scratch = worker.settings["data_dir"].glob
     wait_until(lambda: not list(scratch("workers/*/scratch/*")), "an empty scratch folder")
 
