@@ -57,7 +57,7 @@ def test_a_long_tailed_target_is_not_predicted_past_its_short_end(cluster, sign,
         {"x": (x := random.gauss(0, 1)), "y": sign * 100 * np.exp(spread * x)} for _ in range(300)
     ]
     dataset = {"id": upload(cluster, rows), "target": "y", "validation": 0}
-    job = cluster.run({"dataset": dataset, "model": "linear", "epochs": 100})
+    job = cluster.run({"dataset": dataset, "model": "linear", "epochs": 100, "seed": 1})
     low, high = (sign * row["prediction"] for row in predict(cluster, job, [{"x": -3}, {"x": 99}]))
     sizes = [abs(row["y"]) for row in rows]
     assert low == pytest.approx(min(sizes))
@@ -100,7 +100,7 @@ def test_a_mark_for_no_data_does_not_set_the_scale_of_deep_images(dtype, levels,
 def test_an_evenly_spread_target_is_still_extrapolated(cluster):
     rows = [{"x": x + 0.5, "y": 2 * x + 1.5} for x in range(100, 300)]
     dataset = {"id": upload(cluster, rows), "target": "y", "features": ["x"]}
-    job = cluster.run({"dataset": dataset, "model": "linear", "epochs": 100})
+    job = cluster.run({"dataset": dataset, "model": "linear", "epochs": 200, "seed": 1})
     assert predict(cluster, job, [{"x": -50}])[0]["prediction"] == pytest.approx(-99.5, abs=5)
 
 

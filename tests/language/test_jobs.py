@@ -29,7 +29,7 @@ from tests.support.language import (
 from tests.support.plain_loop import assert_same_result, weights_of
 from tests.support.uploads import predict, reviews, upload
 
-VALIDATION = orders(6, seed=1)
+VALIDATION = [row for row in orders(20, seed=1) if row not in orders(64)][:6]
 QUESTION = [SYSTEM, user("table 3 wants rice")]
 ANSWER = "one rice with pleasure"
 QUICKLY = {"optimizer": {"lr": 0.01}, "epochs": 12, "precision": "fp32", "seed": 1}
@@ -109,7 +109,7 @@ def test_no_frozen_weight_is_in_a_checkpoint_or_an_artifact(cluster, tuned):
 
 
 def test_the_options_of_predict(cluster, tuned):
-    assert answer(cluster, tuned, max_tokens=2) == ("one rice", "length")
+    assert answer(cluster, tuned, max_tokens=1) == ("one", "length")
     assert answer(cluster, tuned, stop=" with") == ("one rice", "stop")
     inputs = [{"messages": QUESTION}, *VALIDATION[:2], {"messages": QUESTION}]
     drawn = [row["prediction"] for row in predict(cluster, tuned, inputs, temperature=2, seed=1)]

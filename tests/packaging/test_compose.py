@@ -49,7 +49,8 @@ class Container(Program):
         super().__init__("container", log, {}, environment)
 
     def command(self):
-        return self._command
+        # A run in the background ignores SIGINT, and a shell cannot trap what it starts ignoring.
+        return ["env", "--default-signal=INT", *self._command]
 
 
 @pytest.mark.skipif(not shutil.which("docker-compose"), reason="needs docker-compose")

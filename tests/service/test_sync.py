@@ -158,7 +158,7 @@ def test_crashes_are_retried_with_back_off_up_to_max_attempts_and_resume_counts_
 
 
 @pytest.mark.parametrize("deterministic", [False, True])
-def test_out_of_memory_halves_the_pieces_until_it_fails_with_advice(service, deterministic):
+def test_out_of_memory_halves_the_micro_batches_until_it_fails_with_advice(service, deterministic):
     spec = {"micro_batch_size": 5, "max_attempts": 1, "deterministic": deterministic}
     worker, job_id = service.fake(), service.submit(TINY_JOB | spec)
     for size in (5, 3, 2, 1):

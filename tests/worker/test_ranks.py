@@ -107,7 +107,7 @@ def test_a_hung_rank_ends_as_stalled_with_every_stack_in_the_log(cluster, worker
     assert job["error"]["code"] == "stalled"
     logs = cluster.logs(job["id"])
     assert re.search(r"\[rank 1\].* in hang_here", logs)
-    assert re.search(r"\[rank 0\].* in _train_epoch", logs)
+    assert re.search(r"\[rank 0\].* in _train\n", logs)
 
 
 def test_waiting_for_a_dataset_is_no_stall(cluster, worker):
@@ -182,7 +182,7 @@ def limit_ranks(worker):
         server.rlimit(kind, limits)
 
 
-def test_out_of_memory_halves_the_pieces_until_they_fit(cluster, limit_ranks):
+def test_out_of_memory_halves_the_micro_batches_until_they_fit(cluster, limit_ranks):
     # The first convolution's output alone takes 128 MB for each of these rows.
     dataset = {"name": "fashion_mnist", "image_size": 1024, "limit": 4, "validation": 0}
     spec = {"model": "small_cnn", "dataset": dataset, "batch_size": 4, "epochs": 1}
@@ -196,7 +196,9 @@ def test_out_of_memory_halves_the_pieces_until_they_fit(cluster, limit_ranks):
     job = cluster.wait(cluster.submit(spec))
     assert (job["error"]["code"], job["spec"]["micro_batch_size"]) == ("out_of_memory", 1)
 
-    job = cluster.wait(cluster.submit(TINY_JOB | {"model": {"name": "mlp", "hidden": [65536] * 2}}))
+    job = cluster.wait(
+        cluster.submit(TINY_JOB | {"model": {"name": "mlp", "hidden": [65536, 60000]}})
+    )
     assert (job["error"]["code"], job["attempt"]) == ("out_of_memory", 1)
     assert "smaller model" in job["error"]["message"]
 
