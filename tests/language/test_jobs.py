@@ -265,7 +265,9 @@ def test_lora_for_a_classifier(cluster, tmp_path):
     rows = reviews(200, ["good"], ["bad"], ["the", "film"], " ")
     dataset = {"id": upload(cluster, rows), "target": "label", "text": "review"}
     model = {"name": "huggingface", "repo": "tests/bert-with-lora", "lora": True}
-    job = cluster.run({"model": model, "dataset": dataset} | QUICKLY | on("dp", 2))
+    job = cluster.run(
+        {"model": model, "dataset": dataset} | QUICKLY | {"epochs": 20} | on("ddp", 2)
+    )
     assert job["best"]["metrics"]["val_accuracy"] == 1
     assert all("lora_" in name or "classifier" in name for name in weights_of(cluster, job))
     (row,) = predict(cluster, job, ["the bad film"])

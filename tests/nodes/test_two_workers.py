@@ -74,7 +74,7 @@ def test_a_stall_on_one_worker_puts_the_stacks_of_both_in_the_log(pair):
     assert job["error"]["code"] == "stalled"
     logs = pair.logs(job["id"])
     assert re.search(r"\[rank 2\].* in hang_here", logs)
-    assert all(re.search(rf"\[rank {rank}\].* \d+ in _train_epoch", logs) for rank in range(3))
+    assert all(re.search(rf"\[rank {rank}\].* \d+ in _train\n", logs) for rank in range(3))
 
 
 def test_a_node_may_take_any_time_to_load_its_data_but_not_to_connect(pair):
