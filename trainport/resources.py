@@ -21,8 +21,8 @@ def _none_unless_finite(value: float | None) -> float | None:
 
 
 Measure = Annotated[float | None, AfterValidator(_none_unless_finite)]
-_TERMINAL_CODE = re.compile(r"\x1b\[[0-?]*[ -/]*[@-~]")
-PlainText = Annotated[str, AfterValidator(lambda text: _TERMINAL_CODE.sub("", text))]
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;:]*m")
+PlainText = Annotated[str, AfterValidator(lambda text: _COLOUR_CODE.sub("", text))]
 """For words that may quote a library, which may have coloured them."""
 Item = TypeVar("Item")
 

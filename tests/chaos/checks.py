@@ -88,4 +88,5 @@ def tracebacks(programs):
 
 def _untimed(epoch):
     left_out = ("seconds", "samples_per_second", "exchange_share", "metrics")
-    return {key: epoch[key] for key in epoch if key not in left_out} | epoch["metrics"]
+    measured = {key for key in epoch if key not in left_out and epoch[key] is not None}
+    return {key: epoch[key] for key in measured} | epoch["metrics"]
