@@ -109,7 +109,7 @@ def test_no_frozen_weight_is_in_a_checkpoint_or_an_artifact(cluster, tuned):
 
 
 def test_the_options_of_predict(cluster, tuned):
-    assert answer(cluster, tuned, max_tokens=1) == ("one", "length")
+    assert answer(cluster, tuned, max_tokens=2) == ("one", "length")
     assert answer(cluster, tuned, stop=" with") == ("one rice", "stop")
     inputs = [{"messages": QUESTION}, *VALIDATION[:2], {"messages": QUESTION}]
     drawn = [row["prediction"] for row in predict(cluster, tuned, inputs, temperature=2, seed=1)]

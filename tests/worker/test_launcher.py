@@ -70,5 +70,5 @@ def test_the_hub_token_is_not_left_in_the_agents_environment(cluster):
 
 
 def test_the_fork_server_has_no_thread_that_a_fork_would_lose(cluster):
-    (server,) = psutil.Process(cluster.workers[0].process.pid).children()
-    assert server.num_threads() == 1
+    servers = psutil.Process(cluster.workers[0].process.pid).children()
+    assert {server.num_threads() for server in servers} == {1}

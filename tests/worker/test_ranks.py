@@ -169,7 +169,8 @@ def test_a_dead_fork_server_is_replaced_and_running_jobs_go_on(cluster, worker):
 @pytest.fixture
 def limit_ranks(worker):
     """Sets a resource limit on the fork server, which its forks inherit."""
-    (server,) = psutil.Process(worker.process.pid).children()
+    servers = psutil.Process(worker.process.pid).children()
+    (server,) = (each for each in servers if each.cmdline()[-1] != "hub")
     before = {}
 
     def limit(kind, value):
