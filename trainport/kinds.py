@@ -58,6 +58,8 @@ class StrategyKind:
     """The switches of a job that it cannot honour."""
     cuts_rows: bool = False
     """It cuts a micro-batch's tensors into rows, which packed text does not have."""
+    shards: bool = False
+    """Each rank holds only its part of the weights, the gradients and the optimizer's state."""
 
     def ranks(self, devices: int) -> int:
         return devices if self.rank_per_device else 1
@@ -72,6 +74,7 @@ STRATEGIES = {
         cuts_rows=True,
     ),
     "ddp": StrategyKind(many_devices=True, rank_per_device=True),
+    "fsdp": StrategyKind(many_devices=True, rank_per_device=True, shards=True),
 }
 
 _LOSSES: dict[str, Goal] = {"val_loss": "minimize", "loss": "minimize"}

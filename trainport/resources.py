@@ -187,14 +187,21 @@ class PlacedWorker(Resource):
 class Placement(Resource):
     """Where and how an attempt runs."""
 
-    strategy: Strategy
-    """The strategy, with `auto` decided."""
+    strategy: Literal["single", "dp", "ddp"]
+    """The strategy, with `auto` decided. `fsdp` shows as `ddp` with `sharded`."""
+    sharded: bool = False
+    """Each rank holds only its part of the weights, the gradients and the optimizer's state."""
     backend: Literal["nccl", "gloo"] | None
     """What the ranks of `ddp` talk through; null for the other strategies."""
     world_size: int
     """The number of devices."""
     workers: list[PlacedWorker]
     """The workers and their devices, in the order of the ranks."""
+
+    @property
+    def strategy_in_spec(self) -> Strategy:
+        """As `parallel.strategy` would name it."""
+        return "fsdp" if self.sharded else self.strategy
 
 
 class Attempt(Resource):

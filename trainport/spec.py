@@ -293,11 +293,12 @@ class ParallelSpec(Part):
 
     strategy: StrategyOrAuto = "auto"
     """`dp` is DataParallel: one process, a thread for each device. `ddp` is
-    DistributedDataParallel: a process for each device. `auto` is `single` on one device and `ddp`
-    on more."""
+    DistributedDataParallel: a process for each device. `fsdp` is as `ddp`, but each device holds
+    only its part of the weights, the gradients and the optimizer's state. `auto` is `single` on one
+    device and `ddp` on more, or `fsdp` where `ddp` would not fit."""
     devices: DeviceCount | Literal["all"] | None = None
-    """How many devices in all, or `all` of each of its workers. By default 1, and `all` for `dp`
-    and `ddp`."""
+    """How many devices in all, or `all` of each of its workers. By default 1, and `all` for `dp`,
+    `ddp` and `fsdp`."""
     accelerator: Literal["auto", "cuda", "cpu"] = "auto"
     """The kind of device. `auto` waits for a GPU if a worker that is online has one."""
     workers: Annotated[list[Name], Field(min_length=1, max_length=100)] | None = None
@@ -305,10 +306,11 @@ class ParallelSpec(Part):
     device_ids: Annotated[list[DeviceIndex], Field(min_length=1, max_length=64)] | None = None
     """Exactly which devices, as indices into a worker's list of devices."""
     nodes: Annotated[int, Field(ge=1, le=64)] = 1
-    """`ddp`: over how many workers the devices are spread. They may give unequal numbers."""
+    """`ddp`, `fsdp`: over how many workers the devices are spread. They may give unequal numbers."""
     min_devices: DeviceCount | None = None
-    """`ddp`: after a worker is lost, go on with what is left if that is at least this many devices,
-    on fewer workers if need be. The result stays the same. By default the job waits for all."""
+    """`ddp`, `fsdp`: after a worker is lost, go on with what is left if that is at least this many
+    devices, on fewer workers if need be. The result stays the same. By default the job waits for
+    all."""
     dp_api: Literal["module", "functional"] = "module"
     """`dp` on GPUs: `torch.nn.DataParallel`, or the `torch.nn.parallel.data_parallel` function."""
 
@@ -367,6 +369,9 @@ class JobSpec(Strict):
     on a GPU that has them, and plain `fp32` elsewhere; a job that leaves this field out gets it,
     unless it is `deterministic`. `auto` is `bf16` where the device has it, else `fp16` on a GPU and
     `fp32` on a CPU."""
+    activation_checkpointing: bool | None = OPTION
+    """Keep only the input of each block of the model, and compute the rest again in the backward
+    pass. It saves memory, takes about a third longer, and leaves the result as it is."""
     compile: bool = False
     """Whether to run the model through `torch.compile`. Not with `dp`."""
     deterministic: bool = False

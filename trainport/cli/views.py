@@ -57,7 +57,7 @@ def with_reason(status: str, reason: str | None) -> str:
 def describe_placement(placement: Placement) -> str:
     backend = f" ({placement.backend})" if placement.backend else ""
     workers = (f"{worker.name} [{', '.join(worker.devices)}]" for worker in placement.workers)
-    return f"{placement.strategy}{backend} on {' and '.join(workers)}"
+    return f"{placement.strategy_in_spec}{backend} on {' and '.join(workers)}"
 
 
 def describe_scores(record: Epoch | StepPoint) -> str:

@@ -61,7 +61,7 @@ def _check_nodes(parallel: ParallelSpec, devices: int | Literal["all"]) -> None:
     nodes, least = parallel.nodes, parallel.min_devices
     for name, is_set in (("nodes", nodes > 1), ("min_devices", least is not None)):
         if is_set and not STRATEGIES[strategy_on(parallel, devices=2)].rank_per_device:
-            detail = f"Only ddp can use {name}. Set the strategy to ddp, or remove {name}."
+            detail = f"Only ddp and fsdp can use {name}. Choose one of them, or remove {name}."
             raise Refusal(f"parallel.{name}", detail)
         if is_set and parallel.device_ids:
             detail = f"device_ids names exact devices of one worker. Remove it, or {name}."

@@ -47,6 +47,9 @@ def revise_script(job: ResolvedScriptJob, changes: ResumeRequest) -> ResolvedScr
 def _parallel(parallel: ParallelSpec) -> ResolvedParallel:
     if parallel.dp_api != "module":
         raise Refusal("parallel.dp_api", "A script wraps its own model. Remove this.")
+    if parallel.strategy == "fsdp":
+        detail = "A script shards its own model. Use ddp, which starts it under torchrun."
+        raise Refusal("parallel.strategy", detail)
     return resolve_parallel(parallel)
 
 

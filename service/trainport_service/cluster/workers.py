@@ -193,7 +193,7 @@ def _describe(session: Session, assignment: AssignmentRow, job: JobRow) -> Assig
         job_id=job.id,
         attempt=assignment.attempt,
         spec=spec,
-        strategy=placement.strategy,
+        strategy=placement.strategy_in_spec,
         devices=assignment.devices,
         nodes=[Node(name=each.name, devices=len(each.devices)) for each in placement.workers],
         node=assignment.node,

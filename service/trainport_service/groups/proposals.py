@@ -51,7 +51,8 @@ def comparison(session: Session, request: ComparisonRequest, admit: Admit) -> Pr
             "`epochs` instead, and dataset.limit to keep them short.",
         )
     members: list[Candidate] = []
-    asked = request.variants or [ParallelSpec(strategy=name) for name in STRATEGIES]
+    usual = [ParallelSpec(strategy=name) for name, kind in STRATEGIES.items() if not kind.shards]
+    asked = request.variants or usual
     for index, variant in enumerate(_on_common_ground(job.parallel, asked)):
         # Only the resolved job has a task, so the first variant's decides which others can run.
         if members and not request.variants and why_not(variant.strategy, members[0].checked.spec):

@@ -32,8 +32,11 @@ def begin(change: Change, job: JobRow, spec: AnyResolved, shares: Sequence[Share
     spec = place(spec, devices=count, accelerator=kind, has_bf16=has_bf16)
     strategy = strategy_on(spec.parallel, count)
     backend: Literal["nccl", "gloo"] = "nccl" if kind == "cuda" else "gloo"
+    sharded = STRATEGIES[strategy].shards
     placement = Placement(
-        strategy=strategy,
+        # Released clients know only three strategies.
+        strategy="ddp" if sharded else strategy,  # type: ignore[arg-type]
+        sharded=sharded,
         backend=backend if STRATEGIES[strategy].rank_per_device else None,
         world_size=count,
         workers=[

@@ -87,7 +87,7 @@ export function workOf(spec, datasetNames) {
   return [model, data].filter(Boolean).join(" on ");
 }
 
-export function parallelOf({ strategy, devices, world_size }) {
-  const width = world_size ?? devices;
-  return width === 1 || width == null ? strategy.replace("auto", "single") : `${strategy} × ${width}`;
+export function parallelOf({ strategy, sharded, devices, world_size }) {
+  const [name, width] = [sharded ? "fsdp" : strategy, world_size ?? devices];
+  return width === 1 || width == null ? name.replace("auto", "single") : `${name} × ${width}`;
 }
