@@ -61,7 +61,8 @@ class Gate:
             await self._admit(scope, receive, reply.send)
         except Rejection as rejection:
             if not reply.has_begun:
-                await problem_response(rejection, _challenge(rejection))(scope, receive, send)
+                refusal = problem_response(scope, rejection, _challenge(rejection))
+                await refusal(scope, receive, send)
             elif rejection.status != 401:
                 raise
             elif reply.may_end:

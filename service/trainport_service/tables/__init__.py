@@ -2,6 +2,7 @@
 
 from trainport_service.tables.base import InstallationRow, Row
 from trainport_service.tables.cluster import AssignmentRow, AttemptRow, WorkerRow
+from trainport_service.tables.fine_tunings import FineTuningRow
 from trainport_service.tables.groups import GroupRow, MemberRow
 from trainport_service.tables.jobs import JobRow, TagRow
 from trainport_service.tables.keys import KeyRow
@@ -28,6 +29,7 @@ __all__ = [
     "EpochRow",
     "EventRow",
     "FileRow",
+    "FineTuningRow",
     "GroupRow",
     "InheritedRow",
     "InputRow",

@@ -53,3 +53,5 @@ class UserFileRow(UploadRow, table=True):
     file_id: str
     sha256: str
     size_bytes: int = Field(sa_type=BigInteger)
+    dataset_id: str | None = None
+    """What a file that came through OpenAI's protocol was read into. It may have been deleted."""

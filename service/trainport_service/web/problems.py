@@ -1,4 +1,4 @@
-"""Turns every error into an RFC 9457 problem."""
+"""Turns every error into an RFC 9457 problem, or under OpenAI's protocol into its error."""
 
 from collections.abc import Mapping
 from http import HTTPStatus
@@ -10,10 +10,12 @@ from sqlalchemy.exc import DBAPIError
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.routing import compile_path
+from starlette.types import Scope
 
 from trainport.refusal import Refusal
 from trainport.resources import FieldError, Problem
 from trainport_service.errors import HOW_TO_FREE_SPACE, Rejection, is_disk_full, quoted
+from trainport_service.web import openai_errors
 from trainport_service.web.validation import explain, invalid
 
 MEDIA_TYPE = "application/problem+json"
@@ -21,7 +23,11 @@ MEDIA_TYPE = "application/problem+json"
 _TITLES = {413: "Content Too Large", 422: "Unprocessable Content"}
 
 
-def problem_response(rejection: Rejection, headers: Mapping[str, str] | None = None) -> Response:
+def problem_response(
+    scope: Scope, rejection: Rejection, headers: Mapping[str, str] | None = None
+) -> Response:
+    if openai_errors.applies_to(scope["path"]):
+        return openai_errors.response(rejection, headers)
     problem = Problem(
         title=_TITLES.get(rejection.status) or HTTPStatus(rejection.status).phrase,
         status=rejection.status,
@@ -54,7 +60,7 @@ async def _on_error(request: Request, error: Exception) -> Response:
             rejection = Rejection(507, "disk_full", detail)
         case _:
             raise error
-    return problem_response(rejection)
+    return problem_response(request.scope, rejection)
 
 
 async def _on_http_error(request: Request, error: Exception) -> Response:
@@ -67,12 +73,12 @@ async def _on_http_error(request: Request, error: Exception) -> Response:
         detail = f"{quoted(path)} does not take {request.method}. Use {allowed}."
         headers = {"Allow": allowed}
     code = HTTPStatus(error.status_code).name.lower()
-    return problem_response(Rejection(error.status_code, code, detail), headers)
+    return problem_response(request.scope, Rejection(error.status_code, code, detail), headers)
 
 
 async def _on_bug(request: Request, error: Exception) -> Response:
     detail = "This is a fault in the service. Its log has the cause."
-    return problem_response(Rejection(500, "internal_error", detail))
+    return problem_response(request.scope, Rejection(500, "internal_error", detail))
 
 
 def _methods_at(app: FastAPI, path: str) -> list[str]:
