@@ -2,7 +2,7 @@
 
     POST /v1/workers/sync                                  SyncRequest -> SyncReply
     POST /v1/workers/assignments/{id}/reports              ReportBatch -> 204
-    PUT  /v1/workers/assignments/{id}/checkpoint           the file, ?epoch&step&sha256 -> 204
+    PUT  /v1/workers/assignments/{id}/checkpoint           the file, ?CheckpointPart&sha256 -> 204
     PUT  /v1/workers/assignments/{id}/artifacts/{name}     the file, ?sha256 -> 204
     PUT  /v1/workers/calls/{id}/result                   the file, ?sha256 -> 204
     POST /v1/workers/calls/{id}/failure                  JobError -> 204
@@ -178,11 +178,28 @@ class StoredFile(Resource):
     """Its size."""
 
 
-class StoredCheckpoint(StoredFile):
+class CheckpointPart(Resource):
+    """Which part of which of an attempt's checkpoints a file is."""
+
+    epoch: Count
+    """The complete epochs."""
+    step: Count
+    """The optimizer steps that had been taken."""
+    repeat: Annotated[int, Field(ge=0, lt=2**31)] = 0
+    """How many checkpoints the attempt had written at this step before."""
+    part: Annotated[int, Field(ge=0, lt=MAX_DEVICES)] = 0
+    """The rank that wrote it."""
+    parts: Annotated[int, Field(ge=1, le=MAX_DEVICES)] = 1
+    """How many the checkpoint has. It counts once all are stored."""
+
+
+class StoredCheckpoint(Resource):
     """A checkpoint that the service holds."""
 
     step: int
     """The optimizer steps that had been taken."""
+    parts: list[StoredFile]
+    """In order."""
 
 
 class StoredDataset(Resource):

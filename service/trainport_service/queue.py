@@ -37,7 +37,7 @@ from trainport_service import events
 from trainport_service.database.change import Change
 from trainport_service.database.ids import next_id
 from trainport_service.errors import Rejection, key_reused, no_such
-from trainport_service.jobs import attempts, inputs, machine_faults, results
+from trainport_service.jobs import attempts, checkpoints, inputs, machine_faults, results
 from trainport_service.scheduling.lanes import lane_of
 from trainport_service.tables import AssignmentRow, JobRow, TagRow
 
@@ -132,6 +132,8 @@ def finish(change: Change, assignment: AssignmentRow, exited: Exited) -> None:
     cause = attempts.end_part(change, job, assignment, exited)
     if cause is None:
         return
+    if job.most_ranks > 1:
+        checkpoints.drop_unfinished(change, job, warn=cause.error is None)
     error = cause.error or JobError(
         code="training_error" if cause.outcome == "failed" else cause.outcome,
         message="The worker gave no cause. See the job's logs.",

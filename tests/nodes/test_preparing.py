@@ -16,6 +16,11 @@ from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.network import find_network
 
 
+def stored(step):
+    parts = [{"url": f"{step}.{part}", "sha256": "", "size_bytes": 1} for part in range(2)]
+    return {"step": step, "parts": parts}
+
+
 def assignment(node, nodes):
     return Assignment(
         id=f"part-{node}",
@@ -26,13 +31,17 @@ def assignment(node, nodes):
         devices=[0],
         nodes=[{"name": f"w{index}", "devices": 1} for index in range(nodes)],
         node=node,
-        checkpoints=[{"url": "", "sha256": "", "size_bytes": 1, "step": step} for step in (9, 5)],
+        checkpoints=[stored(9), stored(5)],
     )
 
 
 @pytest.mark.parametrize(
     ("damaged", "expected"),
-    [([(), (), ()], "9"), ([(), (9,), ()], "5"), ([(5,), (9,), ()], None)],
+    [
+        ([(), (), ()], ["9.0", "9.1"]),
+        ([(), ("9.1",), ()], ["5.0", "5.1"]),
+        ([("5.0",), ("9.1",), ()], []),
+    ],
 )
 def test_all_nodes_resume_from_the_newest_checkpoint_that_is_whole_on_all(
     tmp_path, damaged, expected
@@ -44,10 +53,10 @@ def test_all_nodes_resume_from_the_newest_checkpoint_that_is_whole_on_all(
             attempt.hear([other.peers.own for other in attempts])
 
     def attempt_of(node):
-        async def download(checkpoint, path):
+        async def download(part, path):
             await asyncio.sleep(0)
-            path.write_text(str(checkpoint.step))
-            return checkpoint.step not in damaged[node]
+            path.write_text(part.url)
+            return part.url not in damaged[node]
 
         (tmp_path / f"part-{node}").mkdir()
         client = SimpleNamespace(download=download, url=SimpleNamespace(host="127.0.0.1"))
@@ -63,7 +72,7 @@ def test_all_nodes_resume_from_the_newest_checkpoint_that_is_whole_on_all(
         )
 
     async def job_files(_, checkpoint):
-        return checkpoint and checkpoint.read_text()
+        return [part.read_text() for part in checkpoint]
 
     async def prepare():
         attempts.extend(map(attempt_of, range(len(damaged))))

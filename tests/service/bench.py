@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 from tests.support.cluster import TINY_JOB
 from trainport.defaults import resolve
-from trainport.protocol import ReportBatch, SyncReply, SyncRequest
+from trainport.protocol import CheckpointPart, ReportBatch, SyncReply, SyncRequest
 from trainport.settings import ServiceSettings
 from trainport.spec import JobSpec
 from trainport_service import queue
@@ -80,4 +80,5 @@ class Bench(ExitStack):
         self.store.write(reports.take, assignment.id, batch)
 
     def checkpoint(self, assignment, step):
-        self.store.write(reports.take_checkpoint, assignment.id, Upload("none", "0", 0), 0, step)
+        part = CheckpointPart(epoch=0, step=step)
+        self.store.write(reports.take_checkpoint, assignment.id, Upload("none", "0", 0), part)

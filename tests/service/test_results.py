@@ -129,7 +129,7 @@ def test_the_newest_two_checkpoints_are_kept_and_offered_newest_first(service, r
     assert service.job(assignment.job_id)["checkpoint"] == {"epoch": 1, "step": 3, "size_bytes": 5}
     assert sorted(path.read_bytes() for path in service.files()) == [b"b", b"other"]
     worker.exit(assignment, "stopped")
-    stored = worker.take().checkpoints
+    stored = [checkpoint.parts[0] for checkpoint in worker.take().checkpoints]
     assert [worker.http.get(file.url).content for file in stored] == [b"other", b"b"]
     assert stored[0].sha256 == hashlib.sha256(b"other").hexdigest()
 

@@ -3,6 +3,7 @@
 from sqlmodel import Session
 
 from trainport.protocol import (
+    CheckpointPart,
     EpochEnded,
     Exited,
     Logged,
@@ -17,7 +18,7 @@ from trainport.resources import Epoch, StepPoint
 from trainport_service import events, queue
 from trainport_service.database.change import Change
 from trainport_service.errors import Rejection, quoted
-from trainport_service.jobs import logs, results, steps
+from trainport_service.jobs import checkpoints, logs, results, steps
 from trainport_service.storage import Upload
 from trainport_service.tables import AssignmentRow
 
@@ -83,10 +84,10 @@ def take(change: Change, assignment_id: str, batch: ReportBatch) -> None:
 
 
 def take_checkpoint(
-    change: Change, assignment_id: str, upload: Upload, epoch: int, step: int
+    change: Change, assignment_id: str, upload: Upload, part: CheckpointPart
 ) -> None:
     job = queue.find(change, standing(change.session, assignment_id).job_id)
-    results.add_checkpoint(change, job, upload, epoch, step)
+    checkpoints.add_part(change, job, upload, part)
 
 
 def take_artifact(change: Change, assignment_id: str, upload: Upload, name: str) -> None:

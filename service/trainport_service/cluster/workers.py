@@ -12,6 +12,7 @@ from trainport.protocol import (
     Exited,
     Node,
     StoredCheckpoint,
+    StoredFile,
     SyncReply,
     SyncRequest,
     WorkerOffer,
@@ -21,7 +22,7 @@ from trainport_service.cluster import nodes, roster
 from trainport_service.cluster.leases import Leases
 from trainport_service.database.change import Change
 from trainport_service.errors import Rejection
-from trainport_service.jobs import inputs, results
+from trainport_service.jobs import checkpoints, inputs
 from trainport_service.scheduling.known import status_of
 from trainport_service.signals import WORKERS
 from trainport_service.tables import AssignmentRow, AttemptRow, JobRow, KeyRow, WorkerRow
@@ -186,7 +187,7 @@ def _script_env(job: JobRow) -> dict[str, str]:
 def _describe(session: Session, assignment: AssignmentRow, job: JobRow) -> Assignment:
     spec = queue.spec_of(job)
     placement = session.get_one(AttemptRow, (job.id, assignment.attempt)).placement
-    stored = results.checkpoints(session, job.id) if job.checkpoint else []
+    stored = checkpoints.whole(session, job.id) if job.checkpoint else []
     url = f"/v1/workers/assignments/{assignment.id}"
     described = Assignment(
         id=assignment.id,
@@ -199,12 +200,17 @@ def _describe(session: Session, assignment: AssignmentRow, job: JobRow) -> Assig
         node=assignment.node,
         checkpoints=[
             StoredCheckpoint(
-                url=f"{url}/checkpoints/{row.step}",
-                sha256=row.sha256,
-                size_bytes=row.size_bytes,
-                step=row.step,
+                step=parts[0].step,
+                parts=[
+                    StoredFile(
+                        url=f"{url}/checkpoints/{row.file_id}",
+                        sha256=row.sha256,
+                        size_bytes=row.size_bytes,
+                    )
+                    for row in parts
+                ],
             )
-            for row in stored
+            for parts in stored
         ],
         env=_script_env(job),
         stop_after_epoch=job.stop_after_epoch,

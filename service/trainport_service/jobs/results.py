@@ -1,15 +1,16 @@
-"""Keeps what an attempt produces: epochs, checkpoints and artifacts."""
+"""Keeps what an attempt produces: epochs and artifacts."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from dataclasses import asdict
 
 from sqlalchemy import bindparam, delete, insert
 from sqlmodel import Session, col, select
 
-from trainport.resources import AT_REST, Checkpoint, Epoch, EpochLoss, JobWarning
+from trainport.resources import AT_REST, Epoch, EpochLoss, JobWarning
 from trainport_service import events
 from trainport_service.database.change import Change
 from trainport_service.errors import Rejection, no_such
+from trainport_service.jobs import checkpoints
 from trainport_service.storage import Upload
 from trainport_service.tables import (
     ArtifactRow,
@@ -21,7 +22,6 @@ from trainport_service.tables import (
 )
 
 LOSSES_SHOWN = 100
-CHECKPOINTS_KEPT = 2
 _IDS_PER_QUERY = 10_000  # SQLite binds at most 32,766 values.
 WEIGHTS = "model.safetensors"
 METADATA = "model.json"
@@ -53,11 +53,6 @@ _BEST = (
     .order_by(col(EpochRow.val_loss), col(EpochRow.epoch))
     .limit(1)
 )
-_CHECKPOINTS = (
-    select(CheckpointRow)
-    .where(CheckpointRow.job_id == bindparam("job"))
-    .order_by(col(CheckpointRow.step).desc())
-)
 
 
 def add_epochs(change: Change, job: JobRow, epochs: Collection[Epoch]) -> None:
@@ -87,25 +82,7 @@ def rewind(change: Change, job: JobRow, epochs_done: int, step: int) -> None:
         change.session.connection().execute(_FORGET_AFTER, {"job": job.id, "number": epochs_done})
         _summarise_epochs(change, job)
     if job.checkpoint:
-        stored = checkpoints(change.session, job.id)
-        _keep_checkpoints(change, job, stored, [row for row in stored if row.step <= step])
-
-
-def add_checkpoint(change: Change, job: JobRow, upload: Upload, epoch: int, step: int) -> None:
-    stored = checkpoints(change.session, job.id)
-    if not stored or step > stored[0].step:
-        job.faults_since_checkpoint = 0
-        job.checkpoint_attempt = job.attempt
-    earlier = next((row for row in stored if row.step == step), None)
-    row = CheckpointRow(
-        job_id=job.id, step=step, epoch=epoch, created_at=change.now, **asdict(upload)
-    )
-    _replace(change, earlier, row)
-    stored = checkpoints(change.session, job.id)
-    kept = stored[:CHECKPOINTS_KEPT]
-    if row in kept and not (earlier and earlier.sha256 == row.sha256):
-        events.emit(change, job, "checkpoint", _describe(row))
-    _keep_checkpoints(change, job, stored, kept)
+        checkpoints.rewind(change, job, step)
 
 
 def add_artifact(change: Change, job: JobRow, upload: Upload, name: str) -> None:
@@ -159,11 +136,6 @@ def has_artifact(session: Session, job_id: str, name: str) -> bool:
     return _artifact(session, job_id, name) is not None
 
 
-def checkpoints(session: Session, job_id: str) -> Sequence[CheckpointRow]:
-    """Newest first."""
-    return session.exec(_CHECKPOINTS, params={"job": job_id}).all()
-
-
 def file_ids(session: Session, job_id: str | None = None) -> list[str]:
     """The stored files of one job, or of all."""
     found: list[str] = []
@@ -212,16 +184,3 @@ def _replace(change: Change, earlier: FileRow | None, row: FileRow) -> None:
 def _discard(change: Change, row: FileRow) -> None:
     change.obsolete_files.append(row.file_id)
     change.session.delete(row)
-
-
-def _keep_checkpoints(
-    change: Change, job: JobRow, stored: Sequence[CheckpointRow], kept: Sequence[CheckpointRow]
-) -> None:
-    for row in stored:
-        if row not in kept:
-            _discard(change, row)
-    job.checkpoint = _describe(kept[0]) if kept else None
-
-
-def _describe(row: CheckpointRow) -> Checkpoint:
-    return Checkpoint(epoch=row.epoch, step=row.step, size_bytes=row.size_bytes)

@@ -5,10 +5,11 @@ from functools import partial
 from typing import Annotated
 
 from fastapi import APIRouter, Path, Query, Request, Response
-from sqlmodel import Session
+from sqlmodel import Session, select
 
-from trainport.protocol import ReportBatch, is_artifact_name
+from trainport.protocol import CheckpointPart, ReportBatch, is_artifact_name
 from trainport.refusal import Refusal
+from trainport.spec import MAX_DEVICES
 from trainport_service.cluster import reports
 from trainport_service.errors import Rejection
 from trainport_service.jobs import inputs
@@ -35,6 +36,7 @@ Sha256 = Annotated[
 ]
 
 _STEP = "The optimizer steps that had been taken."
+_REPEAT = "How many checkpoints the attempt had written at this step before."
 _ENDED = refusals({409: "`assignment_ended`: the worker should end its processes."})
 NOT_STORED = refusals(
     {400: "`checksum_mismatch`: send it again.", 507: "`disk_full`: nothing was stored."}
@@ -62,14 +64,23 @@ async def upload_checkpoint(
     epoch: Annotated[int, Query(ge=0, le=MAX_INTEGER, description="The complete epochs.")],
     step: Annotated[int, Query(ge=0, le=MAX_INTEGER, description=_STEP)],
     sha256: Sha256,
+    repeat: Annotated[int, Query(ge=0, lt=2**31, description=_REPEAT)] = 0,
+    part: Annotated[int, Query(ge=0, lt=MAX_DEVICES, description="Which part this is.")] = 0,
+    parts: Annotated[int, Query(ge=1, le=MAX_DEVICES, description="How many there are.")] = 1,
 ) -> None:
-    """Store a checkpoint, in place of any other of its step. The newest two are kept."""
-    record = partial(reports.take_checkpoint, epoch=epoch, step=step)
+    """Store a part of a checkpoint.
+
+    Once it is whole, a checkpoint takes the place of any other of its step. The newest two stay.
+    """
+    if part >= parts:
+        raise Refusal("part", f"Parts are numbered from 0. Give less than {parts}.")
+    which = CheckpointPart(epoch=epoch, step=step, repeat=repeat, part=part, parts=parts)
+    record = partial(reports.take_checkpoint, part=which)
     await _receive(service, request, assignment_id, sha256, record)
 
 
 @router.get(
-    "/assignments/{assignment_id}/checkpoints/{step}",
+    "/assignments/{assignment_id}/checkpoints/{name}",
     response_class=Response,
     responses=FILE_REPLY
     | _ENDED
@@ -78,15 +89,16 @@ async def upload_checkpoint(
 async def download_checkpoint(
     service: Service,
     assignment_id: AssignmentId,
-    step: Annotated[int, Path(ge=0, le=MAX_INTEGER, description=_STEP)],
+    name: FileName,
 ) -> Response:
-    """Fetch a checkpoint to resume from."""
+    """Fetch a part of a checkpoint to resume from."""
 
     def find(session: Session) -> str:
         job_id = reports.standing(session, assignment_id).job_id
-        if row := session.get(CheckpointRow, {"job_id": job_id, "step": step}):
-            return row.file_id
-        raise Rejection(404, "not_found", f"There is no checkpoint of step {step}. Use another.")
+        query = select(CheckpointRow.file_id).where(CheckpointRow.job_id == job_id)
+        if name in session.exec(query).all():
+            return name
+        raise Rejection(404, "not_found", "The job has no such checkpoint. Use another.")
 
     return download(service.store.storage.open(await service.read(find)), {})
 

@@ -93,10 +93,16 @@ class FileRow(Row):
 
 
 class CheckpointRow(FileRow, table=True):
+    """One part of a checkpoint: see `CheckpointPart`."""
+
     __tablename__ = "checkpoints"
     __table_args__ = (belongs_to("jobs.id"),)
 
     step: int = Field(primary_key=True, sa_type=BigInteger)
+    attempt: int = Field(primary_key=True)
+    repeat: int = Field(primary_key=True)
+    part: int = Field(primary_key=True)
+    parts: int
     epoch: int = Field(sa_type=BigInteger)
 
 

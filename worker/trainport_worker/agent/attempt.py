@@ -126,8 +126,7 @@ class Attempt:
         return await context.health.diagnose(exited, self.assignment, self._scratch)
 
     async def _train_and_upload(self) -> Exited:
-        async with asyncio.TaskGroup() as tasks:
-            sender = tasks.create_task(self._uploads.send_checkpoints())
+        async with self._uploads.tasks:
             with Fetcher(self._context) as fetch:
                 finished = await self._train(fetch)
             self._release_cores()
@@ -140,7 +139,6 @@ class Attempt:
                 for omission in omissions:
                     self._outbox.warn("output_skipped", omission)
             whole = await self._uploads.finish(artifacts, give_up=lambda: self.stopping)
-            sender.cancel()
         exited = finished.exit if whole or finished.exit.error else STOPPED.exit
         return exited.model_copy(update={"peer_lost": finished.peer_lost})
 
@@ -183,32 +181,40 @@ class Attempt:
             return await self._ranks.supervise()
 
     async def _fetch_files(self, fetch: Fetcher) -> LocalFiles:
-        context, path = self._context, self._scratch / "resume.safetensors"
+        context = self._context
         if len(self.assignment.nodes) > 1:
             name = self.assignment.nodes[self.assignment.node].name
             self._network = await asyncio.to_thread(
                 find_network, name, context.advertise_host, context.client.url.host
             )
             self.peers.tell(host=self._network.host)
-        step = await self._fetch_checkpoint(path, up_to=math.inf)
+        step, parts = await self._fetch_checkpoint(up_to=math.inf)
         while (agreed := await self.peers.agree_on_checkpoint(step)) != step:
-            step = None if agreed is None else await self._fetch_checkpoint(path, up_to=agreed)
+            step, parts = await self._fetch_checkpoint(up_to=-1 if agreed is None else agreed)
         self.peers.require_common_network()
-        return await fetch.job_files(self.assignment, None if step is None else path)
+        return await fetch.job_files(self.assignment, parts)
 
-    async def _fetch_checkpoint(self, path: Path, up_to: float) -> int | None:
-        """The step of the newest one that is whole."""
+    async def _fetch_checkpoint(self, up_to: float) -> tuple[int | None, list[Path]]:
+        """The step and the parts of the newest one that is whole."""
         stored = [each for each in self.assignment.checkpoints if each.step <= up_to]
         for index, checkpoint in enumerate(stored):
-            if await self._context.client.download(checkpoint, path):
-                return checkpoint.step
+            paths = [
+                self._scratch / f"resume-{n}.safetensors" for n in range(len(checkpoint.parts))
+            ]
+            async with asyncio.TaskGroup() as tasks:
+                downloads = [
+                    tasks.create_task(self._context.client.download(part, path))
+                    for part, path in zip(checkpoint.parts, paths, strict=True)
+                ]
+            if all(download.result() for download in downloads):
+                return checkpoint.step, paths
             fallback = "the one before" if index + 1 < len(stored) else "the very beginning"
             self._outbox.warn(
                 "checkpoint_damaged",
                 f"The checkpoint of step {checkpoint.step} is damaged or missing, so the job goes "
                 f"back to {fallback}. Check the service's disk.",
             )
-        return None
+        return None, []
 
     def _identity(self, rank: int) -> dict[str, str]:
         strategy = STRATEGIES[self.assignment.strategy]

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from collections.abc import Sequence
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -24,9 +25,9 @@ class Fetcher(ExitStack):
         self._context = context
         self.callback(context.cache.make_room)
 
-    async def job_files(self, job: JobInputs, checkpoint: Path | None = None) -> LocalFiles:
+    async def job_files(self, job: JobInputs, checkpoint: Sequence[Path] = ()) -> LocalFiles:
         return LocalFiles(
-            checkpoint=checkpoint,
+            checkpoint=list(checkpoint),
             dataset=await self.dataset(job.dataset) if job.dataset else None,
             validation=await self.dataset(job.validation) if job.validation else None,
             weights=await self.file(job.weights) if job.weights and not checkpoint else None,

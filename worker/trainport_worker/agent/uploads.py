@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import quote
 
+from trainport.protocol import CheckpointPart
 from trainport_worker.agent.client import Refused, Revoked, ServiceClient, ServiceFull
 from trainport_worker.agent.outbox import Outbox
 from trainport_worker.runtime.messages import CheckpointWritten
@@ -12,42 +14,57 @@ from trainport_worker.runtime.messages import CheckpointWritten
 _FULL_DISK_RETRY_SECONDS = 2
 
 
+@dataclass
+class _File:
+    path: Path
+    part: CheckpointPart
+
+
+@dataclass
+class _Lane:
+    """One rank's parts, which are sent one after another, beside those of the other ranks."""
+
+    newest: CheckpointPart | None = None
+    waiting: _File | None = None
+    unsent: _File | None = None
+    """The service had no room for it. It is tried again if nothing newer comes."""
+    sender: asyncio.Task[None] | None = None
+
+
 class Uploads:
+    """A part's file is gone from its path once it is stored or given up. The ranks wait for that
+    before they write another sharded checkpoint, so all nodes send the same ones."""
+
     def __init__(self, client: ServiceClient, assignment_id: str, outbox: Outbox) -> None:
         self._client = client
         self._url = f"/v1/workers/assignments/{assignment_id}"
         self._outbox = outbox
-        self._waiting: CheckpointWritten | None = None
-        self._unsent: CheckpointWritten | None = None
-        self._offered = asyncio.Event()
-        self._idle = asyncio.Event()
-        self._idle.set()
+        self._lanes: dict[int, _Lane] = {}
+        self.tasks = asyncio.TaskGroup()
+        """To be entered for as long as anything is offered or sent."""
 
-    def offer(self, checkpoint: CheckpointWritten) -> None:
-        """Only the newest waits its turn, so an absent service cannot fill this disk."""
-        for older in (self._waiting, self._unsent):
+    def offer(self, written: CheckpointWritten) -> None:
+        """Only a rank's newest waits its turn, so an absent service cannot fill this disk."""
+        lane = self._lanes.setdefault(written.part, _Lane())
+        for older in (lane.waiting, lane.unsent):
             if older:
                 older.path.unlink()
-        self._waiting, self._unsent = checkpoint, None
-        self._idle.clear()
-        self._offered.set()
-
-    async def send_checkpoints(self) -> None:
-        """Runs until it is cancelled."""
-        while await self._offered.wait():
-            self._offered.clear()
-            checkpoint, self._waiting = self._waiting, None
-            if checkpoint:
-                await self._send_or_keep(checkpoint)
-            if self._waiting is None:
-                self._idle.set()
+        before = lane.newest
+        lane.newest = CheckpointPart(
+            repeat=before.repeat + 1 if before and before.step == written.step else 0,
+            **written.model_dump(exclude={"type", "path"}),
+        )
+        lane.waiting, lane.unsent = _File(written.path, lane.newest), None
+        if lane.sender is None or lane.sender.done():
+            lane.sender = self.tasks.create_task(self._empty(lane))
 
     async def finish(self, artifacts: dict[str, Path], *, give_up: Callable[[], bool]) -> bool:
         """Send what is left, and say whether all of it arrived.
 
         These files are the result of the run, so they wait for room on a full service.
         """
-        await self._idle.wait()
+        if senders := [lane.sender for lane in self._lanes.values() if lane.sender]:
+            await asyncio.wait(senders)
         remaining = list(artifacts.items())
         warned = False
         while True:
@@ -56,8 +73,10 @@ class Uploads:
                     name, path = remaining[-1]
                     await self._client.upload(f"{self._url}/artifacts/{quote(name)}", path)
                     remaining.pop()
-                if self._unsent:
-                    await self._send(self._unsent)
+                for lane in self._lanes.values():
+                    if lane.unsent:
+                        await self._send(lane.unsent)
+                        lane.unsent = None
                 return True
             except ServiceFull:
                 if give_up():
@@ -71,9 +90,14 @@ class Uploads:
                 warned = True
                 await asyncio.sleep(_FULL_DISK_RETRY_SECONDS)
 
-    async def _send_or_keep(self, checkpoint: CheckpointWritten) -> None:
+    async def _empty(self, lane: _Lane) -> None:
+        while file := lane.waiting:
+            lane.waiting = None
+            await self._send_or_keep(lane, file)
+
+    async def _send_or_keep(self, lane: _Lane, file: _File) -> None:
         try:
-            await self._send(checkpoint)
+            await self._send(file)
         except Revoked:
             raise
         except Refused as error:
@@ -81,14 +105,13 @@ class Uploads:
                 "disk_full" if isinstance(error, ServiceFull) else "checkpoint_refused",
                 f"The service did not store a checkpoint, and earlier ones stand: {error}",
             )
-            if self._waiting is None and isinstance(error, ServiceFull):
-                self._unsent = checkpoint
+            if lane.waiting is None and isinstance(error, ServiceFull):
+                aside = file.path.with_name(f"unsent-{file.part.part}")
+                lane.unsent = _File(file.path.rename(aside), file.part)
                 return
-        checkpoint.path.unlink()
+        await asyncio.to_thread(file.path.unlink)
 
-    async def _send(self, checkpoint: CheckpointWritten) -> None:
+    async def _send(self, file: _File) -> None:
         # A resume skips the epochs that a checkpoint holds, so their events must be stored first.
         await self._outbox.flush()
-        await self._client.upload(
-            f"{self._url}/checkpoint", checkpoint.path, epoch=checkpoint.epoch, step=checkpoint.step
-        )
+        await self._client.upload(f"{self._url}/checkpoint", file.path, **file.part.model_dump())

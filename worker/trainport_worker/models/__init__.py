@@ -33,7 +33,7 @@ def initial_model(metadata: ModelMetadata, context: Context) -> Model:
         has_saved_state=bool(files.checkpoint or files.weights),
     )
     model = kind(metadata, setting)
-    if files.checkpoint is None:
+    if not files.checkpoint:
         load_first_weights(model, context)
     if metadata.model.freeze:
         model.freeze()

@@ -70,7 +70,7 @@ def _prepare(request: RankRequest, channel: Channel) -> Loop:
     state = RunState(epochs=spec.epochs, max_steps=spec.max_steps)
     if request.files.checkpoint:
         with channel.busy():
-            state = saver.restore(request.files.checkpoint)
+            state = saver.restore(request.files.checkpoint[0])
         state.aim_for(spec)
 
     parameters = sum(weights.numel() for weights in model.module.parameters())

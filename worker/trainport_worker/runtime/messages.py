@@ -34,7 +34,8 @@ class LocalDataset(BaseModel):
 class LocalFiles(BaseModel):
     """What an assignment names, once it has been fetched."""
 
-    checkpoint: Path | None = None
+    checkpoint: list[Path] = []
+    """All its parts in order, on every node."""
     dataset: LocalDataset | None = None
     validation: LocalDataset | None = None
     weights: Path | None = None
@@ -147,10 +148,15 @@ class Joined(BaseModel):
 
 
 class CheckpointWritten(BaseModel):
+    """The file is the agent's from now on, and is gone from `path` once stored or given up."""
+
     type: Literal["checkpoint"] = "checkpoint"
     path: Path
     epoch: int
     step: int
+    part: int = 0
+    parts: int = 1
+    """In a sharded job every rank writes a part, and all give the same `epoch` and `step`."""
 
 
 class Finished(BaseModel):

@@ -68,7 +68,7 @@ def _run(request: ScriptRequest, channel: Channel, hide: Callable[[str], str]) -
         python = python_for(request, project, say)
         snapshots = Snapshots(request.scratch_dir, request.last_checkpoint, channel)
         checkpoint = request.files.checkpoint
-        position = snapshots.restore(checkpoint) if checkpoint else Position()
+        position = snapshots.restore(checkpoint[0]) if checkpoint else Position()
         plan = {
             "command": [str(python), *entry, *script.args],
             "folder": str(project),
