@@ -82,6 +82,8 @@ class WorkerOffer(Resource):
     """Its devices, in the order that `Assignment.devices` refers to."""
     has_bf16: bool
     """Whether all of them compute in bfloat16 without emulation."""
+    memory_bytes: Count | None = None
+    """The machine's own memory, which CPU slots share. A worker without it makes no estimates."""
     version: Name
     """The version of Trainport."""
     torch_version: Name
@@ -288,7 +290,7 @@ class WorkerCall(Resource):
 
     id: str
     """Names the worker call in its writes."""
-    kind: Literal["predict", "export", "merge", "check"]
+    kind: Literal["predict", "export", "merge", "check", "estimate"]
     """What to do."""
     metadata: StoredFile | None = None
     """The job's `model.json`."""
@@ -305,7 +307,7 @@ class WorkerCall(Resource):
     bundles: dict[str, StoredFile] = {}
     """The archive of a custom model's code, by its id."""
     job: JobInputs | None = None
-    """`check`: the job. The result is a `DryRun` in JSON."""
+    """`check`, `estimate`: the job. The result is a `DryRun` or a `MemoryProfile` in JSON."""
 
 
 class SyncReply(Resource):

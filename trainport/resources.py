@@ -298,6 +298,38 @@ class Job(Resource):
     """When it ended."""
 
 
+class Memory(Resource):
+    """An estimate, in bytes, for the device that holds most."""
+
+    bytes_per_device: int
+    """The peak. It is less than the sum of the parts where gradients take the place of
+    activations."""
+    weights: int
+    """The parameters, trained or frozen, and the buffers."""
+    gradients: int
+    """The gradients, and what they are summed in."""
+    optimizer: int
+    """The optimizer's state."""
+    activations: int | None
+    """Of the largest micro-batch. Null, and left out of the peak, for a model whose forward pass
+    depends on the values that it computes."""
+    fits: bool | None
+    """Whether it fits the best devices that it could get; null if no worker has such devices."""
+    advice: list[str]
+    """If it does not fit: changes, each of which would make it."""
+    device_bytes: int | None
+    """What the smallest of those devices has. For CPU slots, their share of the machine's."""
+    devices: int
+    """How many there are."""
+    strategy: Strategy
+    """This and the next two are what the estimate is for. Where the spec leaves them open, they
+    are chosen so that it fits."""
+    micro_batch_size: int
+    """The most rows in one forward pass."""
+    activation_checkpointing: bool
+    """Whether activations are computed again in the backward pass."""
+
+
 class DryRun(Resource):
     """What a job would be, had it been submitted."""
 
@@ -309,6 +341,8 @@ class DryRun(Resource):
     """Null for a job without code of its own, or if a warning says that it was not checked."""
     preview: Preview | None = None
     """For a language model: which tokens are scored. Null if a warning says it was not checked."""
+    memory: Memory | None = None
+    """Null for a script, if no worker is online that could run the job, or with a warning."""
     status_reason: str | None = None
     """Why no worker could start the job now, even if all were idle; null if one could."""
 

@@ -30,7 +30,7 @@ from trainport_service.web import openapi, problems
 from trainport_service.web.metrics import Metrics
 from trainport_service.web.request_log import RequestLog
 from trainport_service.webhooks.sender import deliver_webhooks
-from trainport_service.worker_calls import checks
+from trainport_service.worker_calls import checks, estimates
 
 _ROUTES = (
     submit,
@@ -69,6 +69,7 @@ def create_app(runtime: Runtime, keyring: Keyring) -> FastAPI:
     runtime.keep_running(keyring.keep_fresh)
     runtime.keep_running(deliver_webhooks)
     runtime.keep_running(checks.check_waiting_jobs)
+    runtime.keep_running(estimates.estimate_waiting_jobs)
     app.add_middleware(Gate, runtime, keyring, app.routes)
     problems.install(app)
     openapi.complete_schemas(app)

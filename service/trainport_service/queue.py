@@ -11,16 +11,16 @@
 A job of a comparison or a sweep begins as `paused`, and its group queues it with `release`.
 """
 
-import math
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from datetime import timedelta
+from typing import Literal
 
 from sqlmodel import Session, col, select, update
 
 from trainport.defaults import revise
 from trainport.events import StatusChange
-from trainport.kinds import TASKS
+from trainport.memory import MemoryProfile
 from trainport.protocol import Exited
 from trainport.refusal import Refusal
 from trainport.resources import (
@@ -37,12 +37,13 @@ from trainport_service import events
 from trainport_service.database.change import Change
 from trainport_service.database.ids import next_id
 from trainport_service.errors import Rejection, key_reused, no_such
-from trainport_service.jobs import attempts, checkpoints, inputs, machine_faults, results
+from trainport_service.jobs import attempts, checkpoints, inputs, memory, recovery, results
+from trainport_service.jobs.recovery import Failure, Retry
 from trainport_service.scheduling.lanes import lane_of
+from trainport_service.signals import ESTIMATES
 from trainport_service.tables import AssignmentRow, JobRow, TagRow
 
 MAX_QUEUED_JOBS = 100_000
-MAX_BACK_OFF_SECONDS = 30
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ def submit(
     *,
     by_admin: bool = True,
     seat: Seat | None = None,
+    guessed_bytes: int | Literal["by_spec"] | None = "by_spec",
 ) -> str:
     """Queue a job and return its id. A repeated idempotency `key` returns the first job's id."""
     if key is not None and (earlier := submitted_before(change.session, owner, submitted, key)):
@@ -76,6 +78,7 @@ def submit(
         owner=owner,
         by_admin=by_admin,
         unchecked=inputs.needs_worker_check(spec),
+        guessed_bytes=memory.guess(spec) if guessed_bytes == "by_spec" else guessed_bytes,
         idempotency_key=key,
         submitted_spec=submitted.model_dump(mode="json", exclude_unset=True),
         niceness=-spec.priority,
@@ -111,7 +114,9 @@ def amend(change: Change, job: JobRow, spec: AnyResolved) -> None:
 
 def release(change: Change, job: JobRow) -> None:
     """Queue a job that its group has kept paused. Unlike `resume`, this renews no limit."""
-    job.unchecked = job.attempt == 0 and inputs.needs_worker_check(spec_of(job))
+    spec = spec_of(job)
+    job.unchecked = job.attempt == 0 and inputs.needs_worker_check(spec)
+    _ask_for_estimate(job, spec)
     _move(change, job, "queued")
 
 
@@ -122,7 +127,8 @@ def is_at_stop(job: JobRow) -> bool:
 
 def start(change: Change, job: JobRow, shares: Sequence[attempts.Share]) -> None:
     """Begin a queued job's next attempt on devices that are free, on one worker or several."""
-    _set_spec(job, attempts.begin(change, job, spec_of(job), shares))
+    spec = memory.fitted(change, job, spec_of(job), shares)
+    _set_spec(job, attempts.begin(change, job, spec, shares))
     _move(change, job, "running")
 
 
@@ -138,10 +144,16 @@ def finish(change: Change, assignment: AssignmentRow, exited: Exited) -> None:
         code="training_error" if cause.outcome == "failed" else cause.outcome,
         message="The worker gave no cause. See the job's logs.",
     )
+    spec = spec_of(job)
     match cause.outcome:
         case "succeeded":
             attempts.close(change, job, "succeeded")
             _move(change, job, "succeeded", cause.reason)
+        case "failed" if error.code == "out_of_memory":  # As the model was set up.
+            decided = recovery.after_out_of_memory(change, job, spec, error, in_training=False)
+            is_retried = isinstance(decided, Retry)
+            attempts.close(change, job, "out_of_memory" if is_retried else "failed", error)
+            _go_on(change, job, decided)
         case "failed":
             attempts.close(change, job, "failed", error)
             _move(change, job, "failed", error=error)
@@ -151,20 +163,25 @@ def finish(change: Change, assignment: AssignmentRow, exited: Exited) -> None:
             _move(change, job, "paused", reason)
         case "stopped" if job.desired == "queued":
             attempts.close(change, job, "preempted")
-            _retry(change, job, f"Attempt {job.attempt} made way for an urgent job.")
+            _go_on(change, job, Retry(spec, f"Attempt {job.attempt} made way for an urgent job."))
         case "stopped":
             attempts.close(change, job, _wish(job) or "worker_stopped")
-            _retry(change, job, f"Attempt {job.attempt} was stopped by its worker.")
+            _go_on(change, job, Retry(spec, f"Attempt {job.attempt} was stopped by its worker."))
         case "crashed":
             attempts.close(
                 change, job, "worker_lost" if attempts.is_loss(cause) else "crashed", error
             )
-            _count_fault(change, job, error)
+            _go_on(change, job, recovery.after_crash(job, spec, error))
         case "out_of_memory":
             attempts.close(change, job, "out_of_memory", error)
-            _halve_micro_batches(change, job, error)
+            decided = recovery.after_out_of_memory(change, job, spec, error, in_training=True)
+            _go_on(change, job, decided)
         case "out_of_disk" | "machine_fault" | "declined":
-            _take_back(change, job, cause.outcome, error)
+            had_begun = cause.outcome != "declined"
+            decided = recovery.after_machine_fault(change, job, spec, error, had_begun=had_begun)
+            is_retried = isinstance(decided, Retry)
+            attempts.close(change, job, cause.outcome if is_retried else "failed", error)
+            _go_on(change, job, decided)
 
 
 def lose(change: Change, assignment: AssignmentRow, cause: str) -> None:
@@ -182,6 +199,18 @@ def fail_waiting(change: Change, job_id: str, error: JobError) -> None:
     """Fail a job, unless it has left the queue or been deleted meanwhile."""
     job = change.session.get(JobRow, job_id)
     if job and job.status == "queued":
+        _move(change, job, "failed", error=error)
+
+
+def take_estimate(change: Change, job_id: str, profile: MemoryProfile | None) -> None:
+    """Let a job go on with what was found, or fail it if it can fit nowhere."""
+    job = change.session.get(JobRow, job_id)
+    if job is None or job.guessed_bytes is None:
+        return
+    job.guessed_bytes, job.memory_profile, change.replan = None, profile, True
+    spec = ResolvedSpec.model_validate(job.spec)
+    _set_spec(job, spec)
+    if profile and (error := memory.refusal(spec, profile, memory.all_workers(change.session))):
         _move(change, job, "failed", error=error)
 
 
@@ -234,7 +263,7 @@ def resume(change: Change, job_id: str, request: ResumeRequest) -> None:
         return
     inputs.require_present(change.session, revised)
     job.may_shrink &= revised.parallel == spec.parallel
-    _set_spec(job, revised)
+    _ask_for_estimate(job, revised)
     job.last_resume = asked
     job.faults = job.faults_since_checkpoint = 0
     job.seconds_used = 0
@@ -279,6 +308,10 @@ def _move(
     job.retry_at = None
     job.reserving = False
     job.unchecked &= status == "queued"
+    if status != "queued":
+        job.guessed_bytes = None
+    elif job.guessed_bytes:
+        change.woken.add(ESTIMATES)
     if job.progress.eta_seconds is not None:
         job.progress = job.progress.model_copy(update={"eta_seconds": None})
     if status in AT_REST:
@@ -304,77 +337,27 @@ def _wish(job: JobRow) -> JobStatus | None:
     return job.desired if job.desired in AT_REST else None
 
 
-def _retry(
-    change: Change, job: JobRow, reason: str, error: JobError | None = None, delay: int = 0
-) -> None:
-    """Queue a job again, unless it was meant to stop anyway."""
-    _set_spec(job, spec_of(job))  # Its lane changes if it may now shrink.
-    if wish := _wish(job):
+def _go_on(change: Change, job: JobRow, decided: Retry | Failure) -> None:
+    """After an attempt that did not get to the end. A wish to stop outranks a retry."""
+    _set_spec(job, decided.spec)  # Its lane changes if it may now shrink.
+    if isinstance(decided, Failure):
+        _move(change, job, "failed", decided.reason, decided.error)
+    elif wish := _wish(job):
         _move(change, job, wish)
-        return
-    _move(change, job, "queued", reason, error)
-    if delay:
-        job.retry_at = change.now + timedelta(seconds=delay)
+    else:
+        _move(change, job, "queued", decided.reason, decided.error)
+        if decided.delay_seconds:
+            job.retry_at = change.now + timedelta(seconds=decided.delay_seconds)
+        if decided.avoid:
+            job.lane = lane_of(job, decided.spec, avoid=decided.avoid)
 
 
-def _count_fault(change: Change, job: JobRow, error: JobError) -> None:
-    job.faults += 1
-    job.faults_since_checkpoint += 1
-    if job.faults >= job.spec["max_attempts"] and not _wish(job):
-        reason = f"max_attempts ({job.faults}) is used up. Resume the job to try again."
-        _move(change, job, "failed", reason, error)
-        return
-    repeats = job.faults_since_checkpoint - 1
-    delay = min(2 ** (repeats - 1), MAX_BACK_OFF_SECONDS) if repeats else 0
-    reason = f"Attempt {job.attempt} ended as {error.code}."
-    _retry(change, job, f"{reason} Backing off for {delay} s." if delay else reason, error, delay)
-
-
-def _take_back(change: Change, job: JobRow, end_reason: str, error: JobError) -> None:
-    """From a worker whose machine is at fault. This does not count towards `max_attempts`."""
-    spec = machine_faults.with_all_undecided(job, spec_of(job))
-    trail = machine_faults.trail_of(change.session, job)
-    is_judged = end_reason != "declined" and not _wish(job)
-    if is_judged and machine_faults.is_to_blame(change, job, spec, trail):
-        attempts.close(change, job, "failed", error)
-        _set_spec(job, spec)
-        _move(change, job, "failed", error=machine_faults.final_error(error, trail))
-        return
-    attempts.close(change, job, end_reason, error)
+def _ask_for_estimate(job: JobRow, spec: AnyResolved) -> None:
+    """For a job that is about to be queued after a rest."""
+    is_new = job.attempt == 0 and job.memory_profile is None
+    job.guessed_bytes = memory.guess(spec) if is_new else None
+    job.too_small_bytes = None
     _set_spec(job, spec)
-    _retry(change, job, f"Attempt {job.attempt} was handed back ({error.code}).", error)
-    job.lane = lane_of(job, spec, avoid=trail.full_workers)
-
-
-def _halve_micro_batches(change: Change, job: JobRow, error: JobError) -> None:
-    spec = spec_of(job)
-    if not isinstance(spec, ResolvedSpec):  # A script's batches are its own.
-        _move(change, job, "failed", error=error)
-        return
-    size = spec.micro_batch_size or spec.batch_size
-    if size > 1:
-        half = math.ceil(size / 2)
-        _set_spec(job, spec.model_copy(update={"micro_batch_size": half}))
-        message = f"Memory ran out, so micro_batch_size goes from {size} to {half}."
-        if spec.deterministic:
-            message += " The result now differs from that of an undisturbed run."
-        events.warn(change, job, JobWarning(code="out_of_memory", message=message))
-    elif not _wish(job):
-        message = (
-            f"Memory ran out even with micro_batch_size 1. Use {_memory_savers(spec)}, "
-            f"a 16-bit precision, or a device with more memory. {error.message}"
-        )
-        advice = error.model_copy(update={"code": "out_of_memory", "message": message})
-        _move(change, job, "failed", error=advice)
-        return
-    _retry(change, job, f"Attempt {job.attempt} ran out of memory.", error)
-
-
-def _memory_savers(spec: ResolvedSpec) -> str:
-    if not (spec.task and TASKS[spec.task].is_language):
-        return "a smaller model or dataset.image_size"
-    unused = [f"model.{name}" for name in ("lora", "quantize") if not getattr(spec.model, name)]
-    return ", ".join(["a lower dataset.max_length", *unused, "a smaller model"])
 
 
 def _is_longer(job: JobRow, spec: AnyResolved, revised: AnyResolved) -> bool:

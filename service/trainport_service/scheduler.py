@@ -9,9 +9,11 @@ from trainport.spec import MAX_DEVICES
 from trainport_service.scheduling import preemption
 from trainport_service.scheduling.fitting import Devices, Fit, nearest
 from trainport_service.scheduling.model import Demand, KnownWorker, Plan, Shares, Start, WaitingJob
+from trainport_service.scheduling.room import awaits_estimate, best_first, not_shrunk_too_far
 from trainport_service.scheduling.suitability import Pool, suitable
 
 BEHIND = "Waiting behind other jobs."
+ESTIMATING = "Waiting for a worker to estimate its memory."
 
 
 def plan(
@@ -66,7 +68,7 @@ class _Floor:
         self._promised: Counter[str] = Counter()
         self._at_quota: dict[str, str] = {}
         self._contests: set[tuple[str, frozenset[str]]] = set()
-        self._kept_on: set[KnownWorker] = set()
+        self._kept_on: set[str] = set()
         self._blocked: dict[tuple[str, Demand], str] = {}
 
     def place(self, job: WaitingJob) -> None:
@@ -80,6 +82,7 @@ class _Floor:
         pools = self._pools[demand]
         if isinstance(pools, str):
             return self._block(job, pools)
+        demand = not_shrunk_too_far(demand, pools)
         cap = self._quotas.get(owner, MAX_DEVICES)
         if demand.least_devices > cap:
             return self._block(
@@ -88,7 +91,9 @@ class _Floor:
                 "Ask for fewer, or for a key with a higher --max-devices.",
             )
         room = cap - self.held[owner] - self._promised[owner] if owner in self._quotas else cap
-        fit = nearest(demand, pools, self._free, cap, room)
+        best = (nearest(demand, some, self._free, cap, room) for some in best_first(demand, pools))
+        fit = next((each for each in best if not each.missing(self._free)), None)
+        fit = fit or nearest(demand, pools, self._free, cap, room)
         if owner in self._at_quota or fit.wanted > room:
             # The owner's later jobs wait too, or narrow ones would keep the quota used for ever.
             reason = (
@@ -99,9 +104,8 @@ class _Floor:
         if demand.alone:
             return self._try_alone(job, pools, fit)
         if not fit.missing(self._free):
-            self.result.starts.append(Start(job.id, self._take(fit, self._free)))
             self.held[owner] += fit.wanted
-            return None
+            return self._start(job, fit, self._take(fit, self._free))
         if job.urgency and (cleared := self._make_way(job, pools, cap, room)):
             self._take(cleared, self._usable)
             self._promised[owner] += cleared.wanted
@@ -112,14 +116,23 @@ class _Floor:
 
     def _try_alone(self, job: WaitingJob, pools: list[Pool], fit: Fit) -> str | None:
         """It gathers whole workers, and preempts nobody: a measurement can wait."""
-        every = sum(len(worker.working) for worker in fit.team)
-        whole = Fit(replace(job.demand, devices="all", device_ids=None), fit.team, every)
+        ids = {worker.id for worker in fit.team}
+        team = [worker for worker in self._workers if worker.id in ids]  # With their small cards.
+        every = sum(len(worker.working) for worker in team)
+        whole = Fit(replace(job.demand, devices="all", device_ids=None), team, every)
         if whole.missing(self._free):
             self._block(job, BEHIND)
             return self._reserve(job, pools, whole)
-        self.result.starts.append(Start(job.id, fit.shares(self._free)))
+        shares = fit.shares(self._free)
         self._take(whole, self._free)
         self.held[job.owner] += whole.wanted
+        return self._start(job, fit, shares)
+
+    def _start(self, job: WaitingJob, fit: Fit, shares: Shares) -> str | None:
+        """While its estimate is made, it keeps the devices, and so loses no turn by that."""
+        if awaits_estimate(job.demand, fit.team, shares):
+            return ESTIMATING
+        self.result.starts.append(Start(job.id, shares))
         return None
 
     def _block(self, job: WaitingJob, reason: str) -> str:
@@ -145,8 +158,8 @@ class _Floor:
         kept = sum(map(len, self._take(fit, self._free).values()))
         if kept:
             self.result.reserving.add(job.id)
-            self._kept_on.update(fit.team)
-        elif self._kept_on.intersection(fit.team):
+            self._kept_on.update(worker.id for worker in fit.team)
+        elif any(worker.id in self._kept_on for worker in fit.team):
             return BEHIND
         names, size = _names(fit), sum(len(worker.working) for worker in fit.team)
         if job.demand.alone:
@@ -160,12 +173,13 @@ class _Floor:
 
     def _make_way(self, job: WaitingJob, pools: list[Pool], cap: int, room: int) -> Fit | None:
         """Where the job can start once others have stopped. Those already stopping count first."""
-        fit = nearest(job.demand, pools, self._usable, cap, room)
+        demand = not_shrunk_too_far(job.demand, pools)
+        fit = nearest(demand, pools, self._usable, cap, room)
         if not fit.missing(self._usable):
             return fit if fit.wanted <= room else None
         candidates = [other for other in self._staying.values() if other.urgency < job.urgency]
         prices = preemption.costs(candidates, self._widths, self.held)
-        victims = preemption.cheapest_victims(job.demand, pools, self._usable, prices, cap)
+        victims = preemption.cheapest_victims(demand, pools, self._usable, prices, cap)
         if not victims:
             return None
         usable = {
@@ -174,7 +188,7 @@ class _Floor:
             )
             for worker in self._workers
         }
-        fit = nearest(job.demand, pools, usable, cap, room)
+        fit = nearest(demand, pools, usable, cap, room)
         if fit.missing(usable) or fit.wanted > room:
             return None
         self._usable = usable

@@ -13,6 +13,7 @@ Topic = tuple[Literal["status", "events", "logs", "worker", "all"], str]
 """What changed, and the id of the job, dataset or worker."""
 
 CALLS: Topic = ("all", "calls")
+ESTIMATES: Topic = ("all", "estimates")
 WORKERS: Topic = ("all", "workers")
 WEBHOOKS: Topic = ("all", "webhooks")
 EVERYTHING: Topic = ("all", "")

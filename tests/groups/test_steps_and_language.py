@@ -67,7 +67,7 @@ def test_language_models_are_compared_without_dp_and_swept_by_loss(service, lang
 def test_a_language_job_is_told_what_else_would_save_memory(service, language_job):
     worker = service.fake(extras=["huggingface", "llm"])
     job_id = service.submit(language_job | {"batch_size": 2})
-    for size in (2, 1):
+    for size in (2, 1, 1):
         assignment = worker.take()
         assert assignment.spec.micro_batch_size == size
         worker.exit(assignment, "out_of_memory")
@@ -77,4 +77,4 @@ def test_a_language_job_is_told_what_else_would_save_memory(service, language_jo
     service.order("resume", job_id)
     worker.exit(worker.take(), "failed", "invalid_data")
     job = service.job(job_id)
-    assert (job["status"], job["error"]["code"], job["attempt"]) == ("failed", "invalid_data", 3)
+    assert (job["status"], job["error"]["code"], job["attempt"]) == ("failed", "invalid_data", 4)

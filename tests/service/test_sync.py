@@ -161,14 +161,15 @@ def test_crashes_are_retried_with_back_off_up_to_max_attempts_and_resume_counts_
 def test_out_of_memory_halves_the_micro_batches_until_it_fails_with_advice(service, deterministic):
     spec = {"micro_batch_size": 5, "max_attempts": 1, "deterministic": deterministic}
     worker, job_id = service.fake(), service.submit(TINY_JOB | spec)
-    for size in (5, 3, 2, 1):
+    for size, recomputes in [(5, None), (3, None), (2, None), (1, None), (1, True)]:
         assignment = worker.take()
         assert assignment.spec.micro_batch_size == size
+        assert assignment.spec.activation_checkpointing == recomputes
         worker.exit(assignment, "out_of_memory")
     job = service.job(job_id)
     assert (job["status"], job["error"]["code"]) == ("failed", "out_of_memory")
     assert "smaller model" in job["error"]["message"]
-    assert [warning["code"] for warning in job["warnings"]] == ["out_of_memory"] * 3
+    assert [warning["code"] for warning in job["warnings"]] == ["out_of_memory"] * 4
     assert ("undisturbed" in job["warnings"][0]["message"]) == deterministic
 
 

@@ -6,7 +6,8 @@ from rich.text import Text
 
 from trainport.cli.output import err, out, print_json, print_table, say
 from trainport.language import Preview
-from trainport.resources import DryRun, Epoch, Job, JobError, Placement, StepPoint
+from trainport.memory import in_words
+from trainport.resources import DryRun, Epoch, Job, JobError, Memory, Placement, StepPoint
 
 STATUS_STYLES = {
     "queued": "yellow",
@@ -121,7 +122,9 @@ def print_dry_run(checked: DryRun) -> None:
         say(err, f"Checked on one batch: {counts}; takes {given} and gives {made}.", "green")
     if checked.preview:
         _print_preview(checked.preview)
-    if checked.status_reason:
+    if checked.memory:
+        _print_memory(checked.memory)
+    if checked.status_reason and not (checked.memory and checked.memory.fits is False):
         say(err, f"It would wait: {checked.status_reason}", "yellow")
     for warning in checked.warnings:
         say(err, f"warning: {warning.message}", "yellow")
@@ -130,6 +133,24 @@ def print_dry_run(checked: DryRun) -> None:
 def print_traceback(job: Job) -> None:
     if job.error and job.error.traceback:
         say(err, job.error.traceback.rstrip())
+
+
+def _print_memory(memory: Memory) -> None:
+    parts = memory.model_dump(include={"weights", "gradients", "optimizer", "activations"})
+    sizes = (f"{name} {'unknown' if n is None else in_words(n)}" for name, n in parts.items())
+    recomputes = " and activation_checkpointing" * memory.activation_checkpointing
+    room = f" of {in_words(memory.device_bytes)}" if memory.device_bytes else ""
+    say(
+        err,
+        f"Memory: about {in_words(memory.bytes_per_device)}{room} on each device "
+        f"({', '.join(sizes)}), for {memory.strategy} on {memory.devices} with micro_batch_size "
+        f"{memory.micro_batch_size}{recomputes}.",
+        "green" if memory.fits else "yellow",
+    )
+    if memory.fits is False:
+        say(err, "It does not fit. Any one of these would help:", "yellow")
+    for advice in memory.advice:
+        say(err, f"  {advice}", "yellow")
 
 
 def _print_preview(preview: Preview) -> None:

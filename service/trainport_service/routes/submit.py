@@ -14,7 +14,7 @@ from trainport_service.jobs.admission import Admission
 from trainport_service.routes.common import IdempotencyKey, Service, refusals, while_connected
 from trainport_service.routes.strict import StrictRoute
 from trainport_service.web.openapi import JOB_EXAMPLES
-from trainport_service.worker_calls import checks
+from trainport_service.worker_calls import checks, estimates
 
 router = APIRouter(prefix="/v1/jobs", tags=["Jobs"], route_class=StrictRoute)
 
@@ -45,7 +45,7 @@ async def submit_job(
         Query(
             description="Check the job and fill in its defaults, but queue nothing. A worker tries "
             "a custom model, loss or dataset on one small batch, and shows in `preview` which of "
-            "a language model's tokens are scored."
+            "a language model's tokens are scored. `memory` is an estimate of each device's peak."
         ),
     ] = False,
     idempotency_key: IdempotencyKey = None,
@@ -71,6 +71,7 @@ async def submit_job(
             key,
             checked.warnings,
             by_admin=caller.is_admin,
+            guessed_bytes=estimates.informed_guess(service, checked.spec),
         )
         if inputs.needs_worker_check(checked.spec):
             service.signals.wake([checks.CHECKS])

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 
 from trainport_service.scheduling.model import Demand, KnownWorker, Shares
+from trainport_service.scheduling.room import among
 from trainport_service.scheduling.suitability import Pool
 
 Devices = Mapping[str, set[int]]
@@ -26,6 +27,7 @@ class Fit:
         return cls(demand, team, every if demand.devices == "all" else demand.devices)
 
     def missing(self, free: Devices) -> int:
+        free = among([self.team], free)
         if ids := self.demand.device_ids:
             return len(set(ids) - free[self.team[0].id])
         counts = [len(free[worker.id]) for worker in self.team]
@@ -33,6 +35,7 @@ class Fit:
 
     def shares(self, free: Devices) -> Shares:
         """As many of its devices as are there, dealt evenly."""
+        free = among([self.team], free)
         if ids := self.demand.device_ids:
             (worker,) = self.team
             return {worker.id: [index for index in ids if index in free[worker.id]]}
@@ -53,6 +56,7 @@ def nearest(demand: Demand, pools: list[Pool], free: Devices, cap: int, room: in
     def misfit(fit: Fit) -> tuple[int, int, int]:
         return fit.missing(free), -fit.wanted, sum(len(free[worker.id]) for worker in fit.team)
 
+    free = among(pools, free)
     fits = []
     for pool in pools:
         fixed = _shrunk(demand, pool, free, room) if demand.min_devices else demand

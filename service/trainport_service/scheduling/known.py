@@ -42,4 +42,9 @@ def known_worker(
             if (problem := offer.problem_of(index))
         },
         is_sliced=any(device.is_slice for device in offer.devices),
+        memory=[
+            device.memory_bytes if offer.accelerator == "cuda" else offer.memory_bytes
+            for device in offer.devices
+        ],
+        estimates=offer.memory_bytes is not None,
     )

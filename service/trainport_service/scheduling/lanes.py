@@ -12,9 +12,11 @@ from pydantic import TypeAdapter
 from sqlalchemy import Connection, bindparam
 from sqlmodel import col, select
 
+from trainport.memory import MemoryProfile, Setup, estimate
+from trainport.memory_choices import most_frugal
 from trainport.script_spec import AnyResolved
 from trainport.spec import ResolvedSpec
-from trainport_service.scheduling.model import Demand, WaitingJob, urgency_of
+from trainport_service.scheduling.model import Demand, MemoryNeed, WaitingJob, urgency_of
 from trainport_service.tables import JobRow
 
 _LANE = TypeAdapter(tuple[str, bool, Demand])
@@ -36,7 +38,26 @@ def lane_of(job: JobRow, spec: AnyResolved, avoid: tuple[str, ...] = ()) -> str:
 
 def demand_of(job: JobRow, spec: AnyResolved) -> Demand:
     least = spec.parallel.min_devices if job.may_shrink else None
-    return replace(demand_in(spec), folders=tuple(job.folders), min_devices=least, alone=job.alone)
+    profile = job.memory_profile
+    return replace(
+        demand_in(spec),
+        folders=tuple(job.folders),
+        min_devices=least,
+        alone=job.alone,
+        memory=need_of(spec, profile) if profile and isinstance(spec, ResolvedSpec) else None,
+        more_than=job.too_small_bytes or 0,
+        guessed_bytes=job.guessed_bytes or 0,
+    )
+
+
+def need_of(spec: ResolvedSpec, profile: MemoryProfile) -> MemoryNeed:
+    alone, on_two, on_four = (
+        estimate(profile, most_frugal(spec, profile, devices)).at_least for devices in (1, 2, 4)
+    )
+    shared = 4 * max(0, on_two - on_four)
+    devices = 1 if spec.parallel.devices == "all" else spec.parallel.devices
+    as_asked = estimate(profile, Setup.of(spec, profile, devices)).peak
+    return MemoryNeed(profile.accelerator, alone, on_two - shared // 2, shared, as_asked)
 
 
 def demand_in(spec: AnyResolved) -> Demand:

@@ -8,6 +8,22 @@ from trainport.spec import Accelerator
 
 
 @dataclass(frozen=True)
+class MemoryNeed:
+    """In bytes on each device. The first three are what it is sure to need at its most frugal."""
+
+    on: Accelerator
+    """What it was estimated for. It says nothing of the other kind."""
+    alone: int
+    fixed: int
+    shared: int
+    as_asked: int
+    """What it is likely to need if nothing about it is changed."""
+
+    def at_least(self, devices: int) -> int:
+        return self.alone if devices == 1 else self.fixed + self.shared // devices
+
+
+@dataclass(frozen=True)
 class Demand:
     """The part of a job that decides where it can run."""
 
@@ -27,6 +43,11 @@ class Demand:
     """It needs its workers idle, and keeps the devices that it does not use from others."""
     avoid: tuple[str, ...] = ()
     """The ids of workers whose disks were too small. It goes there only if no other will do."""
+    memory: MemoryNeed | None = None
+    more_than: int = 0
+    """The memory of a GPU that it has outgrown."""
+    guessed_bytes: int = 0
+    """Its estimate is still to come. It waits for that where this much might not fit."""
 
     @property
     def least_devices(self) -> int:
@@ -81,6 +102,10 @@ class KnownWorker:
     """The devices that take no new job, each with the code of its problem."""
     is_sliced: bool = False
     """It has MIG slices, so each job gets one device."""
+    memory: Sequence[int | None] = ()
+    """For each device, where it is known. For a CPU slot, that of the whole machine."""
+    estimates: bool = False
+    """Whether it can estimate a job's memory."""
 
     @property
     def working(self) -> dict[int, RunningJob | None]:

@@ -7,6 +7,7 @@ from operator import add
 
 from trainport_service.scheduling.fitting import Devices, Fit, smallest
 from trainport_service.scheduling.model import Demand, KnownWorker, RunningJob
+from trainport_service.scheduling.room import among
 from trainport_service.scheduling.suitability import Pool
 
 Cost = tuple[int, ...]
@@ -34,7 +35,7 @@ def cheapest_victims(
 
     Exact for a job on one worker. For one on several, it is the better of two likely teams.
     """
-    search = _Search(usable, prices)
+    search = _Search(among(pools, usable), prices)
     choices = [
         choice
         for pool in pools

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from trainport.memory import in_words
 from trainport.refusal import suggest
 from trainport.spec import Accelerator
 from trainport_service.scheduling.model import Demand, KnownWorker
+from trainport_service.scheduling.room import with_room
 
 Pool = list[KnownWorker]
 """Workers that can run a job, and do so together."""
@@ -112,6 +114,20 @@ def _allowed(demand: Demand, workers: Sequence[KnownWorker]) -> tuple[Pool, str]
 
 
 def _pools(demand: Demand, kind: Accelerator, workers: Sequence[KnownWorker]) -> list[Pool] | str:
+    pools = _pools_of_any_memory(demand, kind, workers)
+    if isinstance(pools, str) or not (demand.memory or demand.more_than):
+        return pools
+    pools = _pools_of_any_memory(demand, kind, with_room(demand, workers))
+    if not isinstance(pools, str):
+        return pools
+    widest = _most(demand, list(workers)) if demand.devices == "all" else demand.devices
+    least = max(demand.memory.at_least(widest) if demand.memory else 0, demand.more_than)
+    return f"It needs over {in_words(least)} on each device, and too few online have that."
+
+
+def _pools_of_any_memory(
+    demand: Demand, kind: Accelerator, workers: Sequence[KnownWorker]
+) -> list[Pool] | str:
     allowed = _allowed(demand, workers)
     if isinstance(allowed, str):
         return allowed

@@ -14,6 +14,7 @@ from sqlalchemy import (
 )
 from sqlmodel import Field
 
+from trainport.memory import MemoryProfile
 from trainport.resources import (
     Check,
     Checkpoint,
@@ -56,6 +57,7 @@ class JobRow(Row, table=True):
         _index_where("ix_jobs_reserving", "id", "reserving"),
         _index_where("ix_jobs_retry", "retry_at", "retry_at IS NOT NULL"),
         _index_where("ix_jobs_unchecked", "id", "unchecked"),
+        _index_where("ix_jobs_unestimated", "guessed_bytes", "guessed_bytes IS NOT NULL"),
     )
     # Makes every UPDATE of a job conditional on the status that was read.
     __mapper_args__ = {"version_id_col": _job_status, "version_id_generator": False}
@@ -95,6 +97,11 @@ class JobRow(Row, table=True):
     """It has lost a worker, and has not had all its devices since."""
     unchecked: bool = False
     """A worker has yet to check its code or chats. Select by `text("unchecked")`, for the index."""
+    guessed_bytes: int | None = Field(default=None, sa_type=BigInteger)
+    """Set while it is queued and a worker has yet to estimate its memory: what it may come to."""
+    memory_profile: MemoryProfile | None = document(MemoryProfile, nullable=True)
+    too_small_bytes: int | None = Field(default=None, sa_type=BigInteger)
+    """It has run out of memory on a GPU of this size, even at its most frugal."""
 
     attempt: int = 0
     checkpoint_attempt: int = 0

@@ -1,13 +1,22 @@
 """Posts a worker call and waits for a worker's answer."""
 
-from trainport.protocol import WorkerOffer
-from trainport.resources import JobError
+import asyncio
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from trainport.protocol import JobInputs, WorkerCall, WorkerOffer
+from trainport.resources import JobError, Resource
+from trainport.spec import ResolvedSpec
 from trainport_service.cluster import workers
 from trainport_service.errors import Rejection
+from trainport_service.jobs import inputs
 from trainport_service.runtime import Runtime
 from trainport_service.signals import CALLS, WORKERS
 from trainport_service.storage import Upload
 from trainport_service.worker_calls.pending import Needs, PendingCall, boot_of
+
+Answer = TypeVar("Answer", bound=Resource)
 
 
 async def ask(service: Runtime, pending: PendingCall, seconds: float) -> Upload | JobError:
@@ -18,6 +27,51 @@ async def ask(service: Runtime, pending: PendingCall, seconds: float) -> Upload 
         if isinstance(pending.answer, Upload):
             service.store.storage.remove([pending.answer.file_id])
         raise
+
+
+async def needs_like(
+    service: Runtime, spec: ResolvedSpec, kind: Literal["check", "estimate"]
+) -> Needs:
+    """A worker like those that will run the job, since others may lack its packages and files."""
+    extras = frozenset(filter(None, [spec.model.extra]))
+    needs = Needs(kind, extras, code=spec.runs_code, workers=frozenset(spec.parallel.workers or ()))
+    if spec.parallel.accelerator != "auto":
+        return replace(needs, accelerator=spec.parallel.accelerator)
+    has_gpu = any(offer.accelerator == "cuda" for offer in await able_workers(service, needs))
+    return replace(needs, accelerator="cuda" if has_gpu else "cpu")
+
+
+async def ask_about_job(
+    service: Runtime,
+    spec: ResolvedSpec,
+    job_id: str | None,
+    needs: Needs,
+    seconds: float,
+    shape: type[Answer],
+) -> Answer | JobError:
+    """For the calls that take a job and its inputs. `job_id` is None for a dry run."""
+    storage = service.store.storage
+    located = await service.read(inputs.locate, job_id, spec)
+
+    def pin(folder: Path) -> None:
+        for (role, name), file_id in located.file_ids.items():
+            storage.link(file_id, folder / f"{role}.{name}")
+
+    def describe(call_id: str, url: str) -> WorkerCall:
+        fields = located.describe(lambda role: f"{url}/{role}.")
+        return WorkerCall(id=call_id, kind=needs.kind, job=JobInputs(spec=spec, **fields))
+
+    async with storage.scratch() as folder:
+        await asyncio.to_thread(pin, folder)
+        answer = await ask(service, PendingCall(describe, folder, needs), seconds)
+    if isinstance(answer, JobError):
+        return answer
+    try:
+        return shape.model_validate_json(storage.path(answer.file_id).read_bytes())
+    except ValueError:
+        raise Rejection(502, "errand_failed", "The worker's answer could not be read.") from None
+    finally:
+        storage.remove([answer.file_id])
 
 
 async def able_workers(service: Runtime, needs: Needs) -> list[WorkerOffer]:

@@ -3,31 +3,28 @@
 import asyncio
 import re
 from dataclasses import replace
-from datetime import UTC, datetime
-from pathlib import Path
 
 from sqlalchemy import Text, or_, type_coerce
 from sqlmodel import Session, col, select, text
 
 from trainport.kinds import TASKS
-from trainport.protocol import JobInputs, WorkerCall
+from trainport.memory import MemoryProfile
+from trainport.memory_choices import report
 from trainport.resources import DryRun, FieldError, JobError, JobWarning
-from trainport.script_spec import AnyResolved
 from trainport.spec import ResolvedSpec
 from trainport_service import events, queue
 from trainport_service.cluster import workers
 from trainport_service.database.backends import DatabaseAway
 from trainport_service.database.change import Change
 from trainport_service.errors import Rejection
-from trainport_service.jobs import inputs
+from trainport_service.jobs import inputs, memory
 from trainport_service.runtime import Runtime
-from trainport_service.scheduling.known import known_worker
-from trainport_service.scheduling.lanes import demand_in
+from trainport_service.scheduling.lanes import demand_in, need_of
 from trainport_service.scheduling.suitability import suitable
 from trainport_service.signals import WORKERS, Topic, run_unless
-from trainport_service.tables import JobRow, WorkerRow
-from trainport_service.worker_calls.asking import able_workers, ask
-from trainport_service.worker_calls.pending import Needs, PendingCall
+from trainport_service.tables import JobRow
+from trainport_service.worker_calls.asking import ask_about_job, needs_like
+from trainport_service.worker_calls.estimates import profile_of
 
 DRY_RUN_SECONDS = 25  # Less than clients and proxies wait for a reply.
 WAITING_JOB_SECONDS = 120
@@ -46,21 +43,40 @@ _ABOUT_GPUS = re.compile("cuda|nvidia|gpu|triton", re.IGNORECASE)
 
 
 async def dry_run(service: Runtime, checked: inputs.Checked | inputs.CheckedScript) -> DryRun:
-    shown = DryRun(
-        spec=checked.spec.model_dump(mode="json"),
-        warnings=list(checked.warnings),
-        status_reason=await service.read(_obstacle, checked.spec),
-    )
-    if not (isinstance(checked.spec, ResolvedSpec) and inputs.needs_worker_check(checked.spec)):
-        return shown
-    with service.call_limiter.place():
-        found = await _check(service, checked.spec, None, DRY_RUN_SECONDS)
-    if isinstance(found, JobError):
-        errors = [FieldError(field=_FIELDS[found.code], message=found.message)]
-        raise Rejection(422, found.code, found.message, errors)
-    warnings = [*shown.warnings, *found.warnings]
-    update = {"check": found.check, "preview": found.preview, "warnings": warnings}
-    return shown.model_copy(update=update)
+    spec, known = checked.spec, await service.read(memory.all_workers)
+    shown = DryRun(spec=spec.model_dump(mode="json"), warnings=list(checked.warnings))
+    demand = demand_in(spec)
+    if isinstance(spec, ResolvedSpec):
+        with service.call_limiter.place():
+            found, profile = await _check_and_estimate(service, spec)
+        warnings, estimated = [*shown.warnings, *found.warnings], None
+        if isinstance(profile, MemoryProfile):
+            estimated = report(spec, profile, memory.best_room(spec, profile, known))
+            demand = replace(demand, memory=need_of(spec, profile))
+        elif profile:
+            message = f"Its memory was not estimated. {profile.message}"
+            warnings.append(JobWarning(code="memory_not_estimated", message=message))
+        update = {"check": found.check, "preview": found.preview, "memory": estimated}
+        shown = shown.model_copy(update=update | {"warnings": warnings})
+    pools = suitable(demand, known)
+    return shown.model_copy(update={"status_reason": pools if isinstance(pools, str) else None})
+
+
+async def _check_and_estimate(
+    service: Runtime, spec: ResolvedSpec
+) -> tuple[DryRun, MemoryProfile | JobError | None]:
+    tracing = asyncio.create_task(profile_of(service, spec, None, DRY_RUN_SECONDS))
+    try:
+        found: DryRun | JobError = DryRun(spec={}, warnings=[])
+        if inputs.needs_worker_check(spec):
+            found = await _check(service, spec, None, DRY_RUN_SECONDS)
+        if isinstance(found, JobError):
+            errors = [FieldError(field=_FIELDS[found.code], message=found.message)]
+            raise Rejection(422, found.code, found.message, errors)
+        return found, await tracing
+    finally:
+        tracing.cancel()
+        await asyncio.wait([tracing])
 
 
 async def check_waiting_jobs(service: Runtime) -> None:
@@ -81,13 +97,6 @@ async def check_waiting_jobs(service: Runtime) -> None:
                     tasks.create_task(check_one(job_id))
                 if not await watch.wait():
                     return
-
-
-def _obstacle(session: Session, spec: AnyResolved) -> str | None:
-    now = datetime.now(UTC)
-    known = [known_worker(row, now) for row in session.exec(select(WorkerRow))]
-    pools = suitable(demand_in(spec), known)
-    return pools if isinstance(pools, str) else None
 
 
 def _next_unchecked(session: Session, running: set[str], allows_code: bool) -> list[str]:
@@ -135,8 +144,8 @@ async def _check(
 ) -> DryRun | JobError:
     """An error only if the job itself is at fault. Any other trouble leaves a warning."""
     try:
-        needs = await _needs(service, spec)
-        answer = await _run(service, spec, job_id, needs, seconds)
+        needs = await needs_like(service, spec, "check")
+        answer = await ask_about_job(service, spec, job_id, needs, seconds, DryRun)
     except DatabaseAway:
         raise
     except Rejection as rejection:
@@ -151,45 +160,6 @@ async def _check(
     if blames_job and not may_lack_gpu:
         return answer.model_copy(update={"rank": None})
     return _not_checked(spec, f"On a CPU, with capped memory: {answer.message}")
-
-
-async def _needs(service: Runtime, spec: ResolvedSpec) -> Needs:
-    """A worker like those that will run the job, since others may lack its packages and files."""
-    extras = frozenset(filter(None, [spec.model.extra]))
-    needs = Needs(
-        "check", extras, code=spec.runs_code, workers=frozenset(spec.parallel.workers or ())
-    )
-    if spec.parallel.accelerator != "auto":
-        return replace(needs, accelerator=spec.parallel.accelerator)
-    has_gpu = any(offer.accelerator == "cuda" for offer in await able_workers(service, needs))
-    return replace(needs, accelerator="cuda" if has_gpu else "cpu")
-
-
-async def _run(
-    service: Runtime, spec: ResolvedSpec, job_id: str | None, needs: Needs, seconds: float
-) -> DryRun | JobError:
-    storage = service.store.storage
-    located = await service.read(inputs.locate, job_id, spec)
-
-    def pin(folder: Path) -> None:
-        for (role, name), file_id in located.file_ids.items():
-            storage.link(file_id, folder / f"{role}.{name}")
-
-    def describe(call_id: str, url: str) -> WorkerCall:
-        fields = located.describe(lambda role: f"{url}/{role}.")
-        return WorkerCall(id=call_id, kind="check", job=JobInputs(spec=spec, **fields))
-
-    async with storage.scratch() as folder:
-        await asyncio.to_thread(pin, folder)
-        answer = await ask(service, PendingCall(describe, folder, needs), seconds)
-    if isinstance(answer, JobError):
-        return answer
-    try:
-        return DryRun.model_validate_json(storage.path(answer.file_id).read_bytes())
-    except ValueError:
-        return _not_checked(spec, "The worker's answer could not be read.")
-    finally:
-        storage.remove([answer.file_id])
 
 
 def _not_checked(spec: ResolvedSpec, cause: str) -> DryRun:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from trainport.memory import MemoryProfile
 from trainport.protocol import MAX_CALLS_PER_WORKER, SyncRequest, WorkerCall, WorkerOffer
 from trainport.resources import JobError
 from trainport.spec import Accelerator
@@ -16,6 +17,8 @@ from trainport_service.signals import CALLS, Signals
 from trainport_service.storage import Upload
 
 _ANSWERS_REMEMBERED = 1000
+# Each has places of its own, so that slow code holds up nobody's predictions.
+_APART = {"check": 1, "estimate": 2}
 
 Boot = tuple[str, str, int]
 
@@ -26,7 +29,7 @@ def boot_of(offer: WorkerOffer) -> Boot:
 
 @dataclass(frozen=True)
 class Needs:
-    kind: Literal["predict", "export", "merge", "check"]
+    kind: Literal["predict", "export", "merge", "check", "estimate"]
     extras: frozenset[str]
     """What the worker must have installed."""
     code: bool = False
@@ -40,6 +43,7 @@ class Needs:
             and (offer.allows_code or not self.code)
             and (offer.name in self.workers or not self.workers)
             and self.accelerator in (None, offer.accelerator)
+            and (self.kind != "estimate" or offer.memory_bytes is not None)
         )
 
 
@@ -68,6 +72,8 @@ class WorkerCalls:
         self._signals = signals
         self._open: list[PendingCall] = []
         self._answered: deque[str] = deque(maxlen=_ANSWERS_REMEMBERED)
+        self.profiles: dict[str, tuple[float, MemoryProfile]] = {}
+        """The latest answers to `estimate`, oldest first, each with its time."""
 
     @property
     def any_waiting(self) -> bool:
@@ -94,8 +100,7 @@ class WorkerCalls:
         boot = boot_of(request.worker)
         own = [t.call for t in self._open if t.holder == boot and t.call]
         for pending in () if request.leaving else self._open:
-            # Checks are counted apart, so that slow code holds up nobody's predictions.
-            alike = sum((call.kind == "check") == (pending.needs.kind == "check") for call in own)
+            alike = sum(_APART.get(call.kind) == _APART.get(pending.needs.kind) for call in own)
             is_free = pending.holder is None and alike < MAX_CALLS_PER_WORKER
             if is_free and pending.may_go_to(request.worker):
                 call_id = f"erd_{secrets.token_hex(10)}"

@@ -14,10 +14,17 @@ from trainport_worker.agent.context import WorkerContext
 from trainport_worker.agent.fetching import Fetcher
 from trainport_worker.agent.outcome import blame
 from trainport_worker.agent.probes import probe_disk
-from trainport_worker.runtime.messages import Finished, JobRequest, ModelRequest, encode
+from trainport_worker.runtime.messages import (
+    EstimateRequest,
+    Finished,
+    JobRequest,
+    ModelRequest,
+    encode,
+)
 
 CALL_ENTRY = "trainport_worker.programs.calls:main"
 CHECK_ENTRY = "trainport_worker.programs.calls:main_of_check"
+ESTIMATE_ENTRY = "trainport_worker.programs.calls:main_of_estimate"
 RESULT = "result"
 _OUTPUT_BYTES_SHOWN = 500
 
@@ -57,6 +64,8 @@ async def _run(
         if call.job:
             entry = CHECK_ENTRY
             request = await _check_request(call.job, context, scratch, fetch)
+            if call.kind == "estimate":
+                entry, request = ESTIMATE_ENTRY, _for_own_devices(request, context)
             model, runs_code = request.spec.model, request.spec.runs_code
         else:
             entry, request = CALL_ENTRY, await _model_request(call, context, scratch, fetch)
@@ -89,6 +98,7 @@ async def _model_request(
     call: WorkerCall, context: WorkerContext, scratch: Path, fetch: Fetcher
 ) -> ModelRequest:
     assert call.kind != "check"
+    assert call.kind != "estimate"
     assert call.metadata
     assert call.weights
     return ModelRequest(
@@ -119,6 +129,12 @@ async def _check_request(
         data_root=context.data_root,
         cache=context.cache,
     )
+
+
+def _for_own_devices(request: JobRequest, context: WorkerContext) -> EstimateRequest:
+    machine = context.machine
+    has_bf16 = all(device.has_bf16 for device in machine.devices)
+    return EstimateRequest(**dict(request), accelerator=machine.accelerator, has_bf16=has_bf16)
 
 
 def _threads(context: WorkerContext) -> int:

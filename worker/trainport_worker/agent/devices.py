@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import psutil
 import pynvml
 
 from trainport.protocol import DeviceOffer
@@ -185,3 +186,12 @@ def _allowed_cores() -> int:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
         cores = min(cores, math.ceil(quota / period))
     return cores
+
+
+def host_memory_bytes() -> int:
+    """With swap, since a job that needs it is slow but does run."""
+    size_bytes: int = psutil.virtual_memory().total
+    with suppress(OSError, ValueError):
+        size_bytes = min(size_bytes, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    swap_bytes: int = psutil.swap_memory().total
+    return size_bytes + swap_bytes

@@ -62,6 +62,10 @@ class Feed(ABC):
     def prefetch(self, upcoming: Iterator[Tensor], *, training: bool) -> None:  # noqa: B027
         """See `Dataset.prefetch`."""
 
+    def sizes(self, micro_batches: Tensor) -> Tensor | None:
+        """See `Dataset.sizes`."""
+        return None
+
 
 class Dataset(ABC):
     """Like torch's map-style datasets, but indexed a micro-batch at a time."""
@@ -86,6 +90,10 @@ class Dataset(ABC):
         """None unless the rows are text for a language model."""
         return None
 
+    def sizes(self, micro_batches: Tensor) -> Tensor | None:
+        """For each line of indices, a number that grows with its memory. None if all are alike."""
+        return None
+
 
 class FeedDataset(Dataset):
     def __init__(self, feed: Feed, targets: Tensor, hardware: Hardware) -> None:
@@ -106,6 +114,9 @@ class FeedDataset(Dataset):
 
     def prefetch(self, upcoming: Iterator[Tensor], *, training: bool) -> None:
         self._feed.prefetch(upcoming, training=training)
+
+    def sizes(self, micro_batches: Tensor) -> Tensor | None:
+        return self._feed.sizes(micro_batches)
 
     @cached_property
     def _targets(self) -> Store:

@@ -70,6 +70,11 @@ class JobRequest(BaseModel):
     cache: Cache
 
 
+class EstimateRequest(JobRequest):
+    accelerator: Accelerator
+    has_bf16: bool
+
+
 class Network(BaseModel):
     """Where the ranks of other workers reach this one's."""
 

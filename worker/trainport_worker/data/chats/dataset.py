@@ -54,3 +54,6 @@ class TokenDataset(Dataset):
         rows = indices.numpy()
         counts = self.rows.token_counts[rows].sum(), self.rows.scored_counts[rows].sum()
         return TokenCounts(*map(int, counts))
+
+    def sizes(self, micro_batches: Tensor) -> Tensor:
+        return torch.from_numpy(self.rows.token_counts[micro_batches.numpy()].sum(1))

@@ -88,5 +88,8 @@ class NgramFeed(Feed):
         ids, _ = ragged.unpack(self._arrays, indices)
         return self._hardware.upload(ids), self._hardware.upload(F.normalize(self._idf[ids]))
 
+    def sizes(self, micro_batches: Tensor) -> Tensor:
+        return ragged.longest(self._arrays, micro_batches)
+
 
 feed = NgramFeed

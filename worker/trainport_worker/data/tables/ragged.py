@@ -34,3 +34,8 @@ def unpack(arrays: list[Tensor], indices: Tensor) -> tuple[Tensor, Tensor]:
     places = torch.arange(max(1, int(lengths.max())))
     mask = places < lengths
     return ids[(starts + places) * mask].long(), mask
+
+
+def longest(arrays: list[Tensor], micro_batches: Tensor) -> Tensor:
+    """The length that each line of indices is padded to."""
+    return arrays[1].diff()[micro_batches].amax(1)

@@ -55,5 +55,8 @@ class TokenFeed(Feed):
         upload = self._hardware.upload
         return upload(ids.where(mask, self._pad_id)), upload(mask.long())
 
+    def sizes(self, micro_batches: Tensor) -> Tensor:
+        return ragged.longest(self._arrays, micro_batches)
+
 
 feed = TokenFeed

@@ -11,6 +11,7 @@ import { hasEpochLimit } from "../history.js";
 import { isObject, parseJson, prettyJson } from "../json.js";
 import { poll } from "../live.js";
 import { card, copyButton, heading, jsonCard, notice, segments, warnings } from "../widgets.js";
+import { memoryCard } from "./memory.js";
 import { previewCard } from "./preview.js";
 
 const KINDS = new Map([["jobs", "job"], ["comparisons", "comparison"], ["sweeps", "sweep"]]);
@@ -197,10 +198,14 @@ class Submission {
     const signal = AbortSignal.any([this.checking.signal, this.page.signal]);
     fill(this.#outcome, h("small.muted", "Checking…"));
     const dryRun = await call("POST", "jobs", { body, query: { dry_run: true }, signal });
-    const finding = dryRun.status_reason
-      ? notice("warning", "It is valid, but would wait.", `${dryRun.status_reason} Nothing was queued.`)
-      : notice("success", "It can run.", "Nothing was queued.");
-    fill(this.#outcome, finding, warnings(dryRun.warnings));
-    fill(this.#resolved, dryRun.preview && previewCard(dryRun.preview, dryRun.spec), jsonCard("With every default filled in", dryRun.spec));
+    const { memory, preview, spec } = dryRun;
+    fill(this.#outcome, findingOf(dryRun), warnings(dryRun.warnings));
+    fill(this.#resolved, memory && memoryCard(memory), preview && previewCard(preview, spec), jsonCard("With every default filled in", spec));
   }
+}
+
+function findingOf({ memory, status_reason }) {
+  if (memory?.fits === false) return notice("warning", "It is valid, but is unlikely to fit in memory.", "Nothing was queued.");
+  if (status_reason) return notice("warning", "It is valid, but would wait.", `${status_reason} Nothing was queued.`);
+  return notice("success", "It can run.", "Nothing was queued.");
 }
