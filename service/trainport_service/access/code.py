@@ -36,7 +36,10 @@ class Permit:
 
     async def check_job(self, job_id: str) -> None:
         """To run a job's code again needs only the service's leave: its submitter had the key."""
-        if not self._service_allows and await self._service.read(_runs_code, job_id):
+        self.check_code(not self._service_allows and await self._service.glance(_runs_code, job_id))
+
+    def check_code(self, runs_code: bool) -> None:
+        if runs_code and not self._service_allows:
             raise _refusal([_START_SERVICE])
 
 

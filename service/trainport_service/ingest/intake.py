@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import Protocol
@@ -80,12 +81,20 @@ class Intake:
         self.options = request.options
         self.predicting = request.purpose == "prediction"
         self.scratch = scratch
-        self.stored = scratch / "stored"
-        self.stored.mkdir()
-        allowed = max(FREE_EXPANSION_BYTES, MAX_EXPANSION * request.source.stat().st_size)
-        self._unpacked_limit = MAX_BYTES if request.source.is_dir() else min(MAX_BYTES, allowed)
         self._unpacked_files = 0
         self._warnings: dict[str, _Warning] = {}
+
+    @cached_property
+    def stored(self) -> Path:
+        """The folder for the stored form."""
+        (folder := self.scratch / "stored").mkdir()
+        return folder
+
+    @cached_property
+    def _unpacked_limit(self) -> int:
+        source = self.request.source
+        allowed = max(FREE_EXPANSION_BYTES, MAX_EXPANSION * source.stat().st_size)
+        return MAX_BYTES if source.is_dir() else min(MAX_BYTES, allowed)
 
     def warn(self, code: str, summary: str, example: str | None = None) -> None:
         """Warnings of one code become one: the summary, then the first few examples."""

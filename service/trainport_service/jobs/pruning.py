@@ -11,7 +11,14 @@ from sqlmodel import delete as delete_rows
 from trainport.operations import Pruned
 from trainport_service import queue
 from trainport_service.database.change import Change
-from trainport_service.tables import ArtifactRow, CheckpointRow, DeliveryRow, GroupRow, JobRow
+from trainport_service.tables import (
+    ArtifactRow,
+    CheckpointRow,
+    DeliveryRow,
+    GroupRow,
+    JobRow,
+    VersionRow,
+)
 
 BATCH_JOBS = 50
 BATCH_SECONDS = 0.05
@@ -59,8 +66,12 @@ def _prunable(before: datetime) -> Any:
         GroupRow.id == JobRow.group_id,
         col(GroupRow.finished_at).is_(None) | (col(GroupRow.finished_at) > before),
     )
+    served = select(VersionRow.job_id).where(VersionRow.job_id == JobRow.id)
     return select(JobRow.id).where(
-        col(JobRow.finished_at) <= before, ~owed.exists(), ~in_young_group.exists()
+        col(JobRow.finished_at) <= before,
+        ~owed.exists(),
+        ~served.exists(),
+        ~in_young_group.exists(),
     )
 
 

@@ -19,6 +19,8 @@ from trainport_service.tables import (
     FileRow,
     InheritedRow,
     JobRow,
+    UserFileRow,
+    VersionFileRow,
 )
 
 LOSSES_SHOWN = 100
@@ -142,15 +144,16 @@ def file_ids(session: Session, job_id: str | None = None) -> list[str]:
     for table in (CheckpointRow, ArtifactRow, InheritedRow):
         query = select(table.file_id)
         found += session.exec(query if job_id is None else query.where(table.job_id == job_id))
-    return found
+    return found if job_id else [*found, *session.exec(select(VersionFileRow.file_id))]
 
 
 def unshared(session: Session, candidates: list[str]) -> set[str]:
-    """Those of these files that no job still holds, as an artifact or through `init_from`."""
+    """Those of these files that no job, upload or version of an endpoint still holds."""
     free = set(candidates)
     for start in range(0, len(candidates), _IDS_PER_QUERY):
         some = candidates[start : start + _IDS_PER_QUERY]
-        for column in (col(ArtifactRow.file_id), col(InheritedRow.file_id)):
+        for table in (ArtifactRow, InheritedRow, UserFileRow, VersionFileRow):
+            column = col(table.file_id)
             free.difference_update(session.exec(select(column).where(column.in_(some))))
     return free
 

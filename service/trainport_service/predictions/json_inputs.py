@@ -1,11 +1,12 @@
-"""Writes JSON inputs as a file, so that they take the same way in as any other."""
+"""Gives JSON inputs the form of a file, so that they take the same way in as any other."""
 
 import base64
 import io
 import json
 import tarfile
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from trainport.data_resources import MAX_PROMPTS
 from trainport.language import ChatInputs
@@ -22,48 +23,64 @@ from trainport_service.errors import quoted
 from trainport_service.ingest.language.messages import BadCellError, read_chat, read_tools
 from trainport_service.ingest.members import starts_as_image
 
+if TYPE_CHECKING:
+    import numpy as np
+
 
 def write_inputs(inputs: list[Any], metadata: ModelMetadata, path: Path) -> None:
     match metadata.inputs:
         case ArrayInputs(shape=shape):
-            _write_arrays(inputs, shape, path)
-        case ChatInputs(column=column):
-            _write_prompts(inputs, column, path)
+            import numpy as np  # Here, as it would slow every start of the service.
+
+            with path.open("wb") as file:
+                np.savez(file, x=as_array(inputs, shape))
         case CustomInputs():  # Only the model can tell what fits it.
             path.write_text(json.dumps(inputs))
         case ImageInputs():
-            _write_images(inputs, path)
-        case NgramInputs(column=column) | TokenInputs(column=column):
-            rows = [{column: row} if isinstance(row, str | None) else row for row in inputs]
-            _write_rows(rows, metadata, path)
+            with tarfile.open(path, "w") as archive:
+                for index, content in enumerate(as_images(inputs)):
+                    member = tarfile.TarInfo(f"inputs.{index}")
+                    member.size = len(content)
+                    archive.addfile(member, io.BytesIO(content))
         case _:
-            _write_rows(inputs, metadata, path)
+            with path.open("w") as text:
+                text.writelines(as_lines(inputs, metadata))
 
 
-def _write_rows(rows: list[Any], metadata: ModelMetadata, path: Path) -> None:
+def as_lines(inputs: list[Any], metadata: ModelMetadata) -> Iterator[str]:
+    """For a model that reads a table."""
+    match metadata.inputs:
+        case ChatInputs(column=column):
+            rows = _prompt_rows(inputs, column)
+        case NgramInputs(column=column) | TokenInputs(column=column):
+            named = [{column: row} if isinstance(row, str | None) else row for row in inputs]
+            rows = _cells(named, metadata)
+        case _:
+            rows = _cells(inputs, metadata)
+    return (json.dumps(row) + "\n" for row in rows)
+
+
+def _cells(rows: list[Any], metadata: ModelMetadata) -> Iterator[dict[str, Any]]:
     example = json.dumps(dict.fromkeys(list(metadata.columns)[:5], "..."), ensure_ascii=False)
-    with path.open("w") as file:
-        for index, row in enumerate(rows):
-            if not isinstance(row, dict):
-                raise Refusal(f"inputs.{index}", f"Give an object by column, such as {example}.")
-            for name, value in row.items():
-                if name in metadata.columns and isinstance(value, list | dict):
-                    raise Refusal(f"inputs.{index}", f"Give one value for {quoted(name)}.")
-            cells = {name: value for name, value in row.items() if not isinstance(value, list)}
-            file.write(json.dumps(cells) + "\n")
+    for index, row in enumerate(rows):
+        if not isinstance(row, dict):
+            raise Refusal(f"inputs.{index}", f"Give an object by column, such as {example}.")
+        for name, value in row.items():
+            if name in metadata.columns and isinstance(value, list | dict):
+                raise Refusal(f"inputs.{index}", f"Give one value for {quoted(name)}.")
+        yield {name: value for name, value in row.items() if not isinstance(value, list)}
     if not any(rows):
         raise Refusal("inputs", f"No row has a column. Give objects such as {example}.")
 
 
-def _write_prompts(prompts: list[Any], column: str, path: Path) -> None:
+def _prompt_rows(prompts: list[Any], column: str) -> Iterator[dict[str, Any]]:
     if len(prompts) > MAX_PROMPTS:
         raise Refusal("inputs", f"There are more than {MAX_PROMPTS:,}. Send them in parts.")
-    with path.open("w") as file:
-        for index, prompt in enumerate(prompts):
-            try:
-                file.write(json.dumps(_prompt_row(prompt, column)) + "\n")
-            except BadCellError as error:
-                raise Refusal(f"inputs.{index}", f"This {error}.") from None
+    for index, prompt in enumerate(prompts):
+        try:
+            yield _prompt_row(prompt, column)
+        except BadCellError as error:
+            raise Refusal(f"inputs.{index}", f"This {error}.") from None
 
 
 def _prompt_row(prompt: Any, column: str) -> dict[str, Any]:
@@ -82,8 +99,8 @@ def _prompt_row(prompt: Any, column: str) -> dict[str, Any]:
     return row | {column: [{"role": "user", "content": given}] if column == "messages" else given}
 
 
-def _write_arrays(rows: list[Any], shape: list[int], path: Path) -> None:
-    import numpy as np  # Here, as it would slow every start of the service.
+def as_array(rows: list[Any], shape: list[int]) -> "np.ndarray":
+    import numpy as np
 
     arrays = []
     for index, row in enumerate(rows):
@@ -101,23 +118,19 @@ def _write_arrays(rows: list[Any], shape: list[int], path: Path) -> None:
             f"inputs.{index}",
             f"This has {found}. Give a list of rows, each of them numbers in the shape {shape}.",
         )
-    with path.open("wb") as file:
-        np.savez(file, x=np.stack(arrays))
+    return np.stack(arrays)
 
 
-def _write_images(images: list[Any], path: Path) -> None:
-    with tarfile.open(path, "w") as archive:
-        for index, text in enumerate(images):
-            content = _decoded(text) if isinstance(text, str) else b""
-            member = tarfile.TarInfo(f"inputs.{index}")
-            if not starts_as_image(content):
-                raise Refusal(
-                    member.name,
-                    "This is not an image. Give the bytes of a file such as a JPEG or PNG, in "
-                    "base64 or as a data URL.",
-                )
-            member.size = len(content)
-            archive.addfile(member, io.BytesIO(content))
+def as_images(images: list[Any]) -> Iterator[bytes]:
+    for index, text in enumerate(images):
+        content = _decoded(text) if isinstance(text, str) else b""
+        if not starts_as_image(content):
+            raise Refusal(
+                f"inputs.{index}",
+                "This is not an image. Give the bytes of a file such as a JPEG or PNG, in base64 "
+                "or as a data URL.",
+            )
+        yield content
 
 
 def _decoded(text: str) -> bytes:

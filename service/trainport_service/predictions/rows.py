@@ -32,9 +32,22 @@ async def read_rows(
     source: Path, filename: str, options: ReadOptions, metadata: ModelMetadata, keep: Sequence[str]
 ) -> Manifest:
     """Write the stored form next to `source`."""
+    manifest = await read_file(reading_for(source, filename, options, metadata))
+    check_fit(manifest, metadata, keep)
+    return manifest
+
+
+def check_fit(manifest: Manifest, metadata: ModelMetadata, keep: Sequence[str]) -> None:
+    _check_kind(manifest, metadata)
+    _check_columns(manifest, metadata, keep)
+
+
+def reading_for(
+    source: Path, filename: str, options: ReadOptions, metadata: ModelMetadata
+) -> IngestRequest:
     given = {name: getattr(options, name) for name in ReadOptions.model_fields}
     prompt_column = metadata.inputs.column if isinstance(metadata.inputs, ChatInputs) else None
-    request = IngestRequest(
+    return IngestRequest(
         source=source,
         filename=filename,
         output=source.parent,
@@ -45,10 +58,6 @@ async def read_rows(
         categories=_categories(metadata),
         spellings=metadata.spellings,
     )
-    manifest = await read_file(request)
-    _check_kind(manifest, metadata)
-    _check_columns(manifest, metadata, keep)
-    return manifest
 
 
 def _categories(metadata: ModelMetadata) -> dict[str, list[str]]:

@@ -2,6 +2,7 @@
 
 from trainport_service.tables.base import InstallationRow, Row
 from trainport_service.tables.cluster import AssignmentRow, AttemptRow, WorkerRow
+from trainport_service.tables.endpoints import ClaimRow, EndpointRow, VersionFileRow, VersionRow
 from trainport_service.tables.fine_tunings import FineTuningRow
 from trainport_service.tables.groups import GroupRow, MemberRow
 from trainport_service.tables.jobs import JobRow, TagRow
@@ -24,8 +25,10 @@ __all__ = [
     "AssignmentRow",
     "AttemptRow",
     "CheckpointRow",
+    "ClaimRow",
     "DatasetRow",
     "DeliveryRow",
+    "EndpointRow",
     "EpochRow",
     "EventRow",
     "FileRow",
@@ -43,6 +46,8 @@ __all__ = [
     "TagRow",
     "UploadRow",
     "UserFileRow",
+    "VersionFileRow",
+    "VersionRow",
     "WebhookSecretRow",
     "WorkerRow",
 ]

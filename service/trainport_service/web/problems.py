@@ -26,6 +26,8 @@ _TITLES = {413: "Content Too Large", 422: "Unprocessable Content"}
 def problem_response(
     scope: Scope, rejection: Rejection, headers: Mapping[str, str] | None = None
 ) -> Response:
+    if rejection.status == 429:
+        headers = {"Retry-After": "1", **(headers or {})}
     if openai_errors.applies_to(scope["path"]):
         return openai_errors.response(rejection, headers)
     problem = Problem(

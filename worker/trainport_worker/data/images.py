@@ -55,6 +55,9 @@ class ImageFiles:
             yield
         except (BadImage, OSError) as error:
             path = self._index["path"][row].as_py()
+            if self._upload.manifest.images is None:  # A few to predict for come unopened.
+                message = f"{path!r} cannot be read: {error}. Replace or remove it."
+                raise JobFailure("invalid_input", message) from error
             raise JobFailure(
                 "dataset_unavailable",
                 f"The image {path!r} can no longer be read: {error}. Register the dataset again.",

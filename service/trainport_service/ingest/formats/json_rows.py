@@ -62,9 +62,13 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source, intake: Intake) -> Manifest:
     with open_text(source, intake) as text:
-        lists: dict[str, None] = {}
-        blocks = _blocks(_unwrapped(_Scanner(text).records()), lists, intake)
-        return store_table(RawTable(blocks, place="line", typed=True, list_columns=lists), intake)
+        return store_table(table_in(text, intake), intake)
+
+
+def table_in(text: TextIO, intake: Intake) -> RawTable:
+    lists: dict[str, None] = {}
+    blocks = _blocks(_unwrapped(_Scanner(text).records()), lists, intake)
+    return RawTable(blocks, place="line", typed=True, list_columns=lists)
 
 
 class _Scanner:

@@ -135,7 +135,7 @@ def _missing_words(name: str, kind: ColumnType, survey: Survey, intake: Intake) 
     if kind == "category":
         words = words & CATEGORY_MISSING_WORDS
         if (known := intake.request.categories.get(name)) is not None:
-            words -= set(known)
+            words = {word for word in words if word not in known}
         elif name in intake.options.types and not intake.predicting:
             words = set()
         elif survey.holds_short_codes():

@@ -1,17 +1,21 @@
 """Stores a table in two passes: one to learn every column's type from all rows, one to convert."""
 
-from collections.abc import Iterator
+import io
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import BinaryIO
 
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from trainport.manifest import TABLE_FILE, Manifest
+from trainport.manifest import TABLE_FILE, Column, Manifest
+from trainport.memo import once_for_each
 from trainport.refusal import Refusal
 from trainport_service.ingest.intake import Intake, shown
 from trainport_service.ingest.language.columns import LanguageColumns, twin_of
 from trainport_service.ingest.limits import MAX_BYTES, MAX_CELL_BYTES, MAX_CHAT_BYTES, MAX_ROWS
+from trainport_service.ingest.request import IngestRequest
 from trainport_service.ingest.tables.as_trained import KnownCategories
 from trainport_service.ingest.tables.dates import TIMESTAMP, read_dates, read_times_of_day
 from trainport_service.ingest.tables.layout import no_rows
@@ -34,9 +38,45 @@ _LINES = ""  # No column can have this name.
 
 
 def store_table(table: RawTable, intake: Intake) -> Manifest:
-    spool = intake.scratch / "cells.arrows"
+    spool, path = intake.scratch / "cells.arrows", intake.stored / TABLE_FILE
     language = LanguageColumns(table, intake)
+    with spool.open("wb") as file:
+        surveys, rows = _survey(language, table, file, intake)
+
+    def write(plans: list[ColumnPlan]) -> None:
+        with pa.OSFile(str(spool)) as cells:
+            _write(plans, cells, path, rows, table, intake)
+
+    plans = _plan(surveys, language, write, table, intake)
+    spool.unlink()
+    profiles = profile_table(path, {plan.name: plan.type for plan in _own(plans)}, table, intake)
+    return _describe(plans, profiles, rows, language, intake)
+
+
+def convert_table(table: RawTable, intake: Intake) -> tuple[Manifest, bytes]:
+    """The same in memory, for a few rows to predict for. Their values are not counted."""
+    language, spool, stored = LanguageColumns(table, intake), io.BytesIO(), io.BytesIO()
     surveys, rows = _survey(language, table, spool, intake)
+
+    def write(plans: list[ColumnPlan]) -> None:
+        stored.seek(stored.truncate(0))
+        _write(plans, pa.BufferReader(spool.getvalue()), stored, rows, table, intake)
+
+    plans = _plan(surveys, language, write, table, intake)
+    columns = [
+        Column(name=each.name, type=each.type, missing=0, distinct=0) for each in _own(plans)
+    ]
+    return _describe(plans, columns, rows, language, intake), stored.getvalue()
+
+
+def _plan(
+    surveys: dict[str, Survey],
+    language: LanguageColumns,
+    store: Callable[[list[ColumnPlan]], None],
+    table: RawTable,
+    intake: Intake,
+) -> list[ColumnPlan]:
+    """The plans with which `store` succeeded."""
     twins = {name: twin_of(name) for name in surveys if twin_of(name) in surveys}
     for twin in twins.values():
         del surveys[twin]
@@ -48,29 +88,39 @@ def store_table(table: RawTable, intake: Intake) -> Manifest:
             for plan in plans
             if plan.name in twins and (plan.changes_cells or plan.name in language.changed)
         ]
-        _write([*plans, *needed], spool, rows, table, intake)
+        store([*plans, *needed])
         return [*plans, *needed]
 
     try:
         with intake.trial():
-            plans = write(language.exact)
+            return write(language.exact)
     except Refusal:
         # Answers that are mostly numbers, say, make no target. They can still be learnt as texts.
         if not (language.layout and twins):
             raise
-        plans = write(language.exact | (twins.keys() - intake.options.types.keys()))
-    spool.unlink()
-    return _describe(plans, rows, language, table, intake)
+        return write(language.exact | (twins.keys() - intake.options.types.keys()))
+
+
+def _own(plans: list[ColumnPlan]) -> list[ColumnPlan]:
+    """Without the twins that keep columns as they were written."""
+    twins = {twin_of(plan.name) for plan in plans}
+    return [plan for plan in plans if plan.name not in twins]
 
 
 def _write(
-    plans: list[ColumnPlan], spool: Path, rows: int, table: RawTable, intake: Intake
+    plans: list[ColumnPlan],
+    spool: pa.NativeFile,
+    target: Path | BinaryIO,
+    rows: int,
+    table: RawTable,
+    intake: Intake,
 ) -> None:
     converters = [_Converter(plan, table, intake) for plan in plans]
     schema = pa.schema({plan.name: _stored_type(plan) for plan in plans})
     repetitive = [plan.name for plan in plans if plan.type == "category" or plan.whole]
-    path = intake.stored / TABLE_FILE
-    with pq.ParquetWriter(path, schema, use_dictionary=repetitive, write_statistics=False) as file:
+    with pq.ParquetWriter(
+        target, schema, use_dictionary=repetitive, write_statistics=False
+    ) as file:
         for block in _read_spool(spool):
             file.write_table(pa.table([each.convert(block) for each in converters], schema=schema))
     for converter in converters:
@@ -78,13 +128,13 @@ def _write(
 
 
 def _describe(
-    plans: list[ColumnPlan], rows: int, language: LanguageColumns, table: RawTable, intake: Intake
+    plans: list[ColumnPlan],
+    profiles: list[Column],
+    rows: int,
+    language: LanguageColumns,
+    intake: Intake,
 ) -> Manifest:
-    stored = {plan.name for plan in plans}
-    twins = stored & set(map(twin_of, stored))
-    plans = [plan for plan in plans if plan.name not in twins]
-    types = {plan.name: plan.type for plan in plans}
-    profiles = profile_table(intake.stored / TABLE_FILE, types, table, intake)
+    stored, plans = {plan.name for plan in plans}, _own(plans)
     columns = []
     for plan, column in zip(plans, profiles, strict=True):
         update: dict[str, object] = {}
@@ -92,7 +142,7 @@ def _describe(
             update["spelling"] = plan.spelling
         if plan.name in language.with_messages:
             update |= {"format": "messages", "values": None, "counts": None}
-        if twin_of(plan.name) in twins:
+        if twin_of(plan.name) in stored:
             update["as_written"] = twin_of(plan.name)
             if language.layout and (plan.missing_words or "spelling" in update):
                 summary = (
@@ -112,34 +162,33 @@ def _describe(
 
 
 def _survey(
-    language: LanguageColumns, table: RawTable, spool: Path, intake: Intake
+    language: LanguageColumns, table: RawTable, spool: BinaryIO, intake: Intake
 ) -> tuple[dict[str, Survey], int]:
-    """Look at every cell, and keep the cleaned cells on disk for the second pass."""
+    """Look at every cell, and keep the cleaned cells for the second pass."""
     surveys: dict[str, Survey] = {}
     stated_missing = pa.array(intake.options.missing, pa.string())
     rows = size_bytes = 0
-    with spool.open("wb") as file:
-        for block in language.blocks():
-            columns = {_LINES: pa.array(block.lines, pa.int64())}
-            for name, cells in block.cells.items():
-                is_exact = name in language.exact
-                if len(stated_missing) and not is_exact:
-                    cells = nulled(cells, pc.is_in(cells, stated_missing))
-                is_long = is_exact or name in language.sources
-                limit = MAX_CHAT_BYTES if is_long else MAX_CELL_BYTES
-                _check_cell_size(name, cells, limit, block.lines, table)
-                if name not in surveys:
-                    surveys[name] = Survey()
-                if not is_exact:
-                    surveys[name].add(cells, block.lines)
-                columns[name] = cells
-            batch = pa.record_batch(columns)
-            rows, size_bytes = rows + len(batch), size_bytes + batch.nbytes
-            if rows > MAX_ROWS or size_bytes > 4 * MAX_BYTES:
-                raise Refusal("file", "It holds more rows than can be stored. Send a part of them.")
-            # A stream for each block, since later blocks may have more columns.
-            with pa.ipc.new_stream(file, batch.schema, options=_SPOOL_OPTIONS) as stream:
-                stream.write_batch(batch)
+    for block in language.blocks():
+        columns = {_LINES: pa.array(block.lines, pa.int64())}
+        for name, cells in block.cells.items():
+            is_exact = name in language.exact
+            if len(stated_missing) and not is_exact:
+                cells = nulled(cells, pc.is_in(cells, stated_missing))
+            is_long = is_exact or name in language.sources
+            limit = MAX_CHAT_BYTES if is_long else MAX_CELL_BYTES
+            _check_cell_size(name, cells, limit, block.lines, table)
+            if name not in surveys:
+                surveys[name] = Survey()
+            if not is_exact:
+                surveys[name].add(cells, block.lines)
+            columns[name] = cells
+        batch = pa.record_batch(columns)
+        rows, size_bytes = rows + len(batch), size_bytes + batch.nbytes
+        if rows > MAX_ROWS or size_bytes > 4 * MAX_BYTES:
+            raise Refusal("file", "It holds more rows than can be stored. Send a part of them.")
+        # A stream for each block, since later blocks may have more columns.
+        with pa.ipc.new_stream(spool, batch.schema, options=_SPOOL_OPTIONS) as stream:
+            stream.write_batch(batch)
     for name in table.list_columns:
         if name.partition(".")[0] not in language.sources:
             summary = "Left out lists and binary values, which fit in no cell, from these columns"
@@ -162,12 +211,16 @@ def _check_cell_size(name: str, cells: pa.Array, limit: int, lines: Lines, table
         )
 
 
-def _read_spool(spool: Path) -> Iterator[Block]:
-    with pa.OSFile(str(spool)) as file:
-        while file.tell() < file.size():
-            [batch] = pa.ipc.open_stream(file, options=pa.ipc.IpcReadOptions(use_threads=False))
-            cells = dict(zip(batch.schema.names, batch.columns, strict=True))
-            yield Block(cells.pop(_LINES).to_numpy(), cells, {})
+def _read_spool(spool: pa.NativeFile) -> Iterator[Block]:
+    while spool.tell() < spool.size():
+        [batch] = pa.ipc.open_stream(spool, options=pa.ipc.IpcReadOptions(use_threads=False))
+        cells = dict(zip(batch.schema.names, batch.columns, strict=True))
+        yield Block(cells.pop(_LINES).to_numpy(), cells, {})
+
+
+@once_for_each
+def _known_categories(request: IngestRequest) -> dict[str, KnownCategories]:
+    return {name: KnownCategories(known) for name, known in request.categories.items() if known}
 
 
 def _stored_type(plan: ColumnPlan) -> pa.DataType:
@@ -184,8 +237,7 @@ class _Converter:
         self._table = table
         self._intake = intake
         self._missing_words = pa.array(plan.missing_words, pa.string())
-        known = intake.request.categories.get(plan.name)
-        self._known = KnownCategories(known) if known else None
+        self._known = _known_categories(intake.request).get(plan.name)
         self._converted = 0
         self._misfits = 0
         self._first_misfit: Example | None = None

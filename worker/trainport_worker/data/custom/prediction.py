@@ -13,7 +13,7 @@ from torch import Tensor
 from trainport.metadata import CustomInputs, InputTensor
 from trainport_worker.runtime.errors import JobFailure
 
-_ROWS_AT_ONCE = 64
+ROWS_AT_ONCE = 64
 
 Row = tuple[Tensor, ...]
 
@@ -23,14 +23,14 @@ def from_json(path: Path, inputs: CustomInputs) -> Iterator[Row]:
     rows = (_row(x, inputs, index) for index, x in enumerate(json.loads(path.read_bytes())))
     for _, group in groupby(rows, key=lambda row: [tensor.shape for tensor in row]):
         alike = list(group)
-        for start in range(0, len(alike), _ROWS_AT_ONCE):
-            yield tuple(map(torch.stack, zip(*alike[start : start + _ROWS_AT_ONCE], strict=True)))
+        for start in range(0, len(alike), ROWS_AT_ONCE):
+            yield tuple(map(torch.stack, zip(*alike[start : start + ROWS_AT_ONCE], strict=True)))
 
 
 def from_array(path: Path, inputs: CustomInputs) -> Iterator[Row]:
     array = np.load(path, mmap_mode="r")
-    for start in range(0, len(array), _ROWS_AT_ONCE):
-        yield (_tensor(array[start : start + _ROWS_AT_ONCE], inputs.tensors[0], "x", axes=1),)
+    for start in range(0, len(array), ROWS_AT_ONCE):
+        yield (_tensor(array[start : start + ROWS_AT_ONCE], inputs.tensors[0], "x", axes=1),)
 
 
 def _row(x: Any, inputs: CustomInputs, index: int) -> Row:

@@ -6,6 +6,7 @@ import pyarrow.compute as pc
 from torch import Tensor
 
 from trainport.catalogue import GROWING_MODELS
+from trainport.memo import once_for_each
 from trainport.metadata import RatingInputs
 from trainport_worker.data.dataset import Feed, Store
 from trainport_worker.data.tables.unknown import unknown_share, warn_of_unknown
@@ -34,14 +35,17 @@ def inherit(inputs: RatingInputs, training_rows: pa.Table, context: Context) -> 
 
 
 def encode(table: pa.Table, inputs: RatingInputs) -> list[np.ndarray]:
-    return [
-        _places(table[inputs.user_column], inputs.users),
-        _places(table[inputs.item_column], inputs.items),
-    ]
+    users, items = _known(inputs)
+    return [_places(table[inputs.user_column], users), _places(table[inputs.item_column], items)]
 
 
-def _places(column: pa.ChunkedArray, known: list[str]) -> np.ndarray:
-    places = pc.index_in(column.cast(pa.string()), pa.array(known, pa.string()))
+@once_for_each
+def _known(inputs: RatingInputs) -> tuple[pa.Array, pa.Array]:
+    return pa.array(inputs.users, pa.string()), pa.array(inputs.items, pa.string())
+
+
+def _places(column: pa.ChunkedArray, known: pa.Array) -> np.ndarray:
+    places = pc.index_in(column.cast(pa.string()), known)
     return np.asarray(places.fill_null(-1).to_numpy(), dtype=np.int64) + 1
 
 
