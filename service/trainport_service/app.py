@@ -15,6 +15,7 @@ from trainport_service.routes import (
     files,
     groups,
     jobs,
+    openai,
     operations,
     predict,
     progress,
@@ -47,6 +48,7 @@ _ROUTES = (
     protocol,
     worker_calls,
     webhooks,
+    openai,
     dashboard,
 )
 

@@ -9,6 +9,7 @@ import re
 
 from fastapi.routing import iter_route_contexts
 
+from tests.openai_protocol.scripted import tuned_through_openai
 from tests.service.samples import ARRAY_METADATA, TABLE
 from tests.support.cluster import TINY_JOB
 from trainport.keys import new_secret
@@ -32,6 +33,9 @@ ADMITTED = {
     r"POST /v1/(comparisons|sweeps)": USERS,
     r"POST /v1/(comparisons|sweeps)/\{\w+\}/cancel": {"user", "admin"},
     r"DELETE /v1/(jobs|datasets|files|comparisons|sweeps)/\{\w+\}": {"user", "admin"},
+    r"POST /openai/v1/(files|fine_tuning/jobs|chat/completions)": USERS,
+    r"POST /openai/v1/fine_tuning/jobs/.*/(cancel|pause|resume)": {"user", "admin"},
+    r"DELETE /openai/v1/(files|models)/.*": {"user", "admin"},
     r"GET .*": USERS,
     r".*": {"admin"},
 }
@@ -75,6 +79,7 @@ def test_each_route_admits_exactly_those_whom_it_should(team, tmp_path, meanwhil
     ids["comparison_id"] = user.post("/v1/comparisons", json=nowhere).json()["id"]
     swept = nowhere | {"parameters": {"seed": [1]}}
     ids["sweep_id"] = user.post("/v1/sweeps", json=swept).json()["id"]
+    openai_ids = tuned_through_openai(team, user)
     # Those who may delete come last.
     callers = {
         "none": team.calling_with(None),
@@ -92,7 +97,8 @@ def test_each_route_admits_exactly_those_whom_it_should(team, tmp_path, meanwhil
     for method, template in routes(tmp_path):
         route = f"{method} {template}"
         admitted = next(who for pattern, who in ADMITTED.items() if re.fullmatch(pattern, route))
-        path = re.sub(r"\{(\w+).*?\}", lambda match: ids.get(match[1], "1"), template)
+        known = (openai_ids if template.startswith("/openai/") else ids).get
+        path = re.sub(r"\{(\w+).*?\}", lambda match, known=known: known(match[1], "1"), template)
         for kind, client in callers.items():
             status = client.request(method, path).status_code
             seen[route, kind] = status if status in (401, 403, 500) else "in"

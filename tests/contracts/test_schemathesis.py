@@ -17,6 +17,7 @@ from schemathesis.specs.openapi.checks import (
     status_code_conformance,
 )
 
+from tests.openai_protocol.scripted import queued_through_openai
 from tests.support.cluster import TINY_JOB, Cluster
 from tests.support.uploads import houses, upload
 
@@ -88,9 +89,9 @@ def operations_of(service):
 
 
 def test_no_request_gives_a_server_error_or_a_reply_outside_the_document(service):
-    ids = create_one_of_each(service)
+    ids, openai_ids = create_one_of_each(service), queued_through_openai(service.http)
     operations = operations_of(service)
     assert len(operations) > 40
     for operation in operations:
-        fuzz(operation, ids)
+        fuzz(operation, openai_ids if operation.path.startswith("/openai/") else ids)
     assert "Traceback" not in service.service.output()

@@ -28,9 +28,10 @@ def part(name, content, filename=None):
 
 
 @contextmanager
-def unfinished_upload(service, length=10**9):
+def unfinished_upload(service, length=10**9, path="/v1/datasets"):
     with socket.create_connection((service.http.base_url.host, service.http.base_url.port)) as link:
-        head = f"POST /v1/datasets HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n"
+        head = f"POST {path} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length}\r\n"
+        head += f"Authorization: Bearer {service.admin_key}\r\n" if service.admin_key else ""
         head += f"Content-Type: {FORM['Content-Type']}\r\n\r\n"
         link.sendall(head.encode() + part(b"file", TABLE, b"data.csv"))
         yield link

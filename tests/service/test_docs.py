@@ -46,8 +46,9 @@ def test_every_route_parameter_and_field_is_described(document):
 def test_every_refusal_is_documented_as_a_problem_and_every_reference_resolves(service, document):
     for operation in operations(document):
         refusals = [reply for status, reply in operation["responses"].items() if status >= "4"]
+        is_openais = operation["tags"] == ["OpenAI's protocol"]
         assert {kind for reply in refusals for kind in reply["content"]} == {
-            "application/problem+json"
+            "application/json" if is_openais else "application/problem+json"
         }
     schemas = document["components"]["schemas"]
     references = re.findall(

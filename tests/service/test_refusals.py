@@ -147,7 +147,7 @@ def test_the_largest_integers_overflow_nothing(service, refused):
 
 def test_every_route_of_a_job_that_does_not_exist_gives_404(service, refused):
     for path, methods in service.get("/openapi.json")["paths"].items():
-        for method in methods if "{job_id}" in path else ():
+        for method in methods if path.startswith("/v1/jobs/{job_id}") else ():
             reply = service.http.request(method, path.format(job_id="%00%ff", name="x"))
             assert "GET /v1/jobs" in refused(reply, 404, "not_found")["detail"]
 

@@ -38,6 +38,14 @@ _USERS_MAY = {
     "POST /v1/files",
     "DELETE /v1/files/{file_id}",
     "POST /v1/webhook-secret/rotate",
+    "POST /openai/v1/files",
+    "DELETE /openai/v1/files/{file_id}",
+    "POST /openai/v1/fine_tuning/jobs",
+    "POST /openai/v1/fine_tuning/jobs/{job_id}/cancel",
+    "POST /openai/v1/fine_tuning/jobs/{job_id}/pause",
+    "POST /openai/v1/fine_tuning/jobs/{job_id}/resume",
+    "POST /openai/v1/chat/completions",
+    "DELETE /openai/v1/models/{model:path}",
 }
 
 

@@ -32,7 +32,7 @@ class OpenAIError(Resource):
     """An error in OpenAI's protocol."""
 
     error: OpenAIErrorDetail
-    """What went wrong."""
+    """The one error."""
 
 
 def applies_to(path: str) -> bool:

@@ -46,6 +46,11 @@ TAGS = [
     {"name": "Comparisons and sweeps", "description": "One job in many variations."},
     {"name": "Data", "description": "Your own datasets, and weights to start from."},
     {"name": "Cluster", "description": "What can be trained, and on what."},
+    {
+        "name": "OpenAI's protocol",
+        "description": "For the `openai` package, with `/openai/v1` as its `base_url`. Replies, "
+        "pages and errors have OpenAI's shapes.",
+    },
     {"name": "Worker protocol", "description": "Only workers call these."},
 ]
 

@@ -1,0 +1,1 @@
+"""OpenAI's protocol, as a thin layer over uploads, jobs and served models."""
