@@ -74,7 +74,9 @@ STRATEGIES = {
         cuts_rows=True,
     ),
     "ddp": StrategyKind(many_devices=True, rank_per_device=True),
-    "fsdp": StrategyKind(many_devices=True, rank_per_device=True, shards=True),
+    "fsdp": StrategyKind(
+        many_devices=True, rank_per_device=True, refuses=("model.quantize",), shards=True
+    ),
 }
 
 _LOSSES: dict[str, Goal] = {"val_loss": "minimize", "loss": "minimize"}

@@ -306,7 +306,7 @@ class ParallelSpec(Part):
     device_ids: Annotated[list[DeviceIndex], Field(min_length=1, max_length=64)] | None = None
     """Exactly which devices, as indices into a worker's list of devices."""
     nodes: Annotated[int, Field(ge=1, le=64)] = 1
-    """`ddp`, `fsdp`: over how many workers the devices are spread. They may give unequal numbers."""
+    """`ddp`, `fsdp`: over how many workers the devices are spread, perhaps unequally."""
     min_devices: DeviceCount | None = None
     """`ddp`, `fsdp`: after a worker is lost, go on with what is left if that is at least this many
     devices, on fewer workers if need be. The result stays the same. By default the job waits for

@@ -22,6 +22,7 @@ from tests.support.uploads import predict, upload
 from trainport import catalogue, kinds
 from trainport.defaults.built_in import BUILT_IN
 from trainport.manifest import DataKind
+from trainport.resources import Placement
 from trainport.spec import ResolvedSpec
 from trainport_worker.data import SOURCES, load_data
 from trainport_worker.models import MODELS, initial_model
@@ -131,7 +132,7 @@ def test_it_trains_validates_and_predicts_as_a_plain_loop_does(
 ):
     asked, *files = jobs(task)
     job = cluster.run(spec_for(asked, task, strategy))
-    assert job["placement"]["strategy"] == strategy
+    assert Placement(**job["placement"]).strategy_in_spec == strategy
     plain = PlainLoop(job["spec"], tmp_path, *files)
     torch.testing.assert_close(losses_of(job), list(plain.train()), **TOLERANCE)
     torch.testing.assert_close(
@@ -164,7 +165,7 @@ def test_it_trains_validates_and_predicts_as_a_plain_loop_does(
 
 
 @every_case
-def test_it_resumes_under_another_strategy_as_if_untouched(cluster, jobs, task, strategy):
+def test_it_resumes_on_other_devices_as_if_untouched(cluster, jobs, task, strategy):
     is_exact = "deterministic" not in kinds.STRATEGIES[strategy].refuses
     spec = spec_for(jobs(task)[0], task, strategy) | {
         "deterministic": is_exact,
@@ -173,7 +174,9 @@ def test_it_resumes_under_another_strategy_as_if_untouched(cluster, jobs, task, 
     calm = cluster.run(spec)
     # In the middle of an epoch, at a step after which the calm run validates too.
     job_id = cluster.run(spec | {"max_steps": 6})["id"]
-    changes = {"max_steps": 99} | (on("single", 1) if strategy == "ddp" else on("ddp", 2))
+    # Between a strategy that shards and one that does not, the last bits may differ.
+    other = on(strategy if kinds.STRATEGIES[strategy].shards else "ddp", 2)
+    changes = {"max_steps": 99} | (on("single", 1) if strategy == "ddp" else other)
     cluster.call("POST", f"/v1/jobs/{job_id}/resume", json=changes)
     moved = cluster.wait(job_id)
     tolerance = {"rtol": 0, "atol": 0} if is_exact else TOLERANCE

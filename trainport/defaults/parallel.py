@@ -1,6 +1,7 @@
 """Completes a job's `parallel`, and what depends on the devices that it is given."""
 
 import math
+from operator import attrgetter
 from typing import Literal, TypeVar, cast
 
 from trainport.kinds import STRATEGIES, TASKS, Strategy
@@ -45,7 +46,8 @@ def why_not(strategy: Strategy, job: JobSpec) -> str | None:
     kind = STRATEGIES[strategy]
     if kind.cuts_rows and job.task and TASKS[job.task].is_language:
         return "gives each device some rows of a tensor, and text is packed into a single row"
-    return next((f"cannot run with `{wish}`" for wish in kind.refuses if getattr(job, wish)), None)
+    refused = (wish for wish in kind.refuses if attrgetter(wish)(job))
+    return next((f"cannot run with `{wish}`" for wish in refused), None)
 
 
 def merged(old: ParallelSpec, new: ParallelSpec) -> ParallelSpec:

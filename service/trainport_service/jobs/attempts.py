@@ -35,7 +35,7 @@ def begin(change: Change, job: JobRow, spec: AnyResolved, shares: Sequence[Share
     sharded = STRATEGIES[strategy].shards
     placement = Placement(
         # Released clients know only three strategies.
-        strategy="ddp" if sharded else strategy,  # type: ignore[arg-type]
+        strategy="ddp" if sharded else strategy,
         sharded=sharded,
         backend=backend if STRATEGIES[strategy].rank_per_device else None,
         world_size=count,

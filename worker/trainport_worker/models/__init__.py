@@ -5,7 +5,7 @@ from torch import nn
 
 from trainport.metadata import ModelMetadata
 from trainport_worker.models.first_weights import load_first_weights
-from trainport_worker.models.model import Model, Setting
+from trainport_worker.models.model import CPU, Model, Setting
 from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.registry import find_kinds
 
@@ -18,7 +18,7 @@ def model_kind(metadata: ModelMetadata) -> type[Model]:
     return MODELS.get(f"{name}:{metadata.inputs.kind}") or MODELS[name]
 
 
-def initial_model(metadata: ModelMetadata, context: Context) -> Model:
+def initial_model(metadata: ModelMetadata, context: Context, *, sharded: bool = False) -> Model:
     """The model as training first meets it: fresh, pretrained, or taken over from another job."""
     kind, spec, files = model_kind(metadata), context.spec, context.request.files
     kind.describe(metadata, context)
@@ -27,10 +27,12 @@ def initial_model(metadata: ModelMetadata, context: Context) -> Model:
         seed=spec.seed,
         workspace=context.workspace,
         data_root=context.request.data_root,
-        device=context.hardware.device,
+        device=CPU if sharded else context.hardware.device,
         precision=spec.precision,
         warn=context.warn,
         has_saved_state=bool(files.checkpoint or files.weights),
+        # The check of a user's code runs the whole model.
+        mapped=sharded and not spec.runs_code,
     )
     model = kind(metadata, setting)
     if not files.checkpoint:

@@ -36,6 +36,9 @@ class CustomModel(Model):
         # Users' models count on the usual layout, in `x.view(-1, n)` above all.
         self.module.to(device)
 
+    def adapt_to(self, device: torch.device) -> None:
+        """A user's layers stay as they are."""
+
 
 def _could_be_a_model(kind: type) -> bool:
     return issubclass(kind, nn.Module) and not kind.__name__.endswith("Loss")

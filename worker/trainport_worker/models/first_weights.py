@@ -90,5 +90,5 @@ def _load(
             f"The weights do not fit this model and data: they lack {some(unfit)}, or have other "
             "shapes there. Give weights of the same architecture.",
         )
-    model.load_saved_state(own | {name: trained[name] for name in fitting})
+    model.start_from(own | {name: trained[name] for name in fitting})
     return sorted(trained.keys() - own.keys())

@@ -1,16 +1,18 @@
 """The interface of a model."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
+from trainport.defaults.parts import some
 from trainport.metadata import ModelMetadata
 from trainport_worker.models.small_maps import spare_padding
 from trainport_worker.runtime.context import Context
+from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.registry import Kind
 from trainport_worker.runtime.seeds import seed_python
 from trainport_worker.runtime.workspace import Workspace
@@ -32,6 +34,10 @@ class Setting:
     """The weights that it is built with will be replaced."""
     merges: bool = False
     """It is for an export with the adapter folded in."""
+    mapped: bool = False
+    """Its weights may stay in their files, since each rank will read only some rows of them."""
+    weightless: bool = False
+    """It is built on the meta device, only to be measured, so nothing is fetched or loaded."""
 
 
 class Model(Kind, ABC):
@@ -67,8 +73,15 @@ class Model(Kind, ABC):
     def place(self, device: torch.device, *, channels_last: bool) -> None:
         layout = torch.channels_last if channels_last else torch.preserve_format
         self.module.to(device, memory_format=layout)  # type: ignore[call-overload]
+        self.adapt_to(device)
+
+    def adapt_to(self, device: torch.device) -> None:
         if device.type == "cpu":
             spare_padding(self.module)
+
+    def type_of(self, weights: nn.Parameter) -> torch.dtype:
+        """What a parameter is to be kept in, if it still lies in its file."""
+        return weights.dtype
 
     def penalty(self, *inputs: Tensor) -> Tensor | None:
         """A sum over the rows that is minimised along with the loss, and not reported."""
@@ -87,6 +100,15 @@ class Model(Kind, ABC):
 
     def load_saved_state(self, state: dict[str, Tensor]) -> None:
         self.module.load_state_dict(state)
+
+    def start_from(self, state: dict[str, Tensor]) -> None:
+        """Take a whole saved state as the first weights, before the model is placed."""
+        self.load_saved_state(state)
+
+    def require_names(self, stored: Collection[str]) -> None:
+        if unfit := sorted(self.saved_state().keys() ^ stored):
+            message = f"The stored weights do not fit the model, at {some(unfit)}."
+            raise JobFailure("invalid_model", f"{message} Has its code or repository changed?")
 
     def companions(self, weights: Path) -> list[Path]:
         """More artifacts to go with this file of saved state, written beside it."""

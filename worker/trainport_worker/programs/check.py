@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from trainport.kinds import validation_metrics
 from trainport.metadata import ModelMetadata
@@ -48,7 +48,7 @@ def dry_run(request: JobRequest) -> DryRun:
 
 def check_code(model: Model, task: Task, data: Data, context: Context) -> tuple[Task, Check]:
     """Raises `JobFailure`, or gives the task that fits. It leaves the weights as they were."""
-    spec, workspace, device = context.spec, context.workspace, context.hardware.device
+    spec, workspace, device = context.spec, context.workspace, model.setting.device
     rows = data.train.indices[: min(_ROWS, max(2, spec.micro_batch_size or spec.batch_size))]
     with workspace.blaming("dataset"):
         inputs, targets = _load_twice(task, data, rows, context)
@@ -56,9 +56,16 @@ def check_code(model: Model, task: Task, data: Data, context: Context) -> tuple[
     with workspace.blaming("model", advice=lambda: watch.failure):
         context.seed_everything(spec.seed + 1)
         module = in_precision(model.as_called().to(device), spec.precision, device)
+
+        def run() -> Any:
+            # A model that is yet to be sharded is on the CPU, and the task is on the device.
+            outputs = module(*(tensor.to(device) for tensor in inputs))
+            return tree_map_only(Tensor, lambda t: t.to(context.hardware.device), outputs)
+
         # First without gradients, which also gives lazy layers their sizes.
         with torch.no_grad(), watch:
-            outputs = module.eval()(*inputs)
+            module.eval()
+            outputs = run()
         _check_rows(outputs, len(rows), watch)
         _check_state(plain)
         task = fit_task(task, outputs, targets, context)
@@ -66,7 +73,7 @@ def check_code(model: Model, task: Task, data: Data, context: Context) -> tuple[
         task.loss_sum(outputs, targets)
         buffers = {name: buffer.clone() for name, buffer in plain.named_buffers()}
         with BatchNorms(module.train()).allowing_single_rows(), watch:
-            outputs = module(*inputs)
+            outputs = run()
         _check_rows(outputs, len(rows), watch)
         _backward(task.loss_sum(outputs, targets), plain)
         for name, buffer in plain.named_buffers():

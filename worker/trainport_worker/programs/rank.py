@@ -3,15 +3,18 @@
 import importlib
 import socket
 import warnings
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch._dynamo.callback import on_compile_end, on_compile_start
 
+from trainport import kinds
 from trainport.protocol import Exited
 from trainport.resources import JobError
 from trainport_worker.data import load_data
 from trainport_worker.models import initial_model
+from trainport_worker.models.blocks import recompute_in_backward
 from trainport_worker.programs.check import check_code
 from trainport_worker.programs.failures import explain
 from trainport_worker.runtime import rendezvous
@@ -46,6 +49,7 @@ def main(agent: socket.socket) -> None:
 def _prepare(request: RankRequest, channel: Channel) -> Loop:
     """The whole way from the launch to the first step."""
     spec, check = request.spec, None
+    sharded = kinds.STRATEGIES[request.strategy].shards
 
     hardware = _open_devices(request, channel)
     context = Context(request, hardware, channel.warn)
@@ -53,24 +57,31 @@ def _prepare(request: RankRequest, channel: Channel) -> Loop:
     with channel.busy():
         data = load_data(context)
         task = TASKS[data.task](data, context)
-        model = initial_model(task.metadata, context)
+        model = initial_model(task.metadata, context, sharded=sharded)
     if not data.has_fixed_shapes:
         hardware.expect_varying_shapes()
     if spec.runs_code:
         task, check = check_code(model, task, data, context)
         print(f"Checked: the shapes {check.input_shapes} give {check.output_shapes}")
+    if spec.activation_checkpointing and not recompute_in_backward(model.module):
+        channel.warn(
+            "nothing_to_recompute",
+            "activation_checkpointing has no effect, as the model has no blocks of several layers "
+            "in an nn.Sequential or nn.ModuleList. To save memory, lower micro_batch_size.",
+        )
 
     group = rendezvous.join(request, hardware, channel)
-    strategy = STRATEGIES[request.strategy](model, request, hardware, group)
+    with channel.busy() if sharded else nullcontext():  # Only now are its weights read.
+        strategy = STRATEGIES[request.strategy](model, request, hardware, group)
     with channel.busy():
-        task.inspect(model)
+        strategy.inspect(lambda: task.inspect(model))
     updater = Updater(strategy, spec)
 
     saver = Saver(task, strategy, updater, request, channel)
     state = RunState(epochs=spec.epochs, max_steps=spec.max_steps)
     if request.files.checkpoint:
         with channel.busy():
-            state = saver.restore(request.files.checkpoint[0])
+            state = saver.restore(request.files.checkpoint)
         state.aim_for(spec)
 
     parameters = sum(weights.numel() for weights in model.module.parameters())
@@ -144,15 +155,16 @@ def _train(loop: Loop, channel: Channel) -> Finished:
         exited = Exited(outcome="stopped")
     except Diverged:
         exited = _diverged(loop)
-    if not loop.strategy.group.is_leader:
+    if not loop.saver.takes_part:
         return SUCCEEDED
     with channel.busy():
-        return _wrap_up(loop, exited)
+        finished = _wrap_up(loop, exited)
+    return finished if loop.strategy.group.is_leader else SUCCEEDED
 
 
 def _wrap_up(loop: Loop, exited: Exited) -> Finished:
     state, stopping = loop.state, loop.spec.early_stopping
-    if exited.outcome == "stopped":
+    if exited.outcome == "stopped" and loop.strategy.group.is_leader:
         loop.reporter.progressed(force=True)
     elif stopping and exited.outcome == "succeeded" and state.step < loop.length.steps:
         unit = "validations" if loop.spec.validate_every_steps else "epochs"

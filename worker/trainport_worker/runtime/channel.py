@@ -20,6 +20,7 @@ class Channel:
         self._agent = agent
         self._unread = b""
         self._sending = threading.Lock()
+        self._busy_depth = 0
 
     def send(self, message: BaseModel) -> None:
         with self._sending:
@@ -32,10 +33,12 @@ class Channel:
     def busy(self) -> Iterator[None]:
         """The block may take any time without counting as a stall."""
         self.send(Beat(busy=True))
+        self._busy_depth += 1
         try:
             yield
         finally:
-            self.send(Beat())
+            self._busy_depth -= 1
+            self.send(Beat(busy=self._busy_depth > 0))
 
     def read_line(self) -> bytes:
         while b"\n" not in self._unread:

@@ -1,5 +1,6 @@
 """A job's ranks, as one of them sees it. Every rank must make the same calls, in one order."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -15,6 +16,11 @@ class RankGroup:
     @property
     def is_leader(self) -> bool:
         return self.rank == 0
+
+    def rows_of(self, total: int) -> slice:
+        """This rank's shard of so many rows, as FSDP cuts them. The last ones may be empty."""
+        each = math.ceil(total / self.size)
+        return slice(min(total, self.rank * each), min(total, (self.rank + 1) * each))
 
     def sum_(self, tensor: Tensor) -> Tensor:
         if self.size > 1:

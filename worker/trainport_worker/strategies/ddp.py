@@ -25,7 +25,8 @@ class Distributed(Strategy):
         self, model: Model, request: RankRequest, hardware: Hardware, group: RankGroup
     ) -> None:
         super().__init__(model, request, hardware, group)
-        self._meter = ExchangeMeter(self.trained, hardware) if group.size > 1 else None
+        trained = list(self.trained.values())
+        self._meter = ExchangeMeter(trained, hardware) if group.size > 1 else None
         self._ddp: DistributedDataParallel | None = None
         if not request.spec.deterministic:
             self._ddp = distribute(

@@ -1,7 +1,7 @@
 """Adds up micro-batches' gradients so that their order and their ranks leave no trace."""
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from trainport_worker.runtime.group import RankGroup
 
@@ -41,3 +41,21 @@ class ExactGradientSum:
                 weights.grad = torch.empty_like(weights).copy_(total)
         self._flat.zero_()
         self._used = [False] * len(used)
+
+
+class ExactShardSum:
+    """The same for one unit under FSDP, which calls it with each micro-batch's reduced fp64 shard.
+
+    FSDP rounds that to fp32 and adds it to the gradient, so it gets zeros until the sum is whole.
+    """
+
+    def __init__(self) -> None:
+        self.is_last = False
+        self._sum: Tensor | None = None
+
+    def __call__(self, reduced: Tensor) -> None:
+        if self._sum is not None:
+            reduced.add_(self._sum)
+        self._sum = None if self.is_last else reduced.clone()
+        if not self.is_last:
+            reduced.zero_()

@@ -1,9 +1,10 @@
 """The interface of a strategy. With nothing overridden, it trains on one device."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor, nn
 
 from trainport_worker.models.model import Model
@@ -33,14 +34,19 @@ class Strategy(Kind):
         if request.spec.compile:
             module.compile()
         self.module = self.wrap(module)
-        """What this rank can call without the others."""
-        self.trained = list(model.trained_parameters().values())
-        is_exact = request.spec.deterministic
-        self._exact_sum = ExactGradientSum(self.trained, group) if is_exact else None
+        """What evaluation calls."""
+        self.trained = self.optimized_parameters()
+        summed = self.summed_exactly()
+        self._exact_sum = ExactGradientSum(summed, group) if summed else None
+        self.whole_rows: dict[str, int] = {}
+        """For the name of each weight that is sharded, how many rows all ranks have together."""
         self.gradient_divisor = 1
         """What the exchange divides the sum of the ranks' gradients by."""
         self.needs_every_backward = False
         """Whether a rank that is dealt no micro-batch must still make a backward pass."""
+        self.needs_every_pass = False
+        """Whether all ranks must make the same number of passes, in evaluation too."""
+        self.fuses_optimizer = True
 
     def place(self) -> None:
         self.model.place(self.device, channels_last=True)
@@ -48,9 +54,24 @@ class Strategy(Kind):
     def wrap(self, module: nn.Module) -> nn.Module:
         return module
 
+    def optimized_parameters(self) -> dict[str, nn.Parameter]:
+        """What this rank's optimizer updates, under the model's names."""
+        return self.model.trained_parameters()
+
+    def summed_exactly(self) -> list[nn.Parameter]:
+        """Those whose gradients are added up and exchanged here, in fp64."""
+        return list(self.trained.values()) if self.request.spec.deterministic else []
+
+    def inspect(self, look: Callable[[], None]) -> None:
+        """Run what calls the model's parts by itself. Every rank must make the same calls."""
+        look()
+
     def forward(self, inputs: tuple[Tensor, ...]) -> Any:
         """A training pass, inside `micro_batch`."""
         return self.module(*inputs)
+
+    def backward(self, loss: Tensor) -> None:
+        loss.backward()
 
     @contextmanager
     def batch(self) -> Iterator[None]:
@@ -68,17 +89,32 @@ class Strategy(Kind):
 
     def clip_gradients(self, max_norm: float) -> Tensor:
         """Returns their norm as it was."""
-        return nn.utils.clip_grad_norm_(self.trained, max_norm)
+        norm = self.gradient_norm()
+        nn.utils.clip_grads_with_norm_(self.trained.values(), max_norm, norm)
+        return norm
 
     def gradient_norm(self) -> Tensor:
-        return nn.utils.get_total_norm([w.grad for w in self.trained if w.grad is not None])
+        """Under a strategy that shards, every rank must enter."""
+        gradients = [each.grad for each in self.trained.values() if each.grad is not None]
+        return nn.utils.get_total_norm(gradients)
+
+    def grad_scaler(self, *, enabled: bool) -> torch.amp.GradScaler:
+        return torch.amp.GradScaler(self.device.type, enabled=enabled)
 
     def weights(self) -> dict[str, Tensor]:
-        """The model's saved state, whole, under its plain names."""
+        """This rank's part of the model's saved state, under its plain names."""
         return self.model.saved_state()
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         self.model.load_saved_state(weights)
+
+    def rows_of(self, name: str) -> slice | None:
+        """This rank's rows of a weight that is sharded."""
+        return self.group.rows_of(self.whole_rows[name]) if name in self.whole_rows else None
+
+    def whole(self, name: str, part: Tensor) -> Tensor:
+        """From each rank's part of a weight. Under a strategy that shards, all must enter."""
+        return part
 
     def smallest_forward(self, rows: int) -> int:
         """The fewest rows that the model sees at once, of a micro-batch with so many."""

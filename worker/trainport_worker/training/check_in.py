@@ -23,6 +23,8 @@ class Agreement:
     """The sum of all ranks' losses since the last meeting."""
     global_weight: float
     stop: bool
+    save: bool
+    """Whether to write a checkpoint now."""
 
 
 class CheckIn:
@@ -42,20 +44,20 @@ class CheckIn:
         self._steps += 1
         return self._steps >= self._steps_allowed
 
-    def meet(self) -> Agreement:
+    def meet(self, *, can_save: bool) -> Agreement:
         """Every rank must enter. It waits for the device."""
         self._read_control()
         local = [float(part) for part in self._local]
         now = time.monotonic()
         steps_allowed = self._pace(now - self._met_at) if self._group.is_leader else 0
-        votes = torch.tensor([*local, self._stop, steps_allowed], dtype=torch.float64)
-        global_loss, global_weight, stop, steps_allowed = self._group.sum_(votes).tolist()
+        votes = torch.tensor([*local, self._stop, not can_save, steps_allowed], dtype=torch.float64)
+        global_loss, global_weight, stop, vetoes, steps_allowed = self._group.sum_(votes).tolist()
         self._local, self._steps, self._steps_allowed = LocalSums(), 0, int(steps_allowed)
         self._met_at = now
         if self._group.is_leader and now - self._beat_at > _INTERVAL_SECONDS / 2:
             self._beat_at = now
             self._channel.send(Beat())
-        return Agreement(global_loss, global_weight, stop=bool(stop))
+        return Agreement(global_loss, global_weight, stop=bool(stop), save=not vetoes)
 
     def _pace(self, seconds: float) -> int:
         if self._steps == 0:

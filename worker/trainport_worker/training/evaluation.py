@@ -26,7 +26,10 @@ def evaluate(
     group.copy_from_leader_(strategy.model.module.buffers())
     strategy.module.eval()
     chunks = subset.indices.split(rows_at_once)
-    dataset.prefetch(iter(chunks[group.rank :: group.size]), training=False)
+    dealt = list(chunks[group.rank :: group.size])
+    is_short = strategy.needs_every_pass and len(dealt) * group.size < len(chunks)
+    stand_ins = [chunks[0]] * is_short
+    dataset.prefetch(iter(dealt + stand_ins), training=False)
     weight = task.weight(dataset, subset.indices)
     local_sums = torch.zeros(2, dtype=torch.float64, device=strategy.device)
     local_summaries: list[Tensor] = []
@@ -43,6 +46,8 @@ def evaluate(
             if weight is None:
                 local_sums[1] += task.loaded_weight(targets)
             local_summaries.append(task.summarize(outputs, targets))
+        elif stand_ins:  # The others need this rank's shards.
+            strategy.module(*task.load(dataset, stand_ins[0], training=False).inputs)
         between()
 
     # From here on it waits for the device. Only the leader is sure to have seen a summary.

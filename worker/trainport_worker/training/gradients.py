@@ -77,7 +77,7 @@ class Gradients:
                     loss = task.loss_sum(strategy.forward(inputs), targets)
                     penalty = self._model.penalty(*inputs)
                     total = loss if penalty is None else loss + penalty
-                    scale(total * (factor * share.counts)).backward()
+                    strategy.backward(scale(total * (factor * share.counts)))
                 if share.counts:
                     local_loss = loss.detach().double() + local_loss
                 if share.counts and weight is None:
@@ -94,9 +94,10 @@ class Gradients:
         # Number 0 goes last, so that no other sees its update of the running statistics.
         numbers = reversed(range(self._group.rank, len(micro_batches), self._group.size))
         shares = [Share(number, micro_batches[number]) for number in numbers]
-        if not shares and self._strategy.needs_every_backward:
-            return [Share(0, micro_batches[0], counts=False)]
-        return shares
+        passes = int(self._strategy.needs_every_backward)
+        if self._strategy.needs_every_pass:
+            passes = math.ceil(len(micro_batches) / self._group.size)
+        return shares + [Share(0, micro_batches[0], counts=False)] * (len(shares) < passes)
 
     def _load(self, dataset: Dataset, share: Share, step: int) -> Batch:
         """It leaves the generators as the forward pass is to find them, on any rank."""
@@ -112,7 +113,8 @@ class Gradients:
         """On the device, so that the step need not wait for it."""
         global_weight = torch.zeros((), dtype=torch.float64, device=self._strategy.device)
         self._group.sum_(global_weight.add_(local_weight))
-        if gradients := [each.grad for each in self._strategy.trained if each.grad is not None]:
+        trained = self._strategy.trained.values()
+        if gradients := [each.grad for each in trained if each.grad is not None]:
             torch._foreach_mul_(gradients, (estimate / global_weight.clamp(min=1)).float())
 
     def _leaves_a_single_row(self, micro_batches: tuple[Tensor, ...]) -> bool:

@@ -102,7 +102,7 @@ class Loop:
 
     def _train(self, batches: Iterator[Tensor], steps: int) -> None:
         state, dataset, every = self.state, self.data.train.dataset, self.spec.log_every_steps
-        last = state.step + steps
+        last, shards = state.step + steps, self.saver.is_sharded
         self._clock = time.monotonic()
         self._gradients.train()
         for batch in islice(batches, steps):
@@ -112,7 +112,10 @@ class Loop:
             is_due = self.check_in.count_step(local) or state.step == last
             meets = is_due or bool(every and state.step % every == 0)
             is_point = meets and self._is_leader and self.reporter.wants_point(state.step == last)
-            state.grad_norm = self.updater.step(rate, measure=is_point)
+            self.saver.release_weights()
+            # Only rank 0 knows of a point, and the norm of sharded gradients needs all ranks.
+            norm = self.updater.step(rate, measure=meets if shards else is_point)
+            state.grad_norm = norm if is_point else None
             if meets:
                 # A point at a validation waits for its scores.
                 self._meet(training=True, is_point=is_point and state.step < last)
@@ -129,7 +132,7 @@ class Loop:
             self._diverge(record)
         if state.validated_step < state.step:
             state.take_validation(record, self.spec.early_stopping)
-            if self._is_leader and state.best_step == state.step:
+            if self.saver.takes_part and state.best_step == state.step:
                 self.saver.keep_as_best()
             if self._is_leader and (state.grad_norm is not None or self._is_over()):
                 self.reporter.point(record)
@@ -146,7 +149,9 @@ class Loop:
 
     def _meet(self, *, training: bool, is_point: bool = False) -> None:
         """Every rank must enter. It waits for the device."""
-        agreed, state = self.check_in.meet(), self.state
+        is_due = time.monotonic() - self._saved_at >= self.spec.checkpoint_every_seconds
+        can_save = (is_due or not self._is_leader) and not self.saver.is_busy
+        agreed, state = self.check_in.meet(can_save=can_save), self.state
         now = time.monotonic()
         if training:
             state.add_losses(agreed.global_loss, agreed.global_weight, now - self._clock)
@@ -159,10 +164,9 @@ class Loop:
             raise Stopped
         if self._is_leader:
             self.reporter.progressed()
-            is_due = now - self._saved_at >= self.spec.checkpoint_every_seconds
-            if is_due and not self.saver.is_writing:
-                self.saver.save_checkpoint(state)
-                self._saved_at = time.monotonic()
+        if agreed.save and self.saver.takes_part:
+            self.saver.save_checkpoint(state)
+            self._saved_at = time.monotonic()
 
     def _diverge(self, record: Epoch) -> None:
         if self._is_leader:

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trainport.spec import ResolvedOptimizer, ResolvedSpec
 from trainport_worker.strategies.strategy import Strategy
+from trainport_worker.training.tensor_files import Writable, loaded
 
 Groups = list[dict[str, Any]]
 
@@ -15,7 +16,7 @@ Groups = list[dict[str, Any]]
 class Updater:
     def __init__(self, strategy: Strategy, spec: ResolvedSpec) -> None:
         self._strategy = strategy
-        self._parameters = strategy.model.trained_parameters()
+        self._parameters = strategy.trained
         decayed: dict[bool, list[nn.Parameter]] = {}
         for name, weights in self._parameters.items():
             decayed.setdefault(strategy.model.decays(name), []).append(weights)
@@ -23,9 +24,10 @@ class Updater:
             {"params": parameters, "weight_decay": spec.optimizer.weight_decay * decays}
             for decays, parameters in decayed.items()
         ]
-        self._optimizer = _OPTIMIZERS[spec.optimizer.name](groups, spec.optimizer)
+        make = _OPTIMIZERS[spec.optimizer.name]
+        self._optimizer = make(groups, spec.optimizer, strategy.fuses_optimizer)
         self._max_grad_norm = spec.max_grad_norm
-        self.scaler = torch.amp.GradScaler(strategy.device.type, enabled=spec.precision == "fp16")
+        self.scaler = strategy.grad_scaler(enabled=spec.precision == "fp16")
         # It sets itself up at its first loss, and a rank may be dealt none before its first step.
         self.scaler.scale(next(iter(self._parameters.values())).new_zeros(()))
 
@@ -34,11 +36,11 @@ class Updater:
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         norm = None
+        self.scaler.unscale_(self._optimizer)
         if self._max_grad_norm:
-            self.scaler.unscale_(self._optimizer)
             norm = self._strategy.clip_gradients(self._max_grad_norm)
         elif measure:
-            norm = self._strategy.gradient_norm() / self.scaler.get_scale()
+            norm = self._strategy.gradient_norm()
         self.scaler.step(self._optimizer)
         self.scaler.update()
         for weights in self._parameters.values():
@@ -53,18 +55,18 @@ class Updater:
             for key, value in self._optimizer.state.get(weights, {}).items()
         }
 
-    def restore(self, state: dict[str, Tensor]) -> None:
+    def restore(self, state: Writable) -> None:
         for path, saved in state.items():
             name, _, key = path.rpartition("/")
             weights = self._parameters[name]
             # Fused kernels walk raw memory, so state that is not laid out like its parameter
             # (channels-last, say) would be applied to the wrong weights, with no error.
             like = torch.empty((), device=weights.device) if key == "step" else weights
-            self._optimizer.state[weights][key] = torch.empty_like(like).copy_(saved)
+            self._optimizer.state[weights][key] = torch.empty_like(like).copy_(loaded(saved))
 
 
-def _sgd(groups: Groups, spec: ResolvedOptimizer) -> torch.optim.Optimizer:
-    sgd = torch.optim.SGD(groups, spec.lr, spec.momentum or 0, fused=True)
+def _sgd(groups: Groups, spec: ResolvedOptimizer, fused: bool) -> torch.optim.Optimizer:
+    sgd = torch.optim.SGD(groups, spec.lr, spec.momentum or 0, fused=fused)
     if spec.momentum:
         # Left to itself, fused SGD keeps uninitialised memory as momentum if the scaler skips the
         # first step, and raises if one parameter's first gradient comes later than the others'.
@@ -73,8 +75,8 @@ def _sgd(groups: Groups, spec: ResolvedOptimizer) -> torch.optim.Optimizer:
     return sgd
 
 
-_OPTIMIZERS: dict[str, Callable[[Groups, ResolvedOptimizer], torch.optim.Optimizer]] = {
+_OPTIMIZERS: dict[str, Callable[[Groups, ResolvedOptimizer, bool], torch.optim.Optimizer]] = {
     "sgd": _sgd,
-    "adam": lambda groups, spec: torch.optim.Adam(groups, spec.lr, fused=True),
-    "adamw": lambda groups, spec: torch.optim.AdamW(groups, spec.lr, fused=True),
+    "adam": lambda groups, spec, fused: torch.optim.Adam(groups, spec.lr, fused=fused),
+    "adamw": lambda groups, spec, fused: torch.optim.AdamW(groups, spec.lr, fused=fused),
 }

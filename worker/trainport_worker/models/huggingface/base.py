@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from trainport.defaults.parts import some
 from trainport.metadata import ModelMetadata
 from trainport.spec import LoraSpec
+from trainport_worker.models.huggingface.mapped import StoredWeights, initialize
 from trainport_worker.models.model import Model
 from trainport_worker.runtime import hub
 from trainport_worker.runtime.context import Context
@@ -57,10 +58,14 @@ class HubModel(Model):
     def load_pretrained(self) -> tuple[Any, list[str]]:
         """The repository's model, and the names of the weights that it had to draw at random."""
         (auto_class, config), spec, setting = self.architecture(), self.metadata.model, self.setting
-        # Only frozen weights can do with fewer bits.
-        dtype = (spec.lora and AUTOCAST_TYPES.get(setting.precision)) or torch.float32
-        options: dict[str, Any] = {"dtype": dtype}
-        if spec.lora:
+        if setting.weightless:
+            return self.build_empty(), []
+        dtype, stored = (
+            self._frozen_type,
+            StoredWeights(self.repository) if setting.mapped else None,
+        )
+        options: dict[str, Any] = {"dtype": stored.dtype if stored else dtype}
+        if spec.lora and not stored:
             options["device_map"] = {"": setting.device}
         if spec.quantize:
             options["quantization_config"] = _quantization(spec.quantize, dtype)
@@ -78,7 +83,24 @@ class HubModel(Model):
             # bitsandbytes would repack these at the first validation, into a form with no gradient.
             if hasattr(layer, "support_avx512bf16_for_cpu"):
                 layer.support_avx512bf16_for_cpu = False
-        return model, self._account_for_weights(model, loading)
+        fresh = self._account_for_weights(model, loading)
+        if stored:
+            stored.keep_other_types(model)
+        if not spec.quantize:
+            self.reseed()  # So that the draws do not depend on the type that was loaded.
+            initialize(model, fresh, dtype)
+        return model, fresh
+
+    def build_empty(self) -> Any:
+        """With room for its weights, which takes no memory until it is written to."""
+        auto_class, config = self.architecture()
+        with (
+            hub.explained("make this kind of model from the repository's config.json"),
+            hub.require("transformers.initialization").no_init_weights(),
+        ):
+            model = auto_class.from_config(config, dtype=self._frozen_type, trust_remote_code=False)
+        model.tie_weights()
+        return model
 
     def load_with_adapter(self, lora: LoraSpec) -> nn.Module:
         peft, spec = hub.require("peft"), self.metadata.model
@@ -92,19 +114,32 @@ class HubModel(Model):
             target_modules=lora.modules or "all-linear",
             **self.adapter_options(model, fresh),
         )
-        self.reseed()
         with hub.explained("add the adapter. Check model.lora.modules"):
             self.adapter = peft.get_peft_model(model, config)
         config.base_model_name_or_path, config.revision = spec.repo, spec.revision
         for weights in model.parameters():
             if weights.requires_grad:
-                weights.data = weights.data.float()
+                weights.data = weights.data.to(self._frozen_type).float()
+        # PEFT has rounded its draws to the type that the base is in.
+        self.reseed()
+        for layer in model.modules():
+            if isinstance(layer, peft.tuners.lora.LoraLayer):
+                layer.reset_lora_parameters(self.adapter.active_adapter, True)
         module: nn.Module = model
         return module
 
     def place(self, device: torch.device, *, channels_last: bool) -> None:
         if not self.adapter:  # Else it was loaded there.
             super().place(device, channels_last=channels_last)
+
+    def adapt_to(self, device: torch.device) -> None:
+        if not self.adapter:
+            super().adapt_to(device)
+
+    def type_of(self, weights: nn.Parameter) -> torch.dtype:
+        if not weights.is_floating_point():
+            return weights.dtype
+        return torch.float32 if weights.requires_grad else self._frozen_type
 
     def saved_state(self) -> dict[str, Tensor]:
         if not self.adapter:
@@ -113,13 +148,18 @@ class HubModel(Model):
         return dict(peft.get_peft_model_state_dict(self.adapter, save_embedding_layers=False))
 
     def load_saved_state(self, state: dict[str, Tensor]) -> None:
-        if not self.adapter:
-            return super().load_saved_state(state)
-        if unfit := sorted(self.saved_state().keys() ^ state.keys()):
-            message = f"The stored adapter does not fit the repository's model, at {some(unfit)}."
-            raise JobFailure("invalid_model", f"{message} Has the repository changed?")
-        hub.require("peft").set_peft_model_state_dict(self.adapter, dict(state))
-        return None
+        if self.adapter:
+            self.require_names(state.keys())
+            hub.require("peft").set_peft_model_state_dict(self.adapter, dict(state))
+        else:
+            super().load_saved_state(state)
+
+    def start_from(self, state: dict[str, Tensor]) -> None:
+        if self.adapter or not self.setting.mapped:
+            self.load_saved_state(state)
+        else:  # They stay in their mapped file.
+            for name, own in self.module.state_dict(keep_vars=True).items():
+                own.data = state.get(name, own.data)
 
     def companions(self, weights: Path) -> list[Path]:
         if not self.adapter:
@@ -137,6 +177,12 @@ class HubModel(Model):
         model: Any = self.module
         self.save_preprocessing(model, folder)
         model.save_pretrained(folder)
+
+    @property
+    def _frozen_type(self) -> torch.dtype:
+        """Only an adapter's base can do with fewer bits."""
+        fewer = AUTOCAST_TYPES.get(self.setting.precision)
+        return fewer if fewer and self.metadata.model.lora else torch.float32
 
     def _account_for_weights(self, model: Any, loading: dict[str, Any]) -> list[str]:
         """Name every weight, other than a head's, that stayed random or that found no place."""

@@ -5,11 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from trainport.metadata import TokenInputs
 from trainport.spec import LoraSpec
 from trainport_worker.models.huggingface.base import HubModel
+from trainport_worker.models.huggingface.mapped import initialize
 from trainport_worker.runtime import hub
 
 
@@ -19,10 +20,14 @@ class HubClassifier(HubModel):
     def build(self) -> nn.Module:
         if isinstance(lora := self.metadata.model.lora, LoraSpec):
             model = self.load_with_adapter(lora)
+        elif self.setting.has_saved_state:
+            model = self.build_empty()
+            self.reseed()  # The saved state may be for another head.
+            head = set(self._head_parts(model))
+            names = [name for name in model.state_dict() if name.partition(".")[0] in head]
+            initialize(model, names, torch.float32)
         else:
-            auto_class, config = self.architecture()
-            with hub.explained("make a classifier of this kind of data from the repository"):
-                model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
+            model = self.load_pretrained()[0]
         # Hooks and not a wrapper, so that the weights keep the names that transformers knows.
         is_text = isinstance(self.metadata.inputs, TokenInputs)
         names = ["input_ids", "attention_mask"] if is_text else ["pixel_values"]
@@ -31,10 +36,6 @@ class HubClassifier(HubModel):
         )
         model.register_forward_hook(lambda _, args, output: output.logits)
         return model
-
-    def pretrained_state(self) -> dict[str, Tensor] | None:
-        """The repository's weights, with a fresh head where it has none that fits."""
-        return None if self.adapter else dict(self.load_pretrained()[0].state_dict())
 
     def head(self) -> tuple[str, nn.Module]:
         name, layer = super().head()
@@ -64,10 +65,7 @@ class HubClassifier(HubModel):
 
     def adapter_options(self, model: Any, fresh: list[str]) -> dict[str, Any]:
         """The head is trained whole, and so is any layer that the repository has no weights for."""
-        children = model.named_children()
-        head = [
-            name for name, part in children if part is not model.base_model and [*part.parameters()]
-        ]
+        head = self._head_parts(model)
         layers = {name.rpartition(".")[0] for name in fresh if name.split(".")[0] not in head}
         is_text = isinstance(self.metadata.inputs, TokenInputs)
         return {
@@ -81,3 +79,8 @@ class HubClassifier(HubModel):
             hub.read_tokenizer(repository).save_pretrained(folder)
         else:
             shutil.copy(repository / "preprocessor_config.json", folder)
+
+    @staticmethod
+    def _head_parts(model: Any) -> list[str]:
+        others = (pair for pair in model.named_children() if pair[1] is not model.base_model)
+        return [name for name, part in others if [*part.parameters()]]

@@ -4,7 +4,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from trainport.defaults.parts import some
@@ -22,19 +21,13 @@ class LanguageModel(HubModel):
     def build(self) -> nn.Module:
         if isinstance(lora := self.metadata.model.lora, LoraSpec):
             return self.load_with_adapter(lora)
-        if not self.setting.has_saved_state:
-            pretrained: nn.Module = self.load_pretrained()[0]
-            return pretrained
-        auto_class, config = self.architecture()
-        with hub.require("transformers.initialization").no_init_weights():
-            model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=False)
-        model.tie_weights()
-        empty: nn.Module = model
-        return empty
+        is_replaced = self.setting.has_saved_state
+        model: nn.Module = self.build_empty() if is_replaced else self.load_pretrained()[0]
+        return model
 
     @cached_property
     def scorer(self) -> TokenScorer:
-        return TokenScorer(self.module)
+        return TokenScorer(self.module, in_one_call=self.setting.mapped)
 
     def as_called(self) -> nn.Module:
         return self.scorer

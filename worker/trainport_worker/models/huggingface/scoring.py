@@ -29,8 +29,10 @@ class Scores(NamedTuple):
 class TokenScorer(nn.Module):
     """Takes the arguments of `data.chats.packing.Packed`."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, *, in_one_call: bool = False) -> None:
+        """Sharded ranks must call the body equally often, whatever their rows' lengths."""
         super().__init__()
+        self._in_one_call = in_one_call
         self.model = model
         self.packs = False
         self._own_attention = model.config._attn_implementation
@@ -60,17 +62,24 @@ class TokenScorer(nn.Module):
             row = {"input_ids": ids[None], "position_ids": positions[None]}
             hidden = body(**row, use_cache=False, packed_paths=(places, paths))[0].squeeze(0)
         else:
-            # No token of a causal model sees the padding on its right.
-            padded = (body(input_ids=ids[group], use_cache=False)[0] for group in paths)
-            hidden, predictors = (
-                torch.cat([each.flatten(0, 1) for each in padded]),
-                places[predictors],
-            )
+            padded = self._run_padded([ids[group] for group in paths])
+            hidden = torch.cat([each.flatten(0, 1) for each in padded])
+            predictors = places[predictors]
         chunks = hidden.index_select(0, predictors).split(self._chunk), labels.split(self._chunk)
         *earlier, last = zip(*chunks, strict=True)
         # Only the last chunk's logits are kept. The backward pass makes the others again.
         scores = [checkpoint(self._score, *chunk, use_reentrant=False) for chunk in earlier]
         return Scores(*map(torch.cat, zip(*scores, self._score(*last), strict=True)))
+
+    def _run_padded(self, groups: list[Tensor]) -> list[Tensor]:
+        """No token of a causal model sees the padding on its right."""
+        body = self.model.base_model
+        if not self._in_one_call:
+            return [body(input_ids=group, use_cache=False)[0] for group in groups]
+        longest = max(group.shape[1] for group in groups)
+        rows = torch.cat([F.pad(group, (0, longest - group.shape[1])) for group in groups])
+        hidden = body(input_ids=rows, use_cache=False)[0].split([len(group) for group in groups])
+        return [each[:, : group.shape[1]] for each, group in zip(hidden, groups, strict=True)]
 
     def _score(self, hidden: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
         logits = self._head(inputs_embeds=hidden[None])[0].squeeze(0).float()
