@@ -1,5 +1,6 @@
 """The settings of the service and the worker. Each is a flag and a `TRAINPORT_*` variable."""
 
+import re
 import socket
 from pathlib import Path
 from typing import Annotated
@@ -13,6 +14,20 @@ from trainport.keys import KEY_CHARACTERS
 from trainport.spec import DeviceCount, Name
 
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
+
+LOCAL = "local"
+"""As `storage`, the data folder."""
+BUCKET_SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+
+
+def _place(text: str) -> str:
+    text = text.rstrip("/")
+    is_bucket = re.fullmatch(
+        r"s3://[\w.-]{3,255}(/(?!\.+(/|$))[\w.=-]{1,100}){0,8}", text, re.ASCII
+    )
+    if text != LOCAL and not is_bucket:
+        raise ValueError("write it as s3://BUCKET/PREFIX, or as local")
+    return text
 
 
 def _fit_for_a_header(key: SecretStr) -> SecretStr:
@@ -36,6 +51,8 @@ class ServiceSettings(_Settings):
     port: Annotated[int, Field(ge=0, le=65_535)] = 8000
     database_url: str | None = None
     """By default a SQLite file in `data_dir`."""
+    storage: Annotated[str, AfterValidator(_place)] = LOCAL
+    """Where stored files are kept."""
     lease_seconds: Annotated[float, Field(ge=1, le=3600)] = 30
     allow_webhooks_to: str | None = None
     """Networks, with commas between, that webhooks may reach though they are not public."""

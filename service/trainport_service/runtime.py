@@ -13,6 +13,7 @@ from weakref import WeakValueDictionary
 from sqlmodel import Session
 
 from trainport.settings import ServiceSettings
+from trainport_service.cluster import reports
 from trainport_service.cluster.leases import Clock
 from trainport_service.data import uploads
 from trainport_service.data.limiter import Limiter
@@ -23,6 +24,8 @@ from trainport_service.database.opening import READERS, Database
 from trainport_service.database.store import Arguments, Result, Store
 from trainport_service.errors import Rejection, is_disk_full
 from trainport_service.signals import Signals, Topic
+from trainport_service.storage import Unexamined
+from trainport_service.storage.transfers import Transfers
 from trainport_service.webhooks.guard import Guard
 from trainport_service.worker_calls.pending import WorkerCalls
 
@@ -47,7 +50,9 @@ class Runtime:
             Clock(),
             self._wake,
             allows_code=settings.allow_code,
+            storage=settings.storage,
         )
+        self.transfers = Transfers(self.store.storage)
         self.data_root = settings.data_root
         # Two limiters, so that a prediction never waits behind hours of reading.
         self.upload_limiter = Limiter("uploads of datasets")
@@ -60,6 +65,9 @@ class Runtime:
         self._batcher = Batcher(self.store, self._writer)
         self._is_remote = database.backend.is_remote
         self._chores: list[Callable[[Runtime], Awaitable[None]]] = [Runtime._tend_disk]
+        self.keep_running(Runtime._drop_abandoned_transfers)
+        if self.store.storage.bucket:
+            self.keep_running(Runtime._tend_bucket)
         if self._is_remote:
             self.keep_running(Runtime._watch_database)
 
@@ -82,6 +90,7 @@ class Runtime:
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)
+                self.store.storage.close()
 
     async def read(
         self,
@@ -90,7 +99,11 @@ class Runtime:
         **kwargs: Arguments.kwargs,
     ) -> Result:
         call = partial(self.store.read, query, *args, **kwargs)
-        return await self._loop.run_in_executor(self._readers, copy_context().run, call)
+        while True:
+            try:
+                return await self._loop.run_in_executor(self._readers, copy_context().run, call)
+            except Unexamined as wanted:  # The readers are too few to wait for a bucket.
+                await self.store.storage.call(wanted.look)
 
     async def glance(
         self,
@@ -133,6 +146,11 @@ class Runtime:
         if (cause := self.store.outage) is not None:
             self.store.storage.remove(file_ids)
             raise DatabaseAway(cause)
+        try:
+            await self.store.storage.keep(file_ids)
+        except BaseException:
+            self.store.storage.remove(file_ids)
+            raise
         try:
             # Shielded, since a write that is cancelled before it begins would leave them behind.
             return await asyncio.shield(self.write(action, *args, **kwargs))
@@ -194,6 +212,22 @@ class Runtime:
             await asyncio.sleep(1)
             await asyncio.to_thread(self.store.storage.remove_held)
             await self._loop.run_in_executor(self._writer, self.store.refill_reserve)
+
+    async def _tend_bucket(self) -> None:
+        while True:
+            await self.store.storage.call(self.store.storage.remove_from_bucket)
+            await asyncio.sleep(1)
+
+    async def _drop_abandoned_transfers(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            ended = {work for work in self.transfers.works if not await self._stands(work)}
+            await self.transfers.drop_abandoned(ended)
+
+    async def _stands(self, work: str) -> bool:
+        with suppress(Rejection):
+            return bool(self.calls.standing(work))
+        return await self.read(reports.stands, work)
 
     async def _keep_time(self, healthy: bool) -> None:
         tick = min(MAX_TICK_SECONDS, self.store.leases.seconds / 10)

@@ -53,7 +53,7 @@ def test_all_nodes_resume_from_the_newest_checkpoint_that_is_whole_on_all(
             attempt.hear([other.peers.own for other in attempts])
 
     def attempt_of(node):
-        async def download(part, path):
+        async def download(part, path, _):
             await asyncio.sleep(0)
             path.write_text(part.url)
             return part.url not in damaged[node]

@@ -6,9 +6,12 @@ import shutil
 import socket
 import subprocess
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import psycopg
+
+from tests.support.janitor import janitor
 
 PASSWORD = "hunter2-secret"
 # An order that ignores punctuation and case, and a time zone that is 13:45 off.
@@ -37,6 +40,8 @@ class Postgres:
             self.port = probe.getsockname()[1]
 
     def __enter__(self):
+        self._afterwards = ExitStack()
+        self._afterwards.enter_context(janitor(self._folder, self._data / "postmaster.pid", "QUIT"))
         password = self._folder / "password"
         password.write_text(PASSWORD)
         if self._user:
@@ -50,7 +55,7 @@ class Postgres:
     def __exit__(self, *_):
         if (self._data / "postmaster.pid").exists():
             self.stop("immediate")
-        shutil.rmtree(self._folder)
+        self._afterwards.close()
 
     def start(self):
         options = f"{_SETTINGS} -p {self.port} -k {self._folder}"

@@ -14,6 +14,9 @@ class FlakyProxy:
         self._lock = threading.Lock()
         self._replies_to_lose = 0
         self.replies_lost = 0
+        self.bytes_passed = 0
+        self.watch = lambda chunk: chunk
+        """Sees every chunk, either way, and may change it."""
         threading.Thread(target=self._accept, daemon=True).start()
 
     def __enter__(self):
@@ -50,7 +53,8 @@ class FlakyProxy:
     def _pump(self, source, sink, is_reply):
         with suppress(OSError):
             while (chunk := source.recv(2**16)) and not (is_reply and self._loses_this_one()):
-                sink.sendall(chunk)
+                self.bytes_passed += len(chunk)
+                sink.sendall(self.watch(chunk))
         for end in (source, sink):
             _close(end)
             self._sockets.discard(end)

@@ -32,7 +32,7 @@ COMMANDS = {
     "Data": ["data.upload", "data.datasets", "data.files"],
     "Results": ["results.logs", "predicting.predict", "results.download", "results.delete"],
     "The cluster": ["cluster.models", "cluster.workers", "keys.keys_app", "keys.me"],
-    "Upkeep": ["upkeep.backup", "upkeep.restore", "upkeep.prune"],
+    "Upkeep": ["upkeep.backup", "upkeep.restore", "upkeep.move_storage", "upkeep.prune"],
 }
 
 
@@ -41,7 +41,7 @@ def build_app(asked: str | None = None) -> typer.Typer:
     app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
     app.callback()(_root)
     known = {
-        place.partition(".")[2].removesuffix("_app"): (panel, *place.split("."))
+        place.partition(".")[2].removesuffix("_app").replace("_", "-"): (panel, *place.split("."))
         for panel, places in COMMANDS.items()
         for place in places
     }

@@ -14,7 +14,7 @@ from trainport.cli.output import Failure
 from trainport.cli.supervisor import command_line, run_together
 from trainport.concealment import conceal
 from trainport.keys import OWN_WORKER_VARIABLE, digest, new_secret
-from trainport.settings import ServiceSettings, WorkerSettings
+from trainport.settings import BUCKET_SECRETS, ServiceSettings, WorkerSettings
 
 # In place of pydantic's messages, which would quote a regular expression.
 _FORMATS = {
@@ -23,9 +23,10 @@ _FORMATS = {
     "name": "Give 1 to 200 printable characters",
     "api_key": "Give the one word that `trainport keys create` printed",
     "advertise_host": "Give a host name or an address",
+    "storage": "Write it as s3://BUCKET/PREFIX, with letters, digits and . _ - = only, or as local",
     "cache_limit": "Give a size such as 20GB",
 }
-_SECRETS = ("api_key", "database_url", "url")  # A URL may hold a password.
+_SECRETS = ("api_key", "database_url", "storage", "url")  # A URL may hold a password.
 _KEY = variable_for("api_key")
 _DATABASE = (variable_for("database_url"), "PGPASSWORD")
 _HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
@@ -53,6 +54,9 @@ Host = Annotated[
 Port = Annotated[Text, _setting("--port", "N", "The port; 0 for any free one.")]
 DatabaseUrl = Annotated[
     Text, _setting("--database-url", "URL", "The database.", "SQLite in the data folder")
+]
+Storage = Annotated[
+    Text, _setting("--storage", "s3://BUCKET/PREFIX", "Where files are kept.", "the data folder")
 ]
 LeaseSeconds = Annotated[
     Text, _setting("--lease-seconds", "SECONDS", "A worker silent for this long is lost.")
@@ -88,6 +92,7 @@ def up(
     data_dir: DataDir = None,
     data_root: DataRoot = None,
     database_url: DatabaseUrl = None,
+    storage: Storage = None,
     lease_seconds: LeaseSeconds = None,
     allow_code: AllowCode = False,
     allow_webhooks_to: AllowWebhooksTo = None,
@@ -106,8 +111,8 @@ def up(
     flags = context.params | {"url": DEFAULT_URL, "api_key": credential}
     service, worker = environment(ServiceSettings, flags), environment(WorkerSettings, flags)
     service = _without(service, _KEY, *_HUB_TOKENS) | {OWN_WORKER_VARIABLE: digest(credential)}
-    worker = _without(worker, *_DATABASE)
-    conceal(_KEY, *_DATABASE, *_HUB_TOKENS)
+    worker = _without(worker, *_DATABASE, *BUCKET_SECRETS)
+    conceal(_KEY, *_DATABASE, *_HUB_TOKENS, *BUCKET_SECRETS)
     raise typer.Exit(run_together(service, worker, worker_may_leave=exit_when_idle is not None))
 
 
@@ -118,6 +123,7 @@ def serve(
     data_dir: DataDir = None,
     data_root: DataRoot = None,
     database_url: DatabaseUrl = None,
+    storage: Storage = None,
     lease_seconds: LeaseSeconds = None,
     allow_code: AllowCode = False,
     allow_webhooks_to: AllowWebhooksTo = None,

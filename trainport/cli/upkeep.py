@@ -11,7 +11,7 @@ from pydantic import ByteSize
 from trainport.cli.connected import connected
 from trainport.cli.options import Json, flag
 from trainport.cli.output import Failure, out, print_json, say
-from trainport.cli.programs import DatabaseUrl, DataDir, become, environment
+from trainport.cli.programs import DatabaseUrl, DataDir, Storage, become, environment
 from trainport.client import Client
 from trainport.settings import ServiceSettings
 
@@ -33,9 +33,20 @@ def restore(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="The backup.")],
     data_dir: DataDir = None,
     database_url: DatabaseUrl = None,
+    storage: Storage = None,
 ) -> None:
     """Fill an empty data folder and an empty database, SQLite or PostgreSQL, from a backup."""
     become("service.upkeep", environment(ServiceSettings, context.params), "restore", str(folder))
+
+
+def move_storage(
+    context: typer.Context,
+    storage: Annotated[str, typer.Argument(metavar="TO", help="s3://BUCKET/PREFIX, or local.")],
+    data_dir: DataDir = None,
+    database_url: DatabaseUrl = None,
+) -> None:
+    """Move a stopped service's files into a bucket, or back. It goes on where it was cut off."""
+    become("service.upkeep", environment(ServiceSettings, context.params), "move")
 
 
 @connected

@@ -32,6 +32,11 @@ def standing(session: Session, assignment_id: str) -> AssignmentRow:
     return assignment
 
 
+def stands(session: Session, assignment_id: str) -> bool:
+    assignment = session.get(AssignmentRow, assignment_id)
+    return assignment is not None and not assignment.finished_at
+
+
 def take(change: Change, assignment_id: str, batch: ReportBatch) -> None:
     end = batch.first + len(batch.reports)
     known = change.session.get(AssignmentRow, assignment_id)

@@ -11,6 +11,7 @@ from trainport_service.data import data_root, uploads
 from trainport_service.errors import is_disk_full
 from trainport_service.ingest import IngestRequest, run_ingest
 from trainport_service.runtime import Runtime
+from trainport_service.storage.bucket import BucketAway
 
 logger = logging.getLogger(__name__)
 
@@ -68,6 +69,8 @@ def _explain(error: Exception) -> DatasetError:
     if is_disk_full(error):
         message = "The service's disk is full. Free some space there, and send it again."
         return DatasetError(code="disk_full", message=message)
+    if isinstance(error, BucketAway):
+        return DatasetError(code="interrupted", message=error.detail)
     logger.error("could not read a dataset", exc_info=error)
     message = "A fault in the service stopped the reading; its log has the cause. Send it again."
     return DatasetError(code="interrupted", message=message)

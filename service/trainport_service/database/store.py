@@ -9,6 +9,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from sqlalchemy.exc import DBAPIError
 from sqlmodel import Session, func, select
 
+from trainport.settings import LOCAL
 from trainport_service import events, queue
 from trainport_service.cluster import workers
 from trainport_service.cluster.leases import Clock, Leases
@@ -22,7 +23,8 @@ from trainport_service.groups import life
 from trainport_service.jobs import results
 from trainport_service.scheduling.dispatch import Outlook, dispatch
 from trainport_service.signals import EVERYTHING, Topic
-from trainport_service.storage import Storage, folder_of, installation_folders, is_full
+from trainport_service.storage import is_full
+from trainport_service.storage.opening import open_storage
 from trainport_service.tables import InstallationRow, JobRow
 from trainport_service.webhooks import deliveries
 
@@ -47,6 +49,7 @@ class Store:
         wake: Callable[[set[Topic]], object],
         *,
         allows_code: bool = True,
+        storage: str = LOCAL,
     ) -> None:
         self._database = database
         self._data_dir = data_dir
@@ -58,8 +61,9 @@ class Store:
         self.outage: str | None = None
         """Why the database cannot be used. Only `check_database` clears it."""
         with Session(database.reader) as session:
-            self.storage = _open_storage(session, data_dir)
+            recorded = recorded_files(session)
             self._load(session)
+        self.storage = open_storage(database.writer, data_dir, storage, recorded)
 
     def read(
         self,
@@ -178,23 +182,3 @@ class Store:
 
 def recorded_files(session: Session) -> set[str]:
     return {*results.file_ids(session), *uploads.file_ids(session)}
-
-
-def _open_storage(session: Session, data_dir: Path) -> Storage:
-    installation = session.exec(select(InstallationRow.id)).one()
-    folder, recorded = folder_of(data_dir, installation), recorded_files(session)
-    try:
-        if recorded and not folder.exists():
-            raise CannotStart(
-                f"The database knows of {len(recorded):,} stored files, but there is no {folder}. "
-                "Give the --data-dir that belongs to it. If the files are lost for good, make "
-                "that folder to go on without them."
-            )
-        storage = Storage(data_dir, installation)
-        if missing := storage.sweep(recorded):
-            logger.warning("%d stored files are missing from %s", len(missing), folder)
-        if others := [path for path in installation_folders(data_dir) if path != folder]:
-            logger.warning("%s belongs to another database: is --database-url right?", others[0])
-    except OSError as error:
-        raise CannotStart(f"{error}. Fix that, or give another --data-dir.") from None
-    return storage

@@ -34,7 +34,7 @@ def add_part(change: Change, job: JobRow, upload: Upload, part: CheckpointPart) 
         _discard(change, [[earlier]])
         session.flush()
     facts = key | part.model_dump() | asdict(upload)
-    session.add(CheckpointRow(created_at=change.now, **facts))
+    session.add(CheckpointRow.model_validate(facts | {"created_at": change.now}))
 
     stored, unfinished = _sorted(session, job.id)
     newest_of_step = {parts[0].step: parts for parts in reversed(stored)}

@@ -28,7 +28,7 @@ from trainport.spec import MAX_SEED, JobSpec, ResolvedSpec
 from trainport_service.data import data_root
 from trainport_service.database.change import Change
 from trainport_service.errors import Rejection, quoted
-from trainport_service.jobs.input_files import check_bundle, check_weights
+from trainport_service.jobs.input_files import check_bundle, check_weights, uses_of
 from trainport_service.jobs.results import WEIGHTS, model_files
 from trainport_service.storage import Storage
 from trainport_service.tables import (
@@ -301,10 +301,10 @@ def _manifest(session: Session, root: Path | None, field: str, dataset_id: str) 
 
 def _check_file(session: Session, storage: Storage, field: str, given: str) -> None:
     row = session.get(UserFileRow, given)
-    if row is None or not storage.path(row.file_id).exists():
+    if row is None or (uses := storage.examined(row.file_id, uses_of)) is None:
         raise _unknown(field, given)
     check_kind = check_weights if field == _WEIGHTS_FIELD else check_bundle
-    check_kind(field, storage.path(row.file_id), row.name)
+    check_kind(field, uses, row.name)
 
 
 def _parent_files(session: Session, job_id: str) -> tuple[ArtifactRow, ArtifactRow]:

@@ -19,8 +19,8 @@ from trainport_service.routes.common import (
     JobId,
     Limit,
     Service,
-    download,
     refusals,
+    stored_file,
     while_connected,
 )
 from trainport_service.routes.strict import StrictRoute
@@ -45,8 +45,10 @@ async def list_artifacts(
     response_class=Response,
     responses={
         200: {"description": "The file. Its `ETag` is its SHA-256.", "content": BINARY},
+        206: {"description": "The `Range` that was asked for.", "content": BINARY},
         304: {"description": "The file still has the ETag that was given."},
         **refusals({404: "`not_found`: there is no such job, or it has no such file."}),
+        **refusals({416: "`invalid_range`: the file ends before the `Range` begins."}),
         **CODE_REFUSAL,
         **CALL_REFUSALS,
     },
@@ -77,7 +79,7 @@ async def download_artifact(
     etag = {"ETag": f'"{row.sha256}"'}
     if known and etag["ETag"] in known:
         return Response(status_code=304, headers=etag)
-    return download(service.store.storage.open(row.file_id), etag | _disposition(row.name))
+    return await stored_file(service, request, row.file_id, etag | _disposition(row.name))
 
 
 def _disposition(name: str) -> dict[str, str]:

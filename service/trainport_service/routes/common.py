@@ -1,16 +1,18 @@
 """What several routes share."""
 
+import re
 from collections.abc import Coroutine, Iterator
 from typing import Annotated, Any, BinaryIO
 
-from fastapi import Depends, Header, Path, Query, Request
-from fastapi.responses import StreamingResponse
+from fastapi import Depends, Header, Path, Query, Request, Response
+from fastapi.responses import RedirectResponse, StreamingResponse
 from starlette.requests import ClientDisconnect
 
 from trainport.protocol import MAX_CALL_SECONDS
 from trainport.spec import Name
 from trainport_service.data.limiter import MAX_UNDER_WAY
 from trainport_service.database.store import Result
+from trainport_service.errors import Rejection
 from trainport_service.ingest.limits import MAX_BYTES
 from trainport_service.jobs import views
 from trainport_service.runtime import Runtime
@@ -85,18 +87,56 @@ CALL_REFUSALS = refusals(
 BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}
 
 
-def download(file: BinaryIO, headers: dict[str, str]) -> StreamingResponse:
+def download(
+    file: BinaryIO, headers: dict[str, str], request: Request | None = None
+) -> StreamingResponse:
     """Send a file that is already open, so that replacing it meanwhile does no harm."""
     size = file.seek(0, 2)
-    file.seek(0)
+    wanted = _range(request, size, headers.get("ETag")) if request else None
+    if wanted is not None and not wanted:
+        file.close()
+        raise Rejection(
+            416, "invalid_range", f"The file has {size:,} bytes. Ask for some of those."
+        )
+    span = wanted or range(size)
+    file.seek(span.start)
 
     def blocks() -> Iterator[bytes]:
         with file:
-            while block := file.read(BLOCK_BYTES):
-                yield block
+            for start in span[::BLOCK_BYTES]:
+                yield file.read(min(BLOCK_BYTES, span.stop - start))
 
-    headers = headers | NO_SNIFFING | {"Content-Length": str(size)}
-    return StreamingResponse(blocks(), headers=headers, media_type="application/octet-stream")
+    headers = headers | NO_SNIFFING | {"Content-Length": str(len(span))}
+    if request:
+        headers["Accept-Ranges"] = "bytes"
+    if wanted:
+        headers["Content-Range"] = f"bytes {span.start}-{span.stop - 1}/{size}"
+    status = 206 if wanted else 200
+    return StreamingResponse(blocks(), status, headers, media_type="application/octet-stream")
+
+
+def _range(request: Request, size: int, etag: str | None) -> range | None:
+    """One range from a given start. For any other kind, HTTP allows the whole file as an answer."""
+    asked = re.fullmatch(r"bytes=([0-9]{1,18})-([0-9]{0,18})", request.headers.get("Range", ""))
+    if not asked or request.headers.get("If-Range", etag) != etag:
+        return None
+    return range(int(asked[1]), min(int(asked[2] or size) + 1, size))
+
+
+async def stored_file(
+    service: Runtime, request: Request, file_id: str, headers: dict[str, str]
+) -> StreamingResponse:
+    """Through the service even from a bucket, which a user need not be able to reach."""
+    storage = service.store.storage
+    file = await storage.call(storage.open, file_id) if storage.bucket else storage.open(file_id)
+    return download(file, headers, request)
+
+
+async def file_for_worker(service: Runtime, request: Request, file_id: str) -> Response:
+    storage = service.store.storage
+    if storage.bucket:
+        return RedirectResponse(await storage.call(storage.bucket.signed_url, file_id))
+    return download(storage.open(file_id), {}, request)
 
 
 async def while_connected(request: Request, work: Coroutine[Any, Any, Result]) -> Result:

@@ -1,6 +1,6 @@
 """The routes through which a worker runs an assignment. `trainport.protocol` defines them."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated
 
@@ -10,6 +10,7 @@ from sqlmodel import Session, select
 from trainport.protocol import CheckpointPart, ReportBatch, is_artifact_name
 from trainport.refusal import Refusal
 from trainport.spec import MAX_DEVICES
+from trainport.transfers import MAX_PIECES, TransferPlan, TransferRequest
 from trainport_service.cluster import reports
 from trainport_service.errors import Rejection
 from trainport_service.jobs import inputs
@@ -18,11 +19,12 @@ from trainport_service.routes.common import (
     MAX_INTEGER,
     Responses,
     Service,
-    download,
+    file_for_worker,
     refusals,
 )
 from trainport_service.routes.strict import StrictRoute
 from trainport_service.runtime import Runtime
+from trainport_service.storage import Upload
 from trainport_service.tables import CheckpointRow
 
 router = APIRouter(prefix="/v1/workers", tags=["Worker protocol"], route_class=StrictRoute)
@@ -34,21 +36,64 @@ FileName = Annotated[
 Sha256 = Annotated[
     str, Query(pattern="^[0-9a-f]{64}$", description="The file's SHA-256, in hexadecimal.")
 ]
+TransferKey = Annotated[
+    str, Path(pattern="^[0-9a-f]{32}$", description="The worker's random name for the transfer.")
+]
+Piece = Annotated[int, Path(ge=0, lt=MAX_PIECES, description="The piece's number, from 0.")]
+SentAs = Annotated[
+    str | None,
+    Query(
+        pattern="^[0-9a-f]{32}$",
+        description="The transfer that has brought the file. Then there is no body.",
+    ),
+]
 
 _STEP = "The optimizer steps that had been taken."
 _REPEAT = "How many checkpoints the attempt had written at this step before."
 _ENDED = refusals({409: "`assignment_ended`: the worker should end its processes."})
 NOT_STORED = refusals(
-    {400: "`checksum_mismatch`: send it again.", 507: "`disk_full`: nothing was stored."}
+    {
+        400: "`checksum_mismatch` or `invalid_piece`: send it again.",
+        410: "`upload_lost`: ask for the plan again.",
+        503: "`storage_unavailable`: the bucket is away.",
+        507: "`disk_full`: nothing was stored.",
+    }
 )
 FILE_BODY = {"requestBody": {"required": True, "content": BINARY}}
-FILE_REPLY: Responses = {200: {"description": "The file.", "content": BINARY}}
+FILE_REPLY: Responses = {
+    200: {"description": "The file.", "content": BINARY},
+    206: {"description": "The `Range` that was asked for.", "content": BINARY},
+    307: {"description": "`Location` is a signed URL of the bucket, which takes no key."},
+}
 
 
 @router.post("/assignments/{assignment_id}/reports", status_code=204, responses=_ENDED)
 async def send_reports(service: Service, assignment_id: AssignmentId, batch: ReportBatch) -> None:
     """Report epochs, progress, warnings, output and, last of all, the exit."""
     await service.write_in_batch(reports.take, assignment_id, batch)
+
+
+@router.put("/assignments/{assignment_id}/uploads/{key}", responses=_ENDED | NOT_STORED)
+async def plan_upload(
+    service: Service, assignment_id: AssignmentId, key: TransferKey, asked: TransferRequest
+) -> TransferPlan:
+    """Begin to send a large file in pieces, or get fresh URLs for them."""
+    await service.read(reports.standing, assignment_id)
+    url = f"{router.prefix}/assignments/{assignment_id}/uploads/{key}"
+    return await service.transfers.plan(assignment_id, key, asked, url)
+
+
+@router.put(
+    "/assignments/{assignment_id}/uploads/{key}/{piece}",
+    status_code=204,
+    responses=NOT_STORED,
+    openapi_extra=FILE_BODY,
+)
+async def upload_piece(
+    service: Service, request: Request, assignment_id: AssignmentId, key: TransferKey, piece: Piece
+) -> None:
+    """Send the next piece."""
+    await service.transfers.receive(assignment_id, key, piece, request.stream())
 
 
 @router.put(
@@ -64,6 +109,7 @@ async def upload_checkpoint(
     epoch: Annotated[int, Query(ge=0, le=MAX_INTEGER, description="The complete epochs.")],
     step: Annotated[int, Query(ge=0, le=MAX_INTEGER, description=_STEP)],
     sha256: Sha256,
+    upload: SentAs = None,
     repeat: Annotated[int, Query(ge=0, lt=2**31, description=_REPEAT)] = 0,
     part: Annotated[int, Query(ge=0, lt=MAX_DEVICES, description="Which part this is.")] = 0,
     parts: Annotated[int, Query(ge=1, le=MAX_DEVICES, description="How many there are.")] = 1,
@@ -76,7 +122,7 @@ async def upload_checkpoint(
         raise Refusal("part", f"Parts are numbered from 0. Give less than {parts}.")
     which = CheckpointPart(epoch=epoch, step=step, repeat=repeat, part=part, parts=parts)
     record = partial(reports.take_checkpoint, part=which)
-    await _receive(service, request, assignment_id, sha256, record)
+    await _receive(service, request, assignment_id, sha256, upload, record)
 
 
 @router.get(
@@ -88,6 +134,7 @@ async def upload_checkpoint(
 )
 async def download_checkpoint(
     service: Service,
+    request: Request,
     assignment_id: AssignmentId,
     name: FileName,
 ) -> Response:
@@ -100,7 +147,7 @@ async def download_checkpoint(
             return name
         raise Rejection(404, "not_found", "The job has no such checkpoint. Use another.")
 
-    return download(service.store.storage.open(await service.read(find)), {})
+    return await file_for_worker(service, request, await service.read(find))
 
 
 @router.get(
@@ -110,6 +157,7 @@ async def download_checkpoint(
 )
 async def download_input(
     service: Service,
+    request: Request,
     assignment_id: AssignmentId,
     role: Annotated[str, Path(description="`dataset`, `validation` or `model`.")],
     name: FileName,
@@ -119,7 +167,7 @@ async def download_input(
     def find(session: Session) -> str:
         return inputs.file_id(session, reports.standing(session, assignment_id).job_id, role, name)
 
-    return download(service.store.storage.open(await service.read(find)), {})
+    return await file_for_worker(service, request, await service.read(find))
 
 
 @router.put(
@@ -134,17 +182,40 @@ async def upload_artifact(
     assignment_id: AssignmentId,
     name: Annotated[str, Path(description="Its name, which may have folders.")],
     sha256: Sha256,
+    upload: SentAs = None,
 ) -> None:
     """Store an artifact, in place of any other of its name."""
     if not is_artifact_name(name):
         raise Refusal("name", "Give a relative path of up to 200 printable characters.")
     record = partial(reports.take_artifact, name=name)
-    await _receive(service, request, assignment_id, sha256, record)
+    await _receive(service, request, assignment_id, sha256, upload, record)
+
+
+async def receive_file(
+    service: Runtime,
+    request: Request,
+    work: str,
+    sha256: str,
+    key: str | None,
+    take: Callable[[Upload], Awaitable[None]],
+) -> None:
+    """From the body, or else from the pieces that were sent under `key`."""
+    if key:
+        await service.transfers.finish(work, key, sha256, take)
+    else:
+        await take(await service.store.storage.receive(request.stream(), sha256))
 
 
 async def _receive(
-    service: Runtime, request: Request, assignment_id: str, sha256: str, record: Callable[..., None]
+    service: Runtime,
+    request: Request,
+    assignment_id: str,
+    sha256: str,
+    key: str | None,
+    record: Callable[..., None],
 ) -> None:
+    async def take(upload: Upload) -> None:
+        await service.record([upload.file_id], record, assignment_id, upload)
+
     await service.read(reports.standing, assignment_id)
-    upload = await service.store.storage.receive(request.stream(), sha256)
-    await service.record([upload.file_id], record, assignment_id, upload)
+    await receive_file(service, request, assignment_id, sha256, key, take)

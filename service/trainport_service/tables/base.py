@@ -57,3 +57,7 @@ class InstallationRow(Row, table=True):
     __tablename__ = "installation"
 
     id: str = Field(primary_key=True)
+    storage: str = Field(sa_column_kwargs={"server_default": "local"})
+    """Where the files are, as `--storage` names it."""
+    spare_storage: str | None = None
+    """Holds copies that a move has yet to finish, or originals that it has yet to remove."""

@@ -3,10 +3,11 @@
 from datetime import UTC, datetime
 from pathlib import Path
 
-from sqlmodel import Session, select
+from sqlalchemy import text
+from sqlmodel import Session
 
 from trainport.files import sync_to_disk
-from trainport.settings import ServiceSettings
+from trainport.settings import LOCAL, ServiceSettings
 from trainport.version import __version__
 from trainport_service.database.backends.sqlite import Sqlite
 from trainport_service.database.opening import (
@@ -19,10 +20,10 @@ from trainport_service.database.opening import (
 )
 from trainport_service.database.store import recorded_files
 from trainport_service.errors import CannotStart
-from trainport_service.storage import folder_of, is_file_id
 from trainport_service.tables import InstallationRow, Row
 from trainport_service.upkeep import backup_hold, rows
 from trainport_service.upkeep.contents import FORMAT, Contents, Part, copy, filling
+from trainport_service.upkeep.places import Place, open_place
 
 _ADVICE = "Give the --data-dir and --database-url that the service has."
 
@@ -55,22 +56,24 @@ def _copy_all(database: Database, settings: ServiceSettings, target: Path) -> Co
             if revision is None:
                 raise CannotStart(f"{database.backend.name} has no tables. {_ADVICE}")
             refuse_files_of_another(settings, connection)
-            installation = session.exec(select(InstallationRow.id)).one()
+            # An older schema has no `storage`.
+            known = connection.execute(text(f"SELECT * FROM {InstallationRow.__tablename__}")).one()
+            installation = known.id
             taken_at = datetime.now(UTC)
             snapshot_is_taken()
-            folder = folder_of(data_dir, installation)
-            present = {path.name for path in folder.glob("*") if is_file_id(path.name)}
+            place = open_place(getattr(known, "storage", LOCAL), data_dir, installation)
             # Which files an older schema records is not known here. A start sweeps the rest.
             is_current = revision == newest_schema()
             recorded = recorded_files(session) if is_current else None
-            if not folder.exists() and recorded != set():
-                raise CannotStart(f"The database's files, {folder}, are not there. {_ADVICE}")
+            file_ids = place.whole_names() if recorded is None else recorded
+            if not place.is_used() and recorded != set():
+                raise CannotStart(f"The database's files, {place.url}, are not there. {_ADVICE}")
             tables = {
                 table.name: rows.dump(connection, table, rows.path_of(target, table.name))
                 for table in rows.tables_in(connection)
                 if table.name in Row.metadata.tables or not is_current
             }
-        files = _copy_files(folder, present if recorded is None else recorded, target / "files")
+        files = _copy_files(place, file_ids, target / "files")
     return Contents(
         format=FORMAT,
         version=__version__,
@@ -83,11 +86,11 @@ def _copy_all(database: Database, settings: ServiceSettings, target: Path) -> Co
     )
 
 
-def _copy_files(folder: Path, file_ids: set[str], target: Path) -> dict[str, Part]:
+def _copy_files(place: Place, file_ids: set[str], target: Path) -> dict[str, Part]:
     copied = {}
     for file_id in sorted(file_ids):
         try:
-            source = (folder / file_id).open("rb")
+            source = place.open(file_id)
         except FileNotFoundError:
             continue
         with source:

@@ -1,15 +1,16 @@
 """Fills an empty data folder and an empty database, of either kind, from a backup."""
 
+from contextlib import ExitStack, suppress
 from datetime import datetime
 from pathlib import Path
 
 from sqlalchemy import Connection, inspect
-from sqlmodel import Session, col, func, select
+from sqlmodel import Session, col, func, select, update
 
 from trainport.files import sha256_of, sync_to_disk
 from trainport.protocol import Exited
 from trainport.resources import JobWarning
-from trainport.settings import ServiceSettings
+from trainport.settings import LOCAL, ServiceSettings
 from trainport_service import events, queue
 from trainport_service.cluster import workers
 from trainport_service.database.change import Change
@@ -17,7 +18,9 @@ from trainport_service.database.opening import RESTORING, connect, migrate, requ
 from trainport_service.errors import CannotStart
 from trainport_service.groups import life
 from trainport_service.storage import folder_of
-from trainport_service.tables import AssignmentRow, JobRow
+from trainport_service.storage.bucket import Bucket, BucketAway
+from trainport_service.storage.opening import require_unused
+from trainport_service.tables import AssignmentRow, InstallationRow, JobRow
 from trainport_service.upkeep import rows
 from trainport_service.upkeep.contents import Contents, copy, damaged, filling, read_contents
 from trainport_service.webhooks import deliveries
@@ -33,6 +36,7 @@ def restore(settings: ServiceSettings, backup: Path) -> Contents:
     with (
         filling(data_dir, "Move it aside, or give another --data-dir."),
         connect(settings, alone=True) as database,
+        ExitStack() as undo,
     ):
         (data_dir / RESTORING).touch()
         sync_to_disk(data_dir)
@@ -42,17 +46,27 @@ def restore(settings: ServiceSettings, backup: Path) -> Contents:
                     f"{database.backend.name} is not empty. A restore overwrites nothing: make a "
                     "new database, and give that as --database-url."
                 )
-        _copy_files(contents, backup / "files", folder_of(data_dir, contents.installation))
+        folder = folder_of(data_dir, contents.installation)
+        folder.mkdir()
+        if settings.storage == LOCAL:
+            _copy_files(contents, backup / "files", folder)
+        else:
+            bucket = Bucket(settings.storage, contents.installation)
+            require_unused(bucket)
+            undo.callback(_clear, bucket)
+            _send_files(contents, backup / "files", bucket)
         with database.backend.migrating(database.writer) as connection:
             _load_tables(connection, contents, backup)
+            place = update(InstallationRow).values(storage=settings.storage, spare_storage=None)
+            connection.execute(place)
             _release_attempts(connection, contents.taken_at)
+        undo.pop_all()
     (data_dir / RESTORING).unlink()
     sync_to_disk(data_dir)
     return contents
 
 
 def _copy_files(contents: Contents, source: Path, target: Path) -> None:
-    target.mkdir()
     for file_id, part in contents.files.items():
         path = source / file_id
         if not path.is_file():
@@ -62,6 +76,21 @@ def _copy_files(contents: Contents, source: Path, target: Path) -> None:
                 raise damaged(path)
     sync_to_disk(target)
     sync_to_disk(target.parent)
+
+
+def _send_files(contents: Contents, source: Path, bucket: Bucket) -> None:
+    bucket.mark()
+    for file_id, part in contents.files.items():
+        path = source / file_id
+        if not path.is_file() or sha256_of(path) != part.sha256:
+            raise damaged(path)
+        with path.open("rb") as file:
+            bucket.put(file_id, file)
+
+
+def _clear(bucket: Bucket) -> None:
+    with suppress(BucketAway):  # Then the next restore finds the place used, and says so.
+        bucket.clear()
 
 
 def _load_tables(connection: Connection, contents: Contents, backup: Path) -> None:

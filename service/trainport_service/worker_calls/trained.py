@@ -51,13 +51,14 @@ async def opened(service: Runtime, job_id: str, kind: Kind) -> AsyncIterator[Tra
         for name, row in files.items():
             storage.link(row.file_id, folder / name)
         try:
-            return ModelMetadata.model_validate_json((folder / METADATA).read_bytes())
+            with storage.open(metadata_row.file_id) as file:
+                return ModelMetadata.model_validate_json(file.read())
         except ValidationError:
             detail = f"The job's {METADATA} is not one that this release can read. Train it again."
             raise Rejection(409, "no_model", detail) from None
 
     async with storage.scratch() as folder:
-        metadata = await asyncio.to_thread(pin, folder)
+        metadata = await storage.call(pin, folder)
         _check_export(kind, metadata)
         if bundle := metadata.model.bundle:
             files[bundle] = await service.read(_bundle, bundle)

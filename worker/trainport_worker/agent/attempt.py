@@ -127,9 +127,11 @@ class Attempt:
 
     async def _train_and_upload(self) -> Exited:
         async with self._uploads.tasks:
-            with Fetcher(self._context) as fetch:
+            with Fetcher(self._context, self._uploads.warn_of_bucket) as fetch:
                 finished = await self._train(fetch)
             self._release_cores()
+            if self.peers.own.phase == "done":
+                self._uploads.skip_to_newest()
             artifacts = {path.name: path for path in finished.artifacts}
             if isinstance(self.assignment.spec, ResolvedScriptJob):
                 # Not left to the host, so that they are kept however the script has ended.
@@ -197,22 +199,23 @@ class Attempt:
     async def _fetch_checkpoint(self, up_to: float) -> tuple[int | None, list[Path]]:
         """The step and the parts of the newest one that is whole."""
         stored = [each for each in self.assignment.checkpoints if each.step <= up_to]
+        download = self._context.client.download
         for index, checkpoint in enumerate(stored):
             paths = [
                 self._scratch / f"resume-{n}.safetensors" for n in range(len(checkpoint.parts))
             ]
             async with asyncio.TaskGroup() as tasks:
                 downloads = [
-                    tasks.create_task(self._context.client.download(part, path))
+                    tasks.create_task(download(part, path, self._uploads.warn_of_bucket))
                     for part, path in zip(checkpoint.parts, paths, strict=True)
                 ]
-            if all(download.result() for download in downloads):
+            if all(task.result() for task in downloads):
                 return checkpoint.step, paths
             fallback = "the one before" if index + 1 < len(stored) else "the very beginning"
             self._outbox.warn(
                 "checkpoint_damaged",
                 f"The checkpoint of step {checkpoint.step} is damaged or missing, so the job goes "
-                f"back to {fallback}. Check the service's disk.",
+                f"back to {fallback}. Check the service's disk or bucket.",
             )
         return None, []
 

@@ -10,6 +10,7 @@ from trainport.images import ListedFile, changes_since
 from trainport.manifest import LISTING_FILE
 from trainport.protocol import JobInputs, StoredDataset, StoredFile
 from trainport_worker.agent.context import WorkerContext
+from trainport_worker.agent.transfers import OnTrouble
 from trainport_worker.runtime.cache import RETRY_SECONDS
 from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.messages import LocalDataset, LocalFiles
@@ -20,9 +21,10 @@ _CHANGES_SHOWN = 5
 class Fetcher(ExitStack):
     """What it has fetched stays in the cache at least until it is closed."""
 
-    def __init__(self, context: WorkerContext) -> None:
+    def __init__(self, context: WorkerContext, on_trouble: OnTrouble | None = None) -> None:
         super().__init__()
         self._context = context
+        self._on_trouble = on_trouble
         self.callback(context.cache.make_room)
 
     async def job_files(self, job: JobInputs, checkpoint: Sequence[Path] = ()) -> LocalFiles:
@@ -71,7 +73,7 @@ class Fetcher(ExitStack):
         return scratch / file.sha256
 
     async def _download(self, file: StoredFile, path: Path) -> None:
-        if not await self._context.client.download(file, path):
+        if not await self._context.client.download(file, path, self._on_trouble):
             raise JobFailure(
                 "dataset_unavailable",
                 "A file that the job needs is damaged or missing on the service. Check the "

@@ -7,8 +7,9 @@ from pathlib import Path
 from urllib.parse import quote
 
 from trainport.protocol import CheckpointPart
-from trainport_worker.agent.client import Refused, Revoked, ServiceClient, ServiceFull
+from trainport_worker.agent.client import ServiceClient
 from trainport_worker.agent.outbox import Outbox
+from trainport_worker.agent.replies import Refused, Revoked, ServiceFull, StorageLost
 from trainport_worker.runtime.messages import CheckpointWritten
 
 _FULL_DISK_RETRY_SECONDS = 2
@@ -39,6 +40,7 @@ class Uploads:
         self._client = client
         self._url = f"/v1/workers/assignments/{assignment_id}"
         self._outbox = outbox
+        self._has_warned = False
         self._lanes: dict[int, _Lane] = {}
         self.tasks = asyncio.TaskGroup()
         """To be entered for as long as anything is offered or sent."""
@@ -58,6 +60,19 @@ class Uploads:
         if lane.sender is None or lane.sender.done():
             lane.sender = self.tasks.create_task(self._empty(lane))
 
+    def warn_of_bucket(self, cause: str) -> None:
+        if not self._has_warned:
+            message = f"The job's files are waiting for the bucket. {cause}"
+            self._outbox.warn("storage_unavailable", message)
+        self._has_warned = True
+
+    def skip_to_newest(self) -> None:
+        """Every rank has written its last part, so that an end need not wait for older ones."""
+        for lane in self._lanes.values():
+            if lane.waiting and lane.sender:
+                lane.sender.cancel()
+                lane.sender = self.tasks.create_task(self._empty(lane))
+
     async def finish(self, artifacts: dict[str, Path], *, give_up: Callable[[], bool]) -> bool:
         """Send what is left, and say whether all of it arrived.
 
@@ -71,17 +86,18 @@ class Uploads:
             try:
                 while remaining:
                     name, path = remaining[-1]
-                    await self._client.upload(f"{self._url}/artifacts/{quote(name)}", path)
+                    url = f"{self._url}/artifacts/{quote(name)}"
+                    await self._client.upload(url, path, self.warn_of_bucket)
                     remaining.pop()
                 for lane in self._lanes.values():
                     if lane.unsent:
                         await self._send(lane.unsent)
                         lane.unsent = None
                 return True
-            except ServiceFull:
+            except ServiceFull as error:
                 if give_up():
                     return False
-                if not warned:
+                if not warned and not isinstance(error, StorageLost):
                     self._outbox.warn(
                         "disk_full",
                         "Training has ended, but the service's disk has no room for the results. "
@@ -102,7 +118,7 @@ class Uploads:
             raise
         except Refused as error:
             self._outbox.warn(
-                "disk_full" if isinstance(error, ServiceFull) else "checkpoint_refused",
+                "disk_full" if type(error) is ServiceFull else "checkpoint_refused",
                 f"The service did not store a checkpoint, and earlier ones stand: {error}",
             )
             if lane.waiting is None and isinstance(error, ServiceFull):
@@ -114,4 +130,6 @@ class Uploads:
     async def _send(self, file: _File) -> None:
         # A resume skips the epochs that a checkpoint holds, so their events must be stored first.
         await self._outbox.flush()
-        await self._client.upload(f"{self._url}/checkpoint", file.path, **file.part.model_dump())
+        await self._client.upload(
+            f"{self._url}/checkpoint", file.path, self.warn_of_bucket, **file.part.model_dump()
+        )
