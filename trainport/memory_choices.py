@@ -114,7 +114,8 @@ def advice(spec: ResolvedSpec, profile: MemoryProfile, room: Room) -> list[str]:
     found: dict[frozenset[str], Setup] = {}
     for count in range(len(levers) + 1):
         for names in map(frozenset, combinations(levers, count)):
-            if any(smaller <= names for smaller in found):
+            lacks_lora = "quantize" in names and "lora" in set(levers) - names
+            if lacks_lora or any(smaller <= names for smaller in found):
                 continue
             options = _pulled(spec, asked, names, range(room.devices, _most(room) + 1))
             if setup := next((each for each in options if room.takes(profile, each)), None):
@@ -146,6 +147,9 @@ def changes_in_words(asked: Setup, setup: Setup, *, has_bf16: bool = True) -> st
 
 
 def _set(asked: Setup, setup: Setup, profile: MemoryProfile, room: Room) -> str:
+    if setup.devices != asked.devices:  # No rank gets more than its share of a batch anyway.
+        share = math.ceil(setup.batch_size / setup.devices)
+        asked = asked.with_size(min(share, asked.micro_batch_size))
     changes = changes_in_words(asked, setup, has_bf16=room.has_bf16)
     return f"Set {changes} ({in_words(estimate(profile, setup).peak)} on each device)."
 
@@ -171,7 +175,7 @@ def _pulled(
         activation_checkpointing=asked.activation_checkpointing
         or "activation_checkpointing" in names,
         in_16_bits=asked.in_16_bits or "16 bits" in names,
-        lora=asked.lora or bool(names & {"lora", "quantize"}),
+        lora=asked.lora or "lora" in names,
         quantize="nf4" if "quantize" in names else asked.quantize,
     )
     spreads = [setup]

@@ -29,9 +29,10 @@ _RANK_ERRORS = _PROBE_ERRORS | {CROWDED: "out of memory", FLAKY: "uncorrectable 
 
 
 class FakeGpus:
-    def __init__(self, folder, count):
+    def __init__(self, folder, count, memory_bytes=_MEMORY_BYTES):
         self._folder, self.count = Path(folder), count
         self._folder.mkdir(parents=True)
+        (self._folder / "memory").write_text(str(memory_bytes))
         self.set(SOUND, *range(count))
 
     def set(self, state, *indices):
@@ -83,8 +84,8 @@ def _handle(uuid):
 
 
 def _memory(uuid):
-    used = int(_USED_SHARES.get(_state(uuid), 0) * _MEMORY_BYTES)
-    return SimpleNamespace(total=_MEMORY_BYTES, used=used)
+    total = int(_state("memory"))
+    return SimpleNamespace(total=total, used=int(_USED_SHARES.get(_state(uuid), 0) * total))
 
 
 def main():

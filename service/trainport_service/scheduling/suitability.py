@@ -8,7 +8,7 @@ from trainport.memory import in_words
 from trainport.refusal import suggest
 from trainport.spec import Accelerator
 from trainport_service.scheduling.model import Demand, KnownWorker
-from trainport_service.scheduling.room import with_room
+from trainport_service.scheduling.room import not_shrunk_too_far, with_room
 
 Pool = list[KnownWorker]
 """Workers that can run a job, and do so together."""
@@ -31,6 +31,7 @@ def suitable(demand: Demand, known: Sequence[KnownWorker]) -> list[Pool] | str:
         return _with_prospects(pools, demand, kind, known) if known else pools
     # One that has yet to answer has counted so far, or a quicker CPU would take a GPU's job.
     sure = [[w for w in pool if all(map(w.sees.get, demand.folders))] for pool in pools]
+    demand = not_shrunk_too_far(demand, sure)
     return [pool for pool in sure if _is_enough(demand, pool)] or (
         "Waiting for the workers to look for the data under their --data-root."
     )
@@ -117,7 +118,8 @@ def _pools(demand: Demand, kind: Accelerator, workers: Sequence[KnownWorker]) ->
     pools = _pools_of_any_memory(demand, kind, workers)
     if isinstance(pools, str) or not (demand.memory or demand.more_than):
         return pools
-    pools = _pools_of_any_memory(demand, kind, with_room(demand, workers))
+    roomy = with_room(demand, [worker for worker in workers if worker.accelerator == kind])
+    pools = _pools_of_any_memory(not_shrunk_too_far(demand, [roomy]), kind, roomy)
     if not isinstance(pools, str):
         return pools
     widest = _most(demand, list(workers)) if demand.devices == "all" else demand.devices

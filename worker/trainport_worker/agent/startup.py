@@ -26,7 +26,7 @@ from trainport.settings import WorkerSettings
 from trainport.version import __version__
 from trainport_worker.agent.client import KeyRefused, ServiceClient
 from trainport_worker.agent.context import WorkerContext
-from trainport_worker.agent.devices import Machine, discover
+from trainport_worker.agent.devices import Machine, discover, host_memory_bytes
 from trainport_worker.agent.health import Health
 from trainport_worker.agent.launcher import ForkServerFailed, Launcher
 from trainport_worker.agent.probes import probe_disk
@@ -146,6 +146,7 @@ async def _run(settings: WorkerSettings, machine: Machine, folder: Path) -> None
             accelerator=machine.accelerator,
             devices=[device.offer for device in machine.devices],
             has_bf16=all(device.has_bf16 for device in machine.devices),
+            memory_bytes=host_memory_bytes(),
             version=__version__,
             torch_version=launcher.torch_version,
             extras=[name for name, needs in _EXTRAS.items() if all(map(find_spec, needs))],

@@ -14,13 +14,14 @@ from trainport.metadata import FORMAT_VERSION, ModelMetadata
 from trainport_worker.models import model_kind
 from trainport_worker.models.model import Setting
 from trainport_worker.programs.check import dry_run
+from trainport_worker.programs.estimate import profile
 from trainport_worker.programs.export import export_merged, export_onnx
 from trainport_worker.programs.failures import explain
 from trainport_worker.programs.predict import predict
 from trainport_worker.runtime import hub
 from trainport_worker.runtime.channel import Channel
 from trainport_worker.runtime.errors import JobFailure
-from trainport_worker.runtime.messages import SUCCEEDED, JobRequest, ModelRequest
+from trainport_worker.runtime.messages import SUCCEEDED, EstimateRequest, JobRequest, ModelRequest
 from trainport_worker.runtime.workspace import Workspace
 
 MEMORY_BYTES = 8 * 2**30
@@ -41,6 +42,14 @@ def main_of_check(agent: socket.socket) -> None:
     with _reported(channel, request.scratch_dir, request.threads):
         _cap_memory(MEMORY_BYTES)
         (request.scratch_dir / "result").write_text(dry_run(request).model_dump_json(), "utf-8")
+
+
+def main_of_estimate(agent: socket.socket) -> None:
+    channel = Channel(agent)
+    request = EstimateRequest.model_validate_json(channel.read_line())
+    with _reported(channel, request.scratch_dir, request.threads):
+        _cap_memory(MEMORY_BYTES)
+        (request.scratch_dir / "result").write_text(profile(request).model_dump_json(), "utf-8")
 
 
 @contextmanager
