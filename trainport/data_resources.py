@@ -52,6 +52,8 @@ class PredictOptions(Resource, GenerationOptions):
     format: Format = "json"
     """CSV has the kept columns, `prediction`, and `probability_LABEL` for each class or a language
     model's `finish_reason`."""
+    base: bool = False
+    """For a language model: answer with its base model, as that was before the job."""
 
     @field_validator("keep", mode="before")
     @classmethod

@@ -21,7 +21,6 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from trainport.kinds import STRATEGIES, Strategy
-from trainport.language import GenerationOptions
 from trainport.manifest import Manifest
 from trainport.resources import (
     Check,
@@ -283,27 +282,16 @@ class WorkerCall(Resource):
     """A short task that needs torch but no device.
 
     The result of `export` is an ONNX file, and that of `merge` a tar for `from_pretrained`.
-    That of `predict` is JSON Lines, a line for each row in
-    order: `prediction`, for classes `probabilities`, for images `file`, and with `keep` an object
-    `kept`. A failure with the code `invalid_input` is the fault of the rows.
     """
 
     id: str
     """Names the worker call in its writes."""
-    kind: Literal["predict", "export", "merge", "check", "estimate"]
+    kind: Literal["export", "merge", "check", "estimate"]
     """What to do."""
     metadata: StoredFile | None = None
     """The job's `model.json`."""
     weights: StoredFile | None = None
     """The job's `model.safetensors`."""
-    rows: StoredDataset | None = None
-    """`predict`: what to predict for."""
-    keep: list[str] = []
-    """`predict`: columns of the rows to copy into the result."""
-    generation: GenerationOptions | None = None
-    """`predict`, for a language model: how it writes."""
-    json_rows: StoredFile | None = None
-    """`predict`, for a custom dataset: the inputs as a JSON list, in place of `rows`."""
     bundles: dict[str, StoredFile] = {}
     """The archive of a custom model's code, by its id."""
     job: JobInputs | None = None

@@ -375,6 +375,8 @@ class Device(Resource):
     """How busy a GPU was then. Both are null for a CPU slot, or if the worker is offline."""
     job_id: str | None
     """The job that holds it."""
+    endpoint: str | None = None
+    """The endpoint that holds it."""
 
 
 class WorkerProblem(Resource):

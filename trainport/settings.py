@@ -70,4 +70,6 @@ class WorkerSettings(_Settings):
     datasets_dir: Folder | None = None
     """torchvision's root; by default a folder in `data_dir`."""
     cache_limit: ByteSize = ByteSize(50 * 10**9)
+    warm_memory: ByteSize | None = None
+    """For models that are kept warm on the CPU; by default half of the machine's."""
     exit_when_idle: Annotated[float, Field(ge=0, le=1e9)] | None = None

@@ -12,9 +12,11 @@ from trainport_service.routes import (
     artifacts,
     cluster,
     datasets,
+    endpoints,
     files,
     groups,
     jobs,
+    links,
     openai,
     operations,
     predict,
@@ -27,6 +29,7 @@ from trainport_service.routes import (
 )
 from trainport_service.routes.common import refusals
 from trainport_service.runtime import Runtime
+from trainport_service.serving.keeper import keep_models
 from trainport_service.web import openapi, problems
 from trainport_service.web.metrics import Metrics
 from trainport_service.web.request_log import RequestLog
@@ -39,6 +42,7 @@ _ROUTES = (
     progress,
     artifacts,
     predict,
+    endpoints,
     groups,
     datasets,
     files,
@@ -47,6 +51,7 @@ _ROUTES = (
     sync,
     protocol,
     worker_calls,
+    links,
     webhooks,
     openai,
     dashboard,
@@ -70,6 +75,7 @@ def create_app(runtime: Runtime, keyring: Keyring) -> FastAPI:
     app.state.runtime = runtime
     runtime.keep_running(keyring.keep_fresh)
     runtime.keep_running(deliver_webhooks)
+    runtime.keep_running(keep_models)
     runtime.keep_running(checks.check_waiting_jobs)
     runtime.keep_running(estimates.estimate_waiting_jobs)
     app.add_middleware(Gate, runtime, keyring, app.routes)

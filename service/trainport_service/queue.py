@@ -41,7 +41,7 @@ from trainport_service.jobs import attempts, checkpoints, inputs, memory, recove
 from trainport_service.jobs.recovery import Failure, Retry
 from trainport_service.scheduling.lanes import lane_of
 from trainport_service.signals import ESTIMATES
-from trainport_service.tables import AssignmentRow, JobRow, TagRow
+from trainport_service.tables import AssignmentRow, JobRow, TagRow, VersionRow
 
 MAX_QUEUED_JOBS = 100_000
 
@@ -275,6 +275,13 @@ def delete(change: Change, job_id: str) -> None:
     if job.status not in ENDED:
         detail = f"The job is {job.status}. End it first with POST /v1/jobs/{job.id}/cancel."
         raise Rejection(409, "job_active", detail)
+    served = select(VersionRow).where(VersionRow.job_id == job.id)
+    if version := change.session.exec(served).first():
+        detail = (
+            f"{job.id} is version {version.version} of the endpoint {version.endpoint}. Delete "
+            "that endpoint first."
+        )
+        raise Rejection(409, "in_use", detail)
     change.obsolete_files += results.file_ids(change.session, job.id)
     change.session.delete(job)
     _wake_readers(change, job)

@@ -23,6 +23,7 @@ from trainport_service.database.change import Change
 from trainport_service.database.opening import READERS, Database
 from trainport_service.database.store import Arguments, Result, Store
 from trainport_service.errors import Rejection, is_disk_full
+from trainport_service.serving.state import Serving
 from trainport_service.signals import Signals, Topic
 from trainport_service.storage import Unexamined
 from trainport_service.storage.transfers import Transfers
@@ -58,6 +59,7 @@ class Runtime:
         self.upload_limiter = Limiter("uploads of datasets")
         self.call_limiter = Limiter("predictions and exports")
         self.calls = WorkerCalls(self.signals)
+        self.serving = Serving(self.signals)
         self.readings: dict[str, asyncio.Task[None]] = {}
         self.exports: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._writer = ThreadPoolExecutor(1, "write")
@@ -87,6 +89,7 @@ class Runtime:
                 yield
             finally:
                 tasks = [supervisor, *chores, *self.readings.values()]
+                tasks += [replica.task for replica in self.serving.replicas.values()]
                 for task in tasks:
                     task.cancel()
                 await asyncio.wait(tasks)

@@ -14,6 +14,7 @@ Topic = tuple[Literal["status", "events", "logs", "worker", "all"], str]
 
 CALLS: Topic = ("all", "calls")
 ESTIMATES: Topic = ("all", "estimates")
+SERVING: Topic = ("all", "serving")
 WORKERS: Topic = ("all", "workers")
 WEBHOOKS: Topic = ("all", "webhooks")
 EVERYTHING: Topic = ("all", "")

@@ -29,6 +29,9 @@ ADMITTED = {
     r"POST /v1/workers/sync": WORKERS,
     r"\w+ /v1/workers/(assignments|calls)/.*": {"worker"},
     r"POST /v1/(jobs|datasets|files|webhook-secret/rotate|jobs/\{job_id\}/predict)": USERS,
+    r"\w+ /v1/workers/links/.*": WORKERS,
+    r"POST /v1/endpoints/\{name\}/predict": USERS,
+    r"(PUT|POST|DELETE) /v1/endpoints/.*": {"user", "admin"},
     r"POST /v1/jobs/\{job_id\}/(cancel|pause|resume)": {"user", "admin"},
     r"POST /v1/(comparisons|sweeps)": USERS,
     r"POST /v1/(comparisons|sweeps)/\{\w+\}/cancel": {"user", "admin"},
@@ -64,6 +67,8 @@ def test_each_route_admits_exactly_those_whom_it_should(team, tmp_path, meanwhil
     worker.put_artifact(assignment, "model.safetensors")
     worker.put_artifact(assignment, "model.json", json.dumps(ARRAY_METADATA).encode())
     worker.exit(assignment)
+    worker.link()
+    user.put("/v1/endpoints/1", json={"job": ended}).raise_for_status()
     export = meanwhile(user.get, f"/v1/jobs/{ended}/artifacts/model.onnx")
     call = worker.take_call()
     team.submit(TINY_JOB)
@@ -93,6 +98,8 @@ def test_each_route_admits_exactly_those_whom_it_should(team, tmp_path, meanwhil
     }
     documented = team.get("/openapi.json")["paths"]
 
+    bodies = {"PUT /v1/endpoints/{name}": {"job": ended}}
+
     expected, seen = {}, {}
     for method, template in routes(tmp_path):
         route = f"{method} {template}"
@@ -100,7 +107,7 @@ def test_each_route_admits_exactly_those_whom_it_should(team, tmp_path, meanwhil
         known = (openai_ids if template.startswith("/openai/") else ids).get
         path = re.sub(r"\{(\w+).*?\}", lambda match, known=known: known(match[1], "1"), template)
         for kind, client in callers.items():
-            status = client.request(method, path).status_code
+            status = client.request(method, path, json=bodies.get(route)).status_code
             seen[route, kind] = status if status in (401, 403, 500) else "in"
             expected[route, kind] = "in" if kind in admitted else 401 if kind in STRANGERS else 403
         if operation := documented.get(template, {}).get(method.lower()):

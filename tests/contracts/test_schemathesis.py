@@ -18,7 +18,9 @@ from schemathesis.specs.openapi.checks import (
 )
 
 from tests.openai_protocol.scripted import queued_through_openai
-from tests.support.cluster import TINY_JOB, Cluster
+from tests.service.conftest import Service
+from tests.service.samples import ARRAY_METADATA
+from tests.support.cluster import TINY_JOB
 from tests.support.uploads import houses, upload
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "4"))
@@ -34,7 +36,7 @@ CHECKS = [
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
     """With no worker, no drawn job runs or downloads anything."""
-    with Cluster(tmp_path_factory.mktemp("fuzzed"), allow_code=True) as running:
+    with Service(tmp_path_factory.mktemp("fuzzed"), allow_code=True) as running:
         yield running
 
 
@@ -44,9 +46,16 @@ def create_one_of_each(service):
     def created(path, **request):
         return service.call("POST", path, **request).json()["id"]
 
+    worker = service.fake()
+    worker.link()
+    service.call(
+        "PUT", "/v1/endpoints/known", json={"job": service.trained(worker, ARRAY_METADATA)}
+    )
+    worker.sync(leaving=True)
     sweep = {"job": TINY_JOB, "parameters": {"optimizer.lr": [0.1, 0.01]}}
     return {
         "job_id": service.submit(TINY_JOB),
+        "name": "known",
         "dataset_id": upload(service, houses(30)),
         "file_id": created("/v1/files", files={"file": ("net.py", b"pass")}),
         "sweep_id": created("/v1/sweeps", json=sweep),

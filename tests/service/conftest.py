@@ -24,7 +24,7 @@ class Service(Cluster):
 
     def __exit__(self, *failure):
         for fake in self.fakes:
-            fake.http.close()
+            fake.close()
         super().__exit__(*failure)
 
     def fake(self, *args, online=True, **options):
@@ -54,9 +54,9 @@ class Service(Cluster):
         assert reply.status_code == 201, reply.text
         return reply.json()["id"]
 
-    def trained(self, worker, metadata, spec=TINY_JOB):
+    def trained(self, worker, metadata, spec=TINY_JOB, by=None):
         """The id of a job that has ended with this `model.json`."""
-        job_id = self.submit(spec)
+        job_id = (by or self.http).post("/v1/jobs", json=spec).raise_for_status().json()["id"]
         assignment = worker.take()
         worker.put_artifact(assignment, "model.safetensors")
         worker.put_artifact(assignment, "model.json", json.dumps(metadata).encode())
@@ -64,10 +64,12 @@ class Service(Cluster):
         return job_id
 
     def clear(self):
-        """Take every worker offline and delete every job, group, dataset and file."""
+        """Take every worker offline and delete all that tests make."""
+        for endpoint in self.get("/v1/endpoints")["data"]:
+            self.call("DELETE", f"/v1/endpoints/{endpoint['name']}")
         for fake in self.fakes:
             fake.call_sync(leaving=True, running=[])
-            fake.http.close()
+            fake.close()
         self.fakes.clear()
         for worker in self.get("/v1/workers")["data"]:
             self.http.delete(f"/v1/workers/{worker['id']}")

@@ -63,7 +63,7 @@ def test_the_stream_is_documented_and_worker_routes_stand_apart(document):
     assert "text/event-stream" in stream["responses"]["200"]["content"]
     for path, methods in document["paths"].items():
         for operation in methods.values():
-            for_workers = re.match("/v1/workers/(sync|assignments|calls)", path) is not None
+            for_workers = re.match("/v1/workers/(sync|assignments|calls|links)", path) is not None
             assert (operation["tags"] == ["Worker protocol"]) == for_workers
 
 

@@ -50,11 +50,16 @@ def spec(service):
     return {"model": MODEL, "dataset": dataset["id"]}
 
 
-def rows_of(worker, call):
-    return pq.read_table(io.BytesIO(worker.fetch(call.rows.files["data.parquet"]))).to_pydict()
+@pytest.fixture
+def link(worker):
+    return worker.link()
 
 
-def test_prompts_of_each_kind_and_their_options_reach_the_worker(client, worker, job_id, meanwhile):
+def rows_of(link, call):
+    return pq.read_table(io.BytesIO(link.content(call, "data.parquet"))).to_pydict()
+
+
+def test_prompts_of_each_kind_and_their_options_reach_the_worker(client, link, job_id, meanwhile):
     tools = [{"type": "function", "function": {"name": "now"}}]
     prompts = [
         " 007",
@@ -62,25 +67,25 @@ def test_prompts_of_each_kind_and_their_options_reach_the_worker(client, worker,
         {"instruction": "Add", "input": "1"},
     ]
     reply = meanwhile(client.predict, job_id, prompts, keep=["id"], stop="a,b", seed=0)
-    call = worker.take_call()
+    call = link.take()
     assert (call.generation.stop, call.generation.seed) == (["a,b"], 0)
-    rows = rows_of(worker, call)
+    rows = rows_of(link, call)
     assert (rows["instruction"], rows["input"]) == ([" 007", None, "Add"], [None, None, "1"])
     assert (json.loads(rows["messages"][1]), json.loads(rows["tools"][1])) == ([ASK], tools)
-    assert [column.name for column in call.rows.manifest.columns if column.format] == ["messages"]
-    worker.answer(call, [ANSWER] * 3)
+    assert [column.name for column in call.manifest.columns if column.format] == ["messages"]
+    link.answer(call, [ANSWER] * 3)
     second = reply.result()[1]
     assert (second.id, second.prediction, second.finish_reason) == (7, "Hello", "stop")
 
 
-def test_a_file_of_chats_gives_csv(client, worker, job_id, meanwhile, tmp_path):
+def test_a_file_of_chats_gives_csv(client, link, job_id, meanwhile, tmp_path):
     (tmp_path / "in").write_text(json.dumps(CHAT))
     options = {"max_tokens": 5, "stop": ["\n", "."]}
     reply = meanwhile(client.predict_to_csv, job_id, tmp_path / "in", tmp_path / "out", **options)
-    call = worker.take_call()
+    call = link.take()
     assert call.generation.model_dump(exclude_defaults=True) == options
-    assert list(map(json.loads, rows_of(worker, call)["messages"])) == [CHAT["messages"]]
-    worker.answer(call, [ANSWER])
+    assert list(map(json.loads, rows_of(link, call)["messages"])) == [CHAT["messages"]]
+    link.answer(call, [ANSWER])
     assert reply.result().read_text().split() == ["prediction,finish_reason", "Hello,stop"]
 
 

@@ -39,45 +39,50 @@ def ask(service, worker, meanwhile):
     return post
 
 
-def stored(worker, call, name):
-    return io.BytesIO(worker.fetch(call.rows.files[name]))
+@pytest.fixture
+def link(worker):
+    return worker.link()
 
 
-def test_json_rows_keep_their_order_their_gaps_and_their_kept_values(ask, worker):
+def stored(link, call, name):
+    return io.BytesIO(link.content(call, name))
+
+
+def test_json_rows_keep_their_order_their_gaps_and_their_kept_values(ask, link):
     rows = [{"id": 7, "size": "1.5", "zone": "NA"}, {}, {"size": None, "zone": "", "id": "007"}]
     reply = ask(TABLE_METADATA, json={"inputs": rows, "keep": ["id"]})
-    call = worker.take_call()
-    assert (call.kind, call.keep, worker.fetch(call.weights)) == (
+    call = link.take()
+    assert (call.type, call.keep, link.weights(call)) == (
         "predict",
         ["id"],
         b"weights",
     )
-    table = pq.read_table(stored(worker, call, "data.parquet")).to_pydict()
+    table = pq.read_table(stored(link, call, "data.parquet")).to_pydict()
     assert (table["size"], table["zone"]) == ([1.5, None, None], ["NA", None, None])
-    worker.answer(call, [ANSWER | {"kept": {"id": value}} for value in table["id"]])
+    link.answer(call, [ANSWER | {"kept": {"id": value}} for value in table["id"]])
     data = [ANSWER | {"id": value} for value in (7, None, "007")]
     assert reply.result().json() == {"data": data, "has_more": False}
 
 
-def test_a_text_model_takes_bare_strings_even_empty_ones(ask, worker):
+def test_a_text_model_takes_bare_strings_even_empty_ones(ask, link):
     reply = ask(TEXT_METADATA, json={"inputs": ["", "好看, 1\n2", {"review": "12"}, ""]})
-    call = worker.take_call()
-    texts = pq.read_table(stored(worker, call, "data.parquet"))["review"].to_pylist()
+    call = link.take()
+    texts = pq.read_table(stored(link, call, "data.parquet"))["review"].to_pylist()
     assert [text or "" for text in texts] == ["", "好看, 1\n2", "12", ""]
-    worker.answer(call, [ANSWER] * 4)
+    link.answer(call, [ANSWER] * 4)
     assert len(reply.result().json()["data"]) == 4
 
 
-def test_a_file_gives_csv_that_a_spreadsheet_will_not_run(ask, worker):
+def test_a_file_gives_csv_that_a_spreadsheet_will_not_run(ask, link):
     reply = ask(
         TABLE_METADATA,
         params={"format": "csv"},
         data={"keep": "note,size", "decimal": ","},
         files={"file": b"note;size;zone\n=1+1;-1,500;EU\n"},
     )
-    call = worker.take_call()
-    (row,) = pq.read_table(stored(worker, call, "data.parquet"), columns=call.keep).to_pylist()
-    worker.answer(call, [ANSWER | {"kept": row}])
+    call = link.take()
+    (row,) = pq.read_table(stored(link, call, "data.parquet"), columns=call.keep).to_pylist()
+    link.answer(call, [ANSWER | {"kept": row}])
     assert list(csv.reader(io.StringIO(reply.result().text))) == [
         ["note", "size", "prediction", "probability_a", "probability_b"],
         ["'=1+1", "-1.5", "a", "0.75", "0.25"],
@@ -90,22 +95,22 @@ def test_only_text_that_would_run_is_defused():
     assert rows == [list(map(str, safe)), [f"'{text}" for text in unsafe]]
 
 
-def test_arrays_arrive_whole_and_a_long_reply_is_strict_json(ask, worker):
+def test_arrays_arrive_whole_and_a_long_reply_is_strict_json(ask, link):
     rows = [[row, 0.5] for row in range(10_000)]
     reply = ask(ARRAY_METADATA, json={"inputs": rows})
-    call = worker.take_call()
-    assert np.load(stored(worker, call, "x.npy")).tolist() == rows
-    worker.answer(call, [{"prediction": value} for value in [*range(9_999), float("nan")]])
+    call = link.take()
+    assert np.load(stored(link, call, "x.npy")).tolist() == rows
+    link.answer(call, [{"prediction": value} for value in [*range(9_999), float("nan")]])
     assert [row["prediction"] for row in reply.result().json()["data"]] == [*range(9_999), None]
 
 
-def test_images_come_as_base64_or_data_urls_in_order(ask, worker):
+def test_images_come_as_base64_or_data_urls_in_order(ask, link):
     images = [png(shade) for shade in range(12)]
     texts = [base64.b64encode(image).decode() for image in images]
     reply = ask(IMAGE_METADATA, json={"inputs": [f"data:image/png;base64,{texts[0]}", *texts[1:]]})
-    call = worker.take_call()
-    assert stored(worker, call, "images.bin").read() == b"".join(images)
-    worker.answer(call, [ANSWER | {"file": "made up"}] * 12)
+    call = link.take()
+    assert stored(link, call, "images.bin").read() == b"".join(images)
+    link.answer(call, [ANSWER | {"file": "made up"}] * 12)
     assert reply.result().json()["data"] == [ANSWER] * 12
 
 
@@ -156,9 +161,9 @@ def test_a_job_without_weights_and_too_large_a_body_are_refused(service, ask, re
     refused(service.http.post("/v1/jobs/absent/predict"), 404, "not_found")
 
 
-def test_a_worker_that_blames_the_rows_gives_a_422(ask, worker, refused):
+def test_a_worker_that_blames_the_rows_gives_a_422(ask, link, refused):
     reply = ask(ARRAY_METADATA, **rows([1, 2]))
-    worker.fail(worker.take_call(), "invalid_input", "Row 1 is too large.")
+    link.fail(link.take(), "invalid_input", "Row 1 is too large.")
     assert (
         refused(reply.result(), 422, "invalid_request")["detail"] == "inputs: Row 1 is too large."
     )

@@ -1,10 +1,7 @@
 """Reading a job's events as they happen."""
 
 import json
-import os
-import shutil
 import socket
-import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import islice
@@ -12,19 +9,9 @@ from itertools import islice
 import httpx
 import pytest
 
-from tests.support.cluster import TINY_JOB, wait_until
+from tests.support.cluster import TINY_JOB
 from tests.support.fake_worker import epoch
-
-NGINX_CONFIG = """
-daemon off; master_process off; pid nginx.pid; error_log stderr;
-events {{}}
-http {{
-    access_log off;
-    client_body_temp_path temp; proxy_temp_path temp; fastcgi_temp_path temp;
-    uwsgi_temp_path temp; scgi_temp_path temp;
-    server {{ listen 127.0.0.1:{port}; location / {{ proxy_pass {upstream}; }} }}
-}}
-"""
+from tests.support.nginx import nginx_before
 
 
 @contextmanager
@@ -48,23 +35,11 @@ def stream(client, job_id, **options):
 @pytest.fixture
 def nginx(service, tmp_path):
     """A client that reaches the service through nginx, with all of its proxy settings unchanged."""
-    program = shutil.which("nginx", path=f"{os.environ['PATH']}:/usr/sbin")
-    if not program and not os.environ.get("CI"):
-        pytest.skip("nginx is not installed")
-    assert program, "CI needs nginx"
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    (tmp_path / "nginx.conf").write_text(NGINX_CONFIG.format(port=port, upstream=service.url))
-    command = [program, "-p", tmp_path, "-c", "nginx.conf", "-e", "stderr"]
     with (
-        subprocess.Popen(command) as process,
-        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30, trust_env=False) as client,
+        nginx_before(service.url, tmp_path) as url,
+        httpx.Client(base_url=url, timeout=30, trust_env=False) as client,
     ):
-        try:
-            wait_until(lambda: (tmp_path / "nginx.pid").exists(), "nginx")
-            yield client
-        finally:
-            process.terminate()
+        yield client
 
 
 def test_a_long_poll_holds_until_there_is_an_event(service):

@@ -1,6 +1,6 @@
 """Worker calls reach one able worker, outlast its loss, and end with their caller.
 
-Exports stand for all worker calls here, since they need no rows to be read.
+Exports stand for all worker calls here.
 """
 
 import asyncio
@@ -18,8 +18,8 @@ from trainport_service.cluster.workers import check_in
 from trainport_service.database.opening import open_database
 from trainport_service.errors import Rejection
 from trainport_service.runtime import Runtime
+from trainport_service.serving.state import Target
 from trainport_service.worker_calls import trained
-from trainport_service.worker_calls.pending import Needs
 
 
 @pytest.fixture
@@ -157,14 +157,14 @@ def test_a_call_is_killed_when_its_caller_hangs_up(service, worker, job_id):
 def test_a_call_that_takes_too_long_is_given_up(tmp_path, monkeypatch):
     monkeypatch.setattr(trained, "MAX_CALL_SECONDS", 0.05)
     settings = ServiceSettings(data_dir=tmp_path)
-    needs = Needs("predict", extras=frozenset())
-    model = trained.TrainedModel(ModelMetadata.model_validate(ARRAY_METADATA), {}, tmp_path, needs)
+    target = Target("job", {}, ModelMetadata.model_validate(ARRAY_METADATA), runs_code=False)
+    request = SyncRequest(worker=offer(extras=["onnx"]))
 
     async def run(runtime):
         async with runtime.running():
-            await runtime.write(check_in, runtime.store.leases, SyncRequest(worker=offer()))
+            await runtime.write(check_in, runtime.store.leases, request)
             with pytest.raises(Rejection, match="No worker finished"):
-                await trained.run_call(runtime, model)
+                await trained.run_call(runtime, target, "export")
             assert not runtime.calls.any_waiting
 
     with open_database(settings) as database:

@@ -233,11 +233,21 @@ def on(strategy, devices, **options):
 
 
 def ranks_of(worker):
-    """Its rank processes, in order. They lie under the fork server and a keeper."""
+    """Its rank processes, in order."""
+    return _launched(worker, warm=False)
+
+
+def warm_processes_of(worker):
+    return _launched(worker, warm=True)
+
+
+def _launched(worker, *, warm):
+    """They lie under a fork server and a supervisor."""
     with suppress(psutil.NoSuchProcess):
         servers = psutil.Process(worker.process.pid).children()
         supervisors = [supervisor for server in servers for supervisor in server.children()]
-        return [rank for supervisor in supervisors for rank in supervisor.children()]
+        launched = [process for supervisor in supervisors for process in supervisor.children()]
+        return [process for process in launched if ("/warm-" in process.cwd()) == warm]
     return []
 
 

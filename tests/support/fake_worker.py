@@ -1,12 +1,12 @@
 """A worker that trains nothing: a test says, call by call, what it tells the service."""
 
 import hashlib
-import json
 import time
 from collections import Counter
 
 import httpx
 
+from tests.support.fake_link import FakeLink
 from trainport.protocol import SyncReply
 
 
@@ -73,7 +73,17 @@ class FakeWorker:
         self.http = httpx.Client(base_url=url, timeout=90, trust_env=False, verify=False)
         self.running = []
         self.calls = []
+        self.links = []
         self.reports_sent = Counter()
+
+    def link(self, **options):
+        self.links.append(FakeLink(self, **options))
+        return self.links[-1]
+
+    def close(self):
+        for link in self.links:
+            link.close()
+        self.http.close()
 
     def call_sync(self, **fields):
         """The raw reply. The worker learns nothing from it, as if it were lost."""
@@ -113,9 +123,6 @@ class FakeWorker:
         return content
 
     def answer(self, call, result):
-        """`result` is a file's content, or the rows of a prediction."""
-        if isinstance(result, list):
-            result = "".join(json.dumps(row) + "\n" for row in result).encode()
         self.calls.remove(call.id)
         params = {"sha256": hashlib.sha256(result).hexdigest()}
         path = f"/v1/workers/calls/{call.id}/result"

@@ -31,6 +31,7 @@ COMMANDS = {
     "Experiments": ["groups.compare", "groups.sweep", "groups.comparisons", "groups.sweeps"],
     "Data": ["data.upload", "data.datasets", "data.files"],
     "Results": ["results.logs", "predicting.predict", "results.download", "results.delete"],
+    "Serving": ["endpoints.endpoints"],
     "The cluster": ["cluster.models", "cluster.workers", "keys.keys_app", "keys.me"],
     "Upkeep": ["upkeep.backup", "upkeep.restore", "upkeep.move_storage", "upkeep.prune"],
 }

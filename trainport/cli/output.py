@@ -20,7 +20,9 @@ PIPED_WIDTH = 10_000
 # Control characters but newline and tab, and those that break lines or reorder text.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")
 
-_LISTING_ROUTE = re.compile(r"GET /v1/(jobs|datasets|files|workers|models|comparisons|sweeps)(?= )")
+_LISTING_ROUTE = re.compile(
+    r"GET /v1/(jobs|datasets|files|workers|models|comparisons|sweeps|endpoints)(?= )"
+)
 
 Item = TypeVar("Item")
 

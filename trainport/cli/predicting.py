@@ -13,7 +13,7 @@ import typer
 
 from trainport.cli import transfer
 from trainport.cli.connected import connected
-from trainport.cli.options import JobId, Json, flag
+from trainport.cli.options import Json, flag
 from trainport.cli.output import Failure, err, harmless, out, print_json, print_table, say
 from trainport.client import Client
 from trainport.client.results import Predicting
@@ -30,7 +30,9 @@ def _writing(name: str, metavar: str, text: str) -> Any:
 @connected
 def predict(
     client: Client,
-    job_id: JobId,
+    job_id: Annotated[
+        str, typer.Argument(metavar="JOB", help="A job's id, or an endpoint's name.")
+    ],
     path: Annotated[
         str | None,
         typer.Argument(
@@ -68,6 +70,10 @@ def predict(
         list[str] | None, _writing("--stop", "TEXT", "A text that ends the answer. May repeat.")
     ] = None,
     seed: Annotated[int | None, _writing("--seed", "N", "Makes the draws repeat.")] = None,
+    base: Annotated[
+        bool,
+        flag("--base", help="Ask the base model instead.", rich_help_panel="For a language model"),
+    ] = False,
     header: transfer.Header = None,
     columns: transfer.Columns = None,
     types: transfer.Types = None,
@@ -88,6 +94,7 @@ def predict(
         "top_p": top_p,
         "stop": stop,
         "seed": seed,
+        "base": base or None,
     }
     kept = ",".join(keep or ())
     if (path is None) == (prompt is None):

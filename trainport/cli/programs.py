@@ -25,6 +25,7 @@ _FORMATS = {
     "advertise_host": "Give a host name or an address",
     "storage": "Write it as s3://BUCKET/PREFIX, with letters, digits and . _ - = only, or as local",
     "cache_limit": "Give a size such as 20GB",
+    "warm_memory": "Give a size such as 16GB",
 }
 _SECRETS = ("api_key", "database_url", "storage", "url")  # A URL may hold a password.
 _KEY = variable_for("api_key")
@@ -70,6 +71,9 @@ DatasetsDir = Annotated[
 CacheLimit = Annotated[
     Text, _setting("--cache-limit", "SIZE", "The most disk for decoded datasets.", "50GB")
 ]
+WarmMemory = Annotated[
+    Text, _setting("--warm-memory", "SIZE", "The most memory for warm models.", "half of it")
+]
 ExitWhenIdle = Annotated[
     Text, _setting("--exit-when-idle", "SECONDS", "Exit after this long without a job.")
 ]
@@ -101,6 +105,7 @@ def up(
     cpu_devices: CpuDevices = None,
     datasets_dir: DatasetsDir = None,
     cache_limit: CacheLimit = None,
+    warm_memory: WarmMemory = None,
     advertise_host: AdvertiseHost = None,
     exit_when_idle: ExitWhenIdle = None,
 ) -> None:
@@ -143,6 +148,7 @@ def worker(
     cpu_devices: CpuDevices = None,
     datasets_dir: DatasetsDir = None,
     cache_limit: CacheLimit = None,
+    warm_memory: WarmMemory = None,
     advertise_host: AdvertiseHost = None,
     allow_code: AllowCode = False,
     exit_when_idle: ExitWhenIdle = None,

@@ -22,7 +22,7 @@ LONGEST_PAUSE_SECONDS = 2.0
 UNMENTIONED_OUTAGE_SECONDS = 0.5
 PASSING_STATUSES = frozenset({502, 503, 504})
 # The service's own answers under those statuses, which another try would only repeat.
-LASTING_CODES = frozenset({"no_worker", "errand_failed", "errand_timeout"})
+LASTING_CODES = frozenset({"no_worker", "no_device", "errand_failed", "errand_timeout"})
 
 Result = TypeVar("Result")
 Model = TypeVar("Model", bound=BaseModel)

@@ -1,16 +1,18 @@
 """The calls that use what a job has produced."""
 
 import os
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, Unpack
 
 import httpx
 
-from trainport.client.base import Calls, StrPath, job_path, with_body
+from trainport.client.base import Calls, StrPath, job_path, path_of, with_body
 from trainport.client.connection import persist
 from trainport.client.forms import Form, OnProgress, Reading, given
 from trainport.data_resources import Prediction
+from trainport.endpoints import NAME_PATTERN
 from trainport.errors import TrainportError
 from trainport.files import atomic, sha256_of
 from trainport.refusal import suggest
@@ -33,6 +35,7 @@ class Predicting(Reading, total=False):
     top_p: float | None
     stop: Sequence[str] | str | None
     seed: int | None
+    base: bool | None
 
 
 class ResultCalls(Calls):
@@ -75,8 +78,8 @@ class ResultCalls(Calls):
     ) -> list[Prediction]:
         """A prediction for each of some rows, or of the rows or images in a file or folder.
 
-        A string is a path, so give one prompt as `[prompt]`. The columns in `keep` become fields of
-        each prediction.
+        `job_id` may be an endpoint's name. A string is a path, so give one prompt as `[prompt]`.
+        The columns in `keep` become fields of each prediction.
         """
         request = _request(inputs, {"keep": keep, **reading}, on_progress)
         page = self._predict(job_id, request, httpx.Response.read)
@@ -114,8 +117,10 @@ class ResultCalls(Calls):
         request: Callable[[], dict[str, Any]],
         take: Callable[[httpx.Response], Result],
     ) -> Result:
+        is_name = re.match(NAME_PATTERN, job_id) and not job_id.startswith("job_")
+        path = path_of("endpoint" if is_name else "job", job_id, "predict")
+
         def attempt() -> Result:
-            path = job_path(job_id, "predict")
             with self._connection.open(
                 "POST", path, held_seconds=WORK_SECONDS, **request()
             ) as reply:

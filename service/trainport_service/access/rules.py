@@ -18,7 +18,11 @@ _PUBLIC = {
     "/openapi.json",
     DOCS_ASSETS,
 }
-_OF_WORKERS = ("/v1/workers/assignments/{assignment_id}/", "/v1/workers/calls/{call_id}/")
+_OF_WORKERS = (
+    "/v1/workers/assignments/{assignment_id}/",
+    "/v1/workers/calls/{call_id}/",
+    "/v1/workers/links/{link_id}/",
+)
 # Those that change what exists also check whose it is.
 _USERS_MAY = {
     "POST /v1/jobs",
@@ -27,6 +31,10 @@ _USERS_MAY = {
     "POST /v1/jobs/{job_id}/resume",
     "POST /v1/jobs/{job_id}/predict",
     "DELETE /v1/jobs/{job_id}",
+    "PUT /v1/endpoints/{name}",
+    "POST /v1/endpoints/{name}/predict",
+    "POST /v1/endpoints/{name}/rollback",
+    "DELETE /v1/endpoints/{name}",
     "POST /v1/comparisons",
     "POST /v1/comparisons/{comparison_id}/cancel",
     "DELETE /v1/comparisons/{comparison_id}",

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, BinaryIO
+from typing import IO, Any
 
 from pydantic_core import from_json, to_json
 
@@ -34,14 +34,17 @@ class Reply:
     keep: Sequence[str]
     sent: Sequence[Row] | None = None
     """For JSON inputs, each row's kept values as they were sent: 7 stays a number."""
+    version: int | None = None
+    """Of an endpoint."""
 
-    def as_json(self, result: BinaryIO) -> Iterator[bytes]:
+    def as_json(self, result: IO[bytes]) -> Iterator[bytes]:
         yield b'{"data":['
         for index, rows in enumerate(self._blocks(result)):
             yield b"," * (index > 0) + to_json(rows, inf_nan_mode="null")[1:-1]
-        yield b'],"has_more":false}'
+        version = f',"version":{self.version}' if self.version else ""
+        yield f'],"has_more":false{version}}}'.encode()
 
-    def as_csv(self, result: BinaryIO) -> Iterator[str]:
+    def as_csv(self, result: IO[bytes]) -> Iterator[str]:
         has_files = self.metadata.inputs.kind == "images" and self.sent is None
         names = [*["file"] * has_files, *dict.fromkeys(self.keep), "prediction"]
         names += _reason_column(self.metadata)
@@ -56,7 +59,7 @@ class Reply:
                 for row in rows
             )
 
-    def _blocks(self, result: BinaryIO) -> Iterator[list[Row]]:
+    def _blocks(self, result: IO[bytes]) -> Iterator[list[Row]]:
         sent = iter(self.sent or ())
         with result:
             while lines := result.readlines(_BLOCK_BYTES):

@@ -78,7 +78,7 @@ UPLOAD_REFUSALS = refusals(
 CALL_REFUSALS = refusals(
     {
         409: "`no_model`: the job has no weights yet.",
-        429: f"`busy`: {MAX_UNDER_WAY} predictions and exports are under way.",
+        429: f"`busy`: {MAX_UNDER_WAY} like it are under way. Send it again after `Retry-After`.",
         502: "`errand_failed`, with the worker's words.",
         503: "`no_worker`: none is online that has what this needs.",
         504: f"`errand_timeout`: it took more than {MAX_CALL_SECONDS} seconds.",

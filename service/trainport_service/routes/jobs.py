@@ -141,7 +141,8 @@ async def resume_job(
 @router.delete(
     "/{job_id}",
     status_code=204,
-    responses=NO_SUCH_JOB | refusals({409: "`job_active`: cancel the job first."}),
+    responses=NO_SUCH_JOB
+    | refusals({409: "`job_active`: cancel the job first. `in_use`: an endpoint keeps it."}),
 )
 async def delete_job(service: Service, job_id: OwnJobId) -> None:
     """Remove an ended job for good, with its events, logs, checkpoints and artifacts."""

@@ -17,7 +17,9 @@ from trainport_service.jobs import pruning
 from trainport_service.routes.common import Service, refusals
 from trainport_service.routes.strict import StrictRoute
 from trainport_service.scheduling.quotas import quotas
+from trainport_service.serving import views
 from trainport_service.tables import InstallationRow
+from trainport_service.web.metrics import of_serving
 
 PRUNE_SECONDS = 5
 
@@ -62,8 +64,9 @@ async def check_health(
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def get_prometheus_metrics(service: Service, request: Request) -> Response:
-    """Jobs, workers, requests, webhooks and free disk, in Prometheus's text format."""
-    text = await service.read(request.app.state.metrics.render, service.store)
+    """Jobs, workers, endpoints, requests, webhooks and free disk, in Prometheus's text format."""
+    served = of_serving(service.serving, await views.endpoints(service))
+    text = await service.read(request.app.state.metrics.render, service.store, served)
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 
 
@@ -72,8 +75,8 @@ async def prune_jobs(service: Service, _: Admin, request: PruneRequest) -> Prune
     """Delete the jobs that ended long ago, with their files. Only for admins.
 
     A call works for some seconds; repeat it while `has_more` is true. Datasets stay, and so does
-    a job whose webhook is still pending. A comparison or a sweep goes with its jobs, once it is
-    itself that old.
+    a job that an endpoint keeps or whose webhook is still pending. A comparison or a sweep goes
+    with its jobs, once it is itself that old.
     """
     before = datetime.now(UTC) - timedelta(seconds=request.older_than_seconds)
     if request.dry_run:

@@ -10,10 +10,11 @@ from trainport.events import StatusChange
 from trainport_service import queue
 from trainport_service.database.change import Change
 from trainport_service.scheduler import BEHIND, plan
-from trainport_service.scheduling import lanes
+from trainport_service.scheduling import claims, lanes
 from trainport_service.scheduling.known import PATIENCE, known_worker
 from trainport_service.scheduling.model import KnownWorker, Plan, RunningJob, urgency_of
 from trainport_service.scheduling.quotas import quotas
+from trainport_service.signals import SERVING
 from trainport_service.tables import AssignmentRow, JobRow, WorkerRow
 
 MAX_FOLDERS_LOOKED_FOR = 1000
@@ -50,6 +51,8 @@ def dispatch(change: Change) -> Outlook:
     change.session.flush()
     connection = change.session.connection()
     workers, patience_ends = known_workers(connection, change.now)
+    claimed = claims.every(change.session)
+    workers = claims.with_claims(claimed, workers)
     online = [worker for worker in workers if worker.status == "online"]
     reserving = set(connection.scalars(_RESERVING))
     # Beyond those that may start: the one that is blocked first, and one to speak for the rest.
@@ -58,7 +61,11 @@ def dispatch(change: Change) -> Outlook:
     waiting = list(lanes.fronts(connection, depth, urgent_depth, reserving))
     barred = {job.id for _, job in waiting if job.demand.runs_code and not change.allows_code}
     eligible = [job for _, job in waiting if job.id not in barred]
+    eligible += claims.waiting(claimed)
     decided = plan(eligible, workers, quotas(connection) if eligible else {})
+    claims.grant(claimed, decided)
+    if claimed:
+        change.woken.add(SERVING)
     decided.reasons.update(dict.fromkeys(barred, _NO_CODE))
     _carry_out(change, decided, reserving)
     folders = {

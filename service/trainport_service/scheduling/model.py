@@ -100,6 +100,8 @@ class KnownWorker:
     extras: Sequence[str] = ()
     withdrawn: Mapping[int, str] = field(default_factory=dict)
     """The devices that take no new job, each with the code of its problem."""
+    serving: Mapping[int, str] = field(default_factory=dict)
+    """Those of them that endpoints hold, with their names. No job may count on their end."""
     is_sliced: bool = False
     """It has MIG slices, so each job gets one device."""
     memory: Sequence[int | None] = ()

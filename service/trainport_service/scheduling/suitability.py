@@ -18,7 +18,7 @@ _NAMES_SHOWN = 5
 
 def suitable(demand: Demand, known: Sequence[KnownWorker]) -> list[Pool] | str:
     online = [worker for worker in known if worker.status == "online" and worker.size]
-    kind = _kind(demand, [worker for worker in known if worker.size and not worker.long_gone])
+    kind = _kind(demand, [w for w in known if (w.size or w.serving) and not w.long_gone])
     pools = _pools(demand, kind, [worker for worker in online if worker.id not in demand.avoid])
     if isinstance(pools, str) and demand.avoid:
         # Back to a disk that was too small only if no other worker is to be waited for.
@@ -46,6 +46,8 @@ def _with_prospects(
     for any_kind in (kind, _kind(demand, sound), "cpu" if demand.accelerator == "auto" else kind):
         if not isinstance(recovered := _pools(demand, any_kind, online), str):
             ids = {worker.id for pool in recovered for worker in pool}
+            if names := [name for w in known if w.id in ids for name in w.serving.values()]:
+                return f"Waiting for an endpoint to fall idle or be deleted: {_listed(names)}."
             if troubles := [_trouble(w) for w in known if w.id in ids and w.withdrawn]:
                 return f"Waiting for {_listed(troubles)} to recover. See `trainport workers`."
     for any_kind in (kind, _kind(demand, sound)):

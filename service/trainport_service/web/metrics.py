@@ -7,14 +7,16 @@ from datetime import UTC, datetime
 from typing import Any, get_args
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, Metric, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.exposition import generate_latest
 from sqlmodel import Session, col, func, select
 
+from trainport.endpoints import Endpoint, EndpointStatus
 from trainport.operations import DeliveryStatus
 from trainport.resources import JobStatus
 from trainport_service.cluster import views
 from trainport_service.database.store import Store
+from trainport_service.serving.state import Serving
 from trainport_service.tables import AttemptRow, DeliveryRow, EventRow, JobRow
 
 _BUCKETS = (0.005, 0.025, 0.1, 0.5, 2.5, 15, 65)
@@ -51,11 +53,31 @@ class Metrics:
         self._requests.labels(method, route, status).inc()
         self._latency.labels(method, route).observe(seconds)
 
-    def render(self, session: Session, store: Store) -> bytes:
-        families = [*_jobs(session), *_cluster(session, store), *self._registry.collect()]
+    def render(self, session: Session, store: Store, served: list[Metric]) -> bytes:
+        families = [*_jobs(session), *_cluster(session, store), *served, *self._registry.collect()]
         for family in families:
             family.samples = [one for one in family.samples if not one.name.endswith("_created")]
         return generate_latest(_Families(families))
+
+
+def of_serving(serving: Serving, endpoints: Iterable[Endpoint]) -> list[Metric]:
+    """On the event loop, where `serving` lives."""
+    statuses = Tally({(status,): 0 for status in get_args(EndpointStatus)})
+    statuses.update((endpoint.status,) for endpoint in endpoints)
+    warm = Tally((r.link.worker,) for r in serving.replicas.values() if r.link and r.load_id)
+    requests = CounterMetricFamily(
+        "trainport_endpoint_requests", "Predictions and chats.", labels=["endpoint", "outcome"]
+    )
+    for labels, count in serving.requests.items():
+        requests.add_metric(labels, count)
+    return [
+        _gauge("endpoints", "Endpoints.", statuses, "status"),
+        _gauge("warm_models", "Models that are loaded to answer.", warm, "worker"),
+        _gauge(
+            "model_requests", "Predictions and chats under way.", {(): serving.under_way.total()}
+        ),
+        requests,
+    ]
 
 
 def _jobs(session: Session) -> Iterable[Metric]:
@@ -99,7 +121,7 @@ def _cluster(session: Session, store: Store) -> Iterable[Metric]:
     problems = Tally({(code,): 0 for code in ("disk_full", "disk_unusable", "device_unusable")})
     for worker in views.all_workers(session, store.leases):
         workers[(worker.status,)] += 1
-        busy = sum(device.job_id is not None for device in worker.devices)
+        busy = sum(bool(device.job_id or device.endpoint) for device in worker.devices)
         counts = busy, worker.free_devices, len(worker.devices) - busy - worker.free_devices
         for state, count in zip(states, counts, strict=True):
             devices[worker.accelerator, state] += count

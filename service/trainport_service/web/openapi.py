@@ -43,6 +43,7 @@ have up to 1 MiB (for predictions, 16 MiB).
 TAGS = [
     {"name": "Jobs", "description": "Submit, find and steer jobs."},
     {"name": "Results", "description": "A job's epochs, events, output, files and predictions."},
+    {"name": "Endpoints", "description": "Stable names for trained models, which stay warm."},
     {"name": "Comparisons and sweeps", "description": "One job in many variations."},
     {"name": "Data", "description": "Your own datasets, and weights to start from."},
     {"name": "Cluster", "description": "What can be trained, and on what."},

@@ -95,6 +95,12 @@ async def able_workers(service: Runtime, needs: Needs) -> list[WorkerOffer]:
     raise Rejection(503, "no_worker", detail)
 
 
+def shutting_down() -> Rejection:
+    return Rejection(
+        503, "shutting_down", "The service is stopping. Send this again once it is back."
+    )
+
+
 async def _await_answer(
     service: Runtime, pending: PendingCall, seconds: float
 ) -> Upload | JobError:
@@ -110,10 +116,7 @@ async def _await_answer(
                 service.calls.take_back(pending)
             if not await watch.wait(deadline) and pending.answer is None:
                 if service.signals.closed:
-                    detail = "The service is stopping. Send this again once it is back."
-                    raise Rejection(503, "shutting_down", detail)
+                    raise shutting_down()
                 detail = f"No worker finished this in {seconds:g} s."
-                if pending.needs.kind == "predict":
-                    detail += " Send fewer rows at a time, or add a worker."
                 raise Rejection(504, "errand_timeout", detail)
         return pending.answer

@@ -17,7 +17,7 @@ from trainport_service.signals import CALLS, Signals
 from trainport_service.storage import Upload
 
 _ANSWERS_REMEMBERED = 1000
-# Each has places of its own, so that slow code holds up nobody's predictions.
+# Each has places of its own, so that slow code holds up nobody's exports.
 _APART = {"check": 1, "estimate": 2}
 
 Boot = tuple[str, str, int]

@@ -42,7 +42,7 @@ async def run_call(call: WorkerCall, context: WorkerContext, allows_code: bool) 
         except Revoked:
             return
         except TimeoutError:
-            message = f"It took more than {MAX_CALL_SECONDS} s. Send fewer rows at a time."
+            message = f"It took more than {MAX_CALL_SECONDS} s."
             error = JobError(code="timeout", message=message)
         except Exception as fault:
             error = blame(fault, context.scratch_dir).error
@@ -69,7 +69,7 @@ async def _run(
             model, runs_code = request.spec.model, request.spec.runs_code
         else:
             entry, request = CALL_ENTRY, await _model_request(call, context, scratch, fetch)
-            model = await asyncio.to_thread(_model_of, request.metadata)
+            model = await asyncio.to_thread(model_of, request.metadata)
             runs_code = model.name == "custom"
         if runs_code and not allows_code:
             return JobError(code="code_not_allowed", message="This worker lacks --allow-code.")
@@ -80,7 +80,7 @@ async def _run(
         ) as group:
             (process,) = group.processes
             process.requests.write(encode(request))
-            tail = asyncio.create_task(_last_output(process.output))
+            tail = asyncio.create_task(last_output(process.output))
             heard = asyncio.create_task(_last_words(process.messages))
             # A process that it started may keep its socket open after it has died.
             exited = asyncio.create_task(group.next_exit())
@@ -105,11 +105,7 @@ async def _model_request(
         kind=call.kind,
         metadata=await fetch.file(call.metadata),
         weights=await fetch.file(call.weights),
-        rows=await fetch.rows(call.rows, scratch) if call.rows else None,
-        json_rows=await fetch.once(call.json_rows, scratch) if call.json_rows else None,
         bundles=await fetch.files(call.bundles),
-        keep=call.keep,
-        generation=call.generation,
         data_root=context.data_root,
         threads=_threads(context),
         result=scratch / RESULT,
@@ -141,7 +137,7 @@ def _threads(context: WorkerContext) -> int:
     return max(1, context.machine.cores // 2)
 
 
-def _model_of(metadata: Path) -> ModelSpec:
+def model_of(metadata: Path) -> ModelSpec:
     return ModelSpec.model_validate(json.loads(metadata.read_bytes())["model"])
 
 
@@ -151,7 +147,7 @@ async def _last_words(messages: asyncio.StreamReader) -> bytes:
     return b""
 
 
-async def _last_output(output: asyncio.StreamReader) -> str:
+async def last_output(output: asyncio.StreamReader) -> str:
     tail = b""
     while chunk := await output.read(2**16):
         tail = (tail + chunk)[-_OUTPUT_BYTES_SHOWN:]

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable
 
 import httpx
 
@@ -61,6 +61,24 @@ class ServiceClient:
             return SyncReply.model_validate_json(reply.content)
         except ValueError as error:
             raise Unavailable(f"the reply is not one that this worker knows: {error}") from error
+
+    async def read_stream(
+        self, url: str, params: dict[str, str], silence_seconds: float
+    ) -> AsyncGenerator[bytes]:
+        """A reply's body as it comes. Neither this nor `write_stream` is tried again."""
+        timeout = httpx.Timeout(silence_seconds, connect=5)
+        request = self._http.build_request("GET", url, params=params, timeout=timeout)
+        reply = await checked(self._http.send(request, stream=True))
+        try:
+            async for chunk in reply.aiter_bytes():
+                yield chunk
+        except httpx.HTTPError as error:
+            raise Unavailable(repr(error)) from error
+        finally:
+            await reply.aclose()
+
+    async def write_stream(self, url: str, chunks: AsyncIterable[bytes]) -> None:
+        await checked(self._http.post(url, content=chunks))
 
     async def post(self, url: str, body: bytes) -> None:
         await _retried(lambda: checked(self._http.post(url, content=body, headers=_JSON)))

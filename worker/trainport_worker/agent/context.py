@@ -21,6 +21,7 @@ class WorkerContext:
     data_root: Path | None
     cache: Cache
     health: Health
+    warm_memory_bytes: int
     advertise_host: str | None = None
 
     def find(self, path: str) -> Path | None:

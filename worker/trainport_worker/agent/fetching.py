@@ -63,10 +63,6 @@ class Fetcher(ExitStack):
             folder = await asyncio.to_thread(self._unchanged_folder, dataset, files[LISTING_FILE])
         return LocalDataset(manifest=dataset.manifest, files=files, folder=folder)
 
-    async def rows(self, dataset: StoredDataset, scratch: Path) -> LocalDataset:
-        files = {name: await self.once(file, scratch) for name, file in dataset.files.items()}
-        return LocalDataset(manifest=dataset.manifest, files=files)
-
     async def once(self, file: StoredFile, scratch: Path) -> Path:
         """For one prediction, which is not worth a place in the cache."""
         await self._download(file, scratch / file.sha256)

@@ -161,6 +161,7 @@ async def _run(settings: WorkerSettings, machine: Machine, folder: Path) -> None
             settings.data_root,
             cache,
             health,
+            warm_memory_bytes=settings.warm_memory or host_memory_bytes() // 2,
             advertise_host=settings.advertise_host,
         )
         agent = Agent(offer, context, settings.exit_when_idle, folder / _HEARTBEAT)

@@ -14,6 +14,7 @@ from trainport_worker.agent.attempt import Attempt
 from trainport_worker.agent.calls import run_call
 from trainport_worker.agent.client import Refused, Unavailable, pauses
 from trainport_worker.agent.context import WorkerContext
+from trainport_worker.agent.link import Link
 
 log = logging.getLogger(__name__)
 
@@ -48,6 +49,7 @@ class Agent:
         context.health.on_change = self._news.set
         self._online = False
         self._complaint = ""
+        self._link = Link(offer, context, is_training=lambda: bool(self._attempts))
 
     def leave(self) -> None:
         """Checkpoint every job, hand it back, and then let `run` return."""
@@ -57,13 +59,18 @@ class Agent:
         self._news.set()
 
     async def run(self) -> None:
+        serving = asyncio.create_task(self._serve())
         try:
             await self._poll()
         finally:
+            serving.cancel()
             for key in list(self._tasks):
                 self._kill(key)
-            if self._tasks:
-                await asyncio.wait(self._tasks.values())
+            await asyncio.wait([serving, *self._tasks.values()])
+
+    async def _serve(self) -> None:
+        await self._answered.wait()  # The service must know this worker first.
+        await self._link.keep_open()
 
     async def _poll(self) -> None:
         waits, patience_from = pauses(), time.monotonic()
@@ -208,7 +215,8 @@ class Agent:
     def _idle_seconds_left(self) -> float:
         if self._tasks:
             return math.inf
-        return self._idle_since + self._idle_limit - time.monotonic()
+        idle_since = max(self._idle_since, self._link.last_used_at)
+        return idle_since + self._idle_limit - time.monotonic()
 
     def _complain(self, error: Exception) -> None:
         self._online = False

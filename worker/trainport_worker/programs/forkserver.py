@@ -19,6 +19,7 @@ from trainport_worker.runtime.launch import MAX_PROCESSES, Launch, exit_after
 PRELOAD = [
     "trainport_worker.programs.rank",
     "trainport_worker.programs.calls",
+    "trainport_worker.programs.serving.main",
     # The first optimizer would import this, which takes seconds.
     "torch._dynamo",
 ]

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field, TypeAdapter
 
 from trainport.kinds import STRATEGIES, Strategy
-from trainport.language import GenerationOptions
 from trainport.manifest import Manifest
 from trainport.protocol import (
     EpochEnded,
@@ -45,14 +44,10 @@ class LocalFiles(BaseModel):
 
 
 class ModelRequest(BaseModel):
-    kind: Literal["predict", "export", "merge"]
+    kind: Literal["export", "merge"]
     metadata: Path
     weights: Path
-    rows: LocalDataset | None
-    json_rows: Path | None = None
     bundles: dict[str, Path] = {}
-    keep: list[str]
-    generation: GenerationOptions | None = None
     data_root: Path | None = None
     threads: int
     result: Path

@@ -7,15 +7,11 @@ from typing import Any
 from torch import Tensor
 
 from trainport.kinds import TASKS
-from trainport.metadata import CustomInputs, ModelMetadata
-from trainport_worker.data import batches_to_predict
+from trainport.metadata import ModelMetadata
 from trainport_worker.data.dataset import Batch, Dataset, Subset
 from trainport_worker.data.source import Data
 from trainport_worker.models.model import Model
-from trainport_worker.runtime.blame import Blame
 from trainport_worker.runtime.context import Context
-from trainport_worker.runtime.errors import JobFailure, is_out_of_memory
-from trainport_worker.runtime.messages import ModelRequest
 from trainport_worker.runtime.registry import Kind
 
 
@@ -69,26 +65,10 @@ class Task(Kind, ABC):
     def metrics(self, summaries: Tensor) -> dict[str, float]:
         """From the summaries of all validation rows, on the CPU. Never averaged over ranks."""
 
-    @classmethod
-    def predict(cls, model: Model, request: ModelRequest) -> Iterator[dict[str, Any]]:
-        """For each row, `prediction` and whatever goes with it, in the user's labels and units."""
-        module, inputs = model.as_called(), model.metadata.inputs
-        for batch in batches_to_predict(request, inputs):
-            try:
-                outputs = module(*batch)
-            except Exception as error:
-                # Any other rows have been checked against the metadata.
-                if not isinstance(inputs, CustomInputs) or is_out_of_memory(error):
-                    raise
-                summary = Blame(request.result.parent).summary(error)
-                shapes = [tensor.shape for tensor in inputs.tensors]
-                message = f"{summary}\nGive rows like the dataset's, of the shapes {shapes}."
-                raise JobFailure("invalid_input", message) from error
-            yield from cls.predictions(outputs, model.metadata)
-
     @staticmethod
     def predictions(outputs: Any, metadata: ModelMetadata) -> Iterator[dict[str, Any]]:
-        """From one forward pass. A task has this, or else a `predict` of its own."""
+        """For each row of a forward pass, `prediction` and whatever goes with it, in the user's
+        labels and units. A language model has `tasks.writing` in its place."""
         raise NotImplementedError
 
     def adopt_outputs(self, width: int) -> bool:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainport.catalogue import GROWING_MODELS
+from trainport.memo import once_for_each
 from trainport.metadata import NgramInputs
 from trainport_worker.data.dataset import Feed
 from trainport_worker.data.tables import ragged
@@ -68,9 +69,18 @@ def inherit(inputs: NgramInputs, training_rows: pa.Table, context: Context) -> N
     return own
 
 
+@once_for_each
+def _ids(inputs: NgramInputs) -> dict[str, int]:
+    return {ngram: number for number, ngram in enumerate(inputs.vocabulary, start=1)}
+
+
+@once_for_each
+def _weights(inputs: NgramInputs) -> Tensor:
+    return torch.tensor([0.0, *inputs.idf])
+
+
 def encode(table: pa.Table, inputs: NgramInputs) -> list[np.ndarray]:
-    pattern = re.compile(inputs.token_pattern)
-    ids = {ngram: number for number, ngram in enumerate(inputs.vocabulary, start=1)}
+    pattern, ids = re.compile(inputs.token_pattern), _ids(inputs)
     return ragged.pack(
         [ids[ngram] for ngram in _ngrams(text, pattern) if ngram in ids]
         for texts in ragged.texts(table[inputs.column])
@@ -81,7 +91,7 @@ def encode(table: pa.Table, inputs: NgramInputs) -> list[np.ndarray]:
 class NgramFeed(Feed):
     def __init__(self, arrays: list[Tensor], inputs: NgramInputs, hardware: Hardware) -> None:
         self._arrays = arrays
-        self._idf = torch.tensor([0.0, *inputs.idf])
+        self._idf = _weights(inputs)
         self._hardware = hardware
 
     def take(self, indices: Tensor, *, training: bool) -> tuple[Tensor, ...]:

@@ -1,11 +1,13 @@
 """A text as the tokens of a pretrained model."""
 
 import json
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from torch import Tensor
 
+from trainport.memo import once_for_each
 from trainport.metadata import TokenInputs
 from trainport_worker.data.dataset import Feed
 from trainport_worker.data.tables import ragged
@@ -34,8 +36,13 @@ def inherit(inputs: TokenInputs, training_rows: pa.Table, context: Context) -> T
     return inputs
 
 
+@once_for_each
+def _tokenizer(inputs: TokenInputs) -> Any:
+    return hub.require("tokenizers").Tokenizer.from_str(json.dumps(inputs.tokenizer))
+
+
 def encode(table: pa.Table, inputs: TokenInputs) -> list[np.ndarray]:
-    tokenizer = hub.require("tokenizers").Tokenizer.from_str(json.dumps(inputs.tokenizer))
+    tokenizer = _tokenizer(inputs)
     return ragged.pack(
         # A row with nothing to attend to would give NaN.
         encoded.ids or [inputs.pad_id]

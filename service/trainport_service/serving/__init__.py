@@ -1,0 +1,1 @@
+"""Warm models on workers, and the endpoints that name them."""
