@@ -9,16 +9,14 @@ import json
 import subprocess
 import sys
 import time
-from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import psutil
-
 from benchmarks import generated
 from benchmarks.harness import Bench, CannotRun, judge, ratios, show, upload_dataset
 from benchmarks.machine import accelerator_for
+from benchmarks.peaks import resident_peak
 from tests.support.cluster import Cluster, ranks_of
 
 TRIALS = 1
@@ -115,19 +113,13 @@ def _ours(cluster: Cluster, spec: Row) -> Row:
     began, peak_bytes = time.perf_counter(), 0
     job = cluster.job(cluster.submit(spec))
     while job["status"] in ("queued", "running"):
-        peak_bytes = max([peak_bytes, *map(_peak_bytes, ranks_of(cluster.workers[0]))])
+        ranks = ranks_of(cluster.workers[0])
+        peak_bytes = max([peak_bytes, *(resident_peak(rank.pid) for rank in ranks)])
         job = cluster.call("GET", f"/v1/jobs/{job['id']}", params={"wait": 1}).json()
     if job["status"] != "succeeded":
         raise CannotRun(f"the job has failed: {job['error']}")
     measured = {"seconds": time.perf_counter() - began, "peak_bytes": peak_bytes}
     return measured | job["best"]["metrics"] | {"val_loss": job["best"]["val_loss"]}
-
-
-def _peak_bytes(process: psutil.Process) -> int:
-    with suppress(OSError, IndexError):
-        status = Path(f"/proc/{process.pid}/status").read_text()
-        return 1024 * int(status.split("VmHWM:")[1].split()[0])
-    return 0
 
 
 def _trl(model: Path, case: Case, files: list[Path], layout: str) -> Row:

@@ -176,7 +176,7 @@ def pause_and_resume_on_other_devices(lab, random):
     if job.status != "paused":
         return False
     others = [n for n in range(1, MOST_DEVICES + 1) if n != job.placement.world_size]
-    lab.submitter.resume(job.id, **placed_on(random.choice(others)))
+    lab.submitter.resume(job.id, **placed_on(random.choice(others), sharded=job.placement.sharded))
     # An earlier fault may have ended the attempt first, and then this one has not struck.
     return job.attempts[-1].end_reason == "paused"
 

@@ -5,14 +5,15 @@ from tests.support.cluster import on
 MOST_DEVICES = 3
 
 
-def placed_on(devices):
-    return on("single" if devices == 1 else "ddp", devices)
+def placed_on(devices, *, sharded):
+    """A job stays sharded or unsharded, since its bits are the same only then."""
+    return on("fsdp" if sharded else "single" if devices == 1 else "ddp", devices)
 
 
 def draw_job(random, number):
-    """Every third job is convolutional, so that even a short run has one."""
+    """Every third job is convolutional and every second sharded, so a short run has them too."""
     spec = _images(random) if number % 3 == 1 else _rows(random)
-    spec |= placed_on(random.randint(1, MOST_DEVICES)) | {
+    spec |= placed_on(random.randint(1, MOST_DEVICES), sharded=number % 2 == 0) | {
         "name": f"chaos-{number}",
         "optimizer": random.choice(
             [
@@ -37,7 +38,8 @@ def draw_job(random, number):
 
 def calm_twin(spec):
     """The same job on one device, at full speed and with no checkpoint on the way."""
-    return spec | placed_on(1) | {"tags": [], "checkpoint_every_seconds": 1e6}
+    placed = placed_on(1, sharded=spec["parallel"]["strategy"] == "fsdp")
+    return spec | placed | {"tags": [], "checkpoint_every_seconds": 1e6}
 
 
 def _rows(random):

@@ -111,6 +111,17 @@ def test_neither_a_pause_nor_an_urgent_job_costs_a_step(pair):
     assert re.findall(r"rank 0.* from step (\d+)", pair.logs(job_id))[2] == str(stopped_at[-1])
 
 
+def test_sharded_ranks_on_both_workers_store_their_parts_and_outlast_a_kill(pair):
+    job_id = start_training(pair, EXACT_JOB | SLOWLY | on("fsdp", 3, nodes=2))
+    ranks_of(pair.b)[-1].kill()
+    wait_until(lambda: pair.logs(job_id).count("from step") == 6, "the second attempt")
+    assert "from step 0" not in pair.logs(job_id).split("from step 0\n", 3)[-1]
+    assert order(pair, "pause", job_id)["status"] == "paused"
+    pair.call("POST", f"/v1/jobs/{job_id}/resume", json=on("fsdp", 2, nodes=1))
+    calm = pair.run(EXACT_JOB | on("fsdp", 1))
+    assert last_weights(pair, pair.wait(job_id)) == last_weights(pair, calm)
+
+
 def test_a_rank_that_is_killed_is_blamed_rather_than_its_peers(pair):
     job_id = start_training(pair, EXACT_JOB | SPREAD | SLOWLY)
     ranks_of(pair.b)[0].kill()

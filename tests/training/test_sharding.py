@@ -1,12 +1,14 @@
 """`fsdp` and `activation_checkpointing`, beyond what test_contract.py holds every strategy to."""
 
+import math
+
 import pytest
 import torch
 import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from tests.support.cluster import on
+from tests.support.cluster import on, ranks_of, wait_until
 from tests.support.hub import repository, write_bert
 from tests.support.language import as_lines, orders, write_language_model
 from tests.support.own_code import own
@@ -18,6 +20,7 @@ from tests.support.plain_loop import (
     weights_of,
 )
 from tests.support.uploads import upload
+from trainport_worker.training.saver import MAX_COPIED_BYTES
 
 SHARDED = on("fsdp", 3)
 SGD = {
@@ -158,6 +161,20 @@ def test_deterministic_weights_are_identical_on_any_number_of_ranks(cluster):
     one, three = (cluster.run(spec | on("fsdp", ranks)) for ranks in (1, 3))
     for name in ("model.safetensors", "last.safetensors"):
         assert cluster.artifact(one["id"], name) == cluster.artifact(three["id"], name)
+
+
+def test_weights_too_large_to_copy_are_saved_whole_and_as_of_their_step(cluster):
+    width = math.isqrt(MAX_COPIED_BYTES // 4) + 1
+    spec = VALIDATED | {"model": {"name": "mlp", "hidden": [width] * 2, "batch_norm": True}}
+    spec |= {"optimizer": {"name": "sgd", "lr": 0.1}, "batch_size": 21, "micro_batch_size": 21}
+    calm = cluster.run(spec)
+    job_id = cluster.submit(spec | {"checkpoint_every_seconds": 0.1, "tags": ["spy:dawdle"]})
+    wait_until(lambda: cluster.job(job_id)["checkpoint"], "a checkpoint")
+    ranks_of(cluster.workers[0])[0].kill()
+    job = cluster.wait(job_id)
+    assert job["attempt"] == 2
+    for name in ("model.safetensors", "last.safetensors"):
+        assert cluster.artifact(job_id, name) == cluster.artifact(calm["id"], name)
 
 
 def in_bf16(folder, auto_class):

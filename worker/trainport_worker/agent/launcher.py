@@ -244,6 +244,8 @@ async def _connect(server: socket.socket, request: Launch, our_ends: ExitStack) 
 
 def _fork_server_environment(inherited: dict[str, str], cache_dir: Path) -> dict[str, str]:
     defaults = {"TORCHINDUCTOR_CACHE_DIR": str(cache_dir / "compiled")}
+    # Huge pages make the first touch of a large tensor several times as quick.
+    defaults["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
     if "OMP_WAIT_POLICY" not in inherited:
         defaults["GOMP_SPINCOUNT"] = str(_SPINS_BEFORE_SLEEP)
     return (

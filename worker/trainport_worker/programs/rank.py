@@ -51,7 +51,7 @@ def _prepare(request: RankRequest, channel: Channel) -> Loop:
     spec, check = request.spec, None
     sharded = kinds.STRATEGIES[request.strategy].shards
 
-    hardware = _open_devices(request, channel)
+    hardware = _open_devices(request, channel, sharded=sharded)
     context = Context(request, hardware, channel.warn)
 
     with channel.busy():
@@ -109,7 +109,7 @@ def _prepare(request: RankRequest, channel: Channel) -> Loop:
     )
 
 
-def _open_devices(request: RankRequest, channel: Channel) -> Hardware:
+def _open_devices(request: RankRequest, channel: Channel, *, sharded: bool) -> Hardware:
     deterministic = request.spec.deterministic
     torch.set_num_threads(1 if deterministic else request.threads)
     hardware = (
@@ -117,7 +117,8 @@ def _open_devices(request: RankRequest, channel: Channel) -> Hardware:
         if request.accelerator == "cuda"
         else Hardware()
     )
-    hardware.configure(deterministic=deterministic, tf32=request.spec.precision == "tf32")
+    tf32 = request.spec.precision == "tf32"
+    hardware.configure(deterministic=deterministic, tf32=tf32, sharded=sharded)
     if deterministic:
         _use_deterministic_kernels(channel)
     if request.spec.compile:

@@ -28,8 +28,8 @@ class Hardware:
     def __init__(self) -> None:
         self.device = torch.device("cpu")
 
-    def configure(self, *, deterministic: bool, tf32: bool = False) -> None:
-        _keep_freed_memory()
+    def configure(self, *, deterministic: bool, tf32: bool = False, sharded: bool = False) -> None:
+        _tune_malloc(keep_freed=not sharded)
 
     def expect_varying_shapes(self) -> None:
         """The inputs' sizes will differ from one micro-batch to the next."""
@@ -76,7 +76,7 @@ class CudaHardware(Hardware):
         self.device = torch.device("cuda", index)
         self._warn = warn
 
-    def configure(self, *, deterministic: bool, tf32: bool = False) -> None:
+    def configure(self, *, deterministic: bool, tf32: bool = False, sharded: bool = False) -> None:
         if deterministic:
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
             # Under `warn_only`, the fused attention kernels keep a backward pass that varies.
@@ -132,11 +132,12 @@ class CudaHardware(Hardware):
         super().join_group(store, rank, world_size)
 
 
-def _keep_freed_memory() -> None:
-    """By default glibc gives large tensors back to the kernel, and every step faults them in."""
+def _tune_malloc(*, keep_freed: bool) -> None:
+    """Memory that goes back to the kernel is faulted in again at every step. But if it is kept,
+    the blocks that a sharded rank gathers and frees leave holes of several times its shard."""
     trim_threshold, mmap_threshold = -1, -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(trim_threshold, 2**30)
+        mallopt(trim_threshold, 2**30 if keep_freed else 2**25)
         # Older versions refuse more than 32 MB.
-        if not mallopt(mmap_threshold, 2**28):
+        if not mallopt(mmap_threshold, 2**28 if keep_freed else 2**21):
             mallopt(mmap_threshold, 2**25)
