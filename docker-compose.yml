@@ -2,7 +2,7 @@
 # docker compose --profile gpu up --build          also a worker on this machine's NVIDIA GPUs
 # docker compose exec service cat /data/admin.key  the key that was made at the first start
 #
-# docs/docker.md has the rest, and the settings of the `postgres` profile.
+# docs/docker.md has the rest, and the settings of the `postgres` and `s3` profiles.
 
 x-container: &container
   build: .
@@ -45,6 +45,11 @@ services:
           echo "Set TRAINPORT_DATABASE_URL=postgresql://trainport@postgres/trainport too." >&2
           exit 2
         fi
+        if [ -n "$$S3_SECRET" ]; then
+          export TRAINPORT_STORAGE=s3://trainport AWS_ENDPOINT_URL=http://seaweedfs:8333
+          export AWS_ACCESS_KEY_ID=trainport AWS_SECRET_ACCESS_KEY="$$S3_SECRET"
+        fi
+        unset S3_SECRET
         umask 077
         admin_key="$$TRAINPORT_DATA_DIR/admin.key"
         # PostgreSQL may still be starting.
@@ -61,6 +66,7 @@ services:
       TRAINPORT_URL: http://127.0.0.1:8000 # For commands that run in this container.
       TRAINPORT_DATABASE_URL: "${TRAINPORT_DATABASE_URL:-}"
       PGPASSWORD: "${POSTGRES_PASSWORD:-}"
+      S3_SECRET: "${S3_SECRET:-}" # Until the bucket is up, the service exits and is started again.
     ports: ["127.0.0.1:${TRAINPORT_PORT:-8000}:8000"]
     networks: [default, database]
     volumes: ["service-data:/data", "worker-key:/keys"]
@@ -129,6 +135,48 @@ services:
     networks: [database]
     volumes: ["postgres-data:/var/lib/postgresql/data"]
 
+  seaweedfs:
+    image: chrislusf/seaweedfs:4.18
+    profiles: [s3]
+    restart: unless-stopped
+    security_opt: ["no-new-privileges:true"]
+    # Only the S3 gateway asks for a key, so the parts behind it stay on the container's loopback.
+    # Like PostgreSQL it serves on until the service has gone, and so takes the last checkpoints.
+    entrypoint:
+      - sh
+      - -c
+      - |
+        if [ -z "$$AWS_SECRET_ACCESS_KEY" ]; then echo "Set S3_SECRET." >&2; exit 2; fi
+        stop() {
+          while wget -q -T 5 -O /dev/null "$$SERVICE_URL/healthz?live=true"; do sleep 1; done
+          kill "$$server"
+          wait "$$server"
+          exit 0
+        }
+        trap stop INT TERM
+        weed server -dir=/data -ip=127.0.0.1 -ip.bind=127.0.0.1 -master.peers=none \
+          -master.telemetry=false -master.volumeSizeLimitMB=1024 -volume.max=0 \
+          -volume.preStopSeconds=0 -s3 -s3.ip.bind=0.0.0.0 -s3.port.iceberg=0 &
+        server=$$!
+        until wget -q -O /dev/null http://127.0.0.1:8333/healthz; do
+          kill -0 "$$server" || exit 1
+          sleep 0.5
+        done
+        weed_shell() { echo "$$1" | weed shell -master=127.0.0.1:9333; }
+        weed_shell s3.bucket.list | grep -qw trainport || weed_shell "s3.bucket.create -name trainport"
+        wait "$$server"
+    stop_grace_period: 3m
+    environment:
+      AWS_ACCESS_KEY_ID: trainport
+      AWS_SECRET_ACCESS_KEY: "${S3_SECRET:-}"
+      SERVICE_URL: http://service:8000
+    healthcheck:
+      test: [CMD, wget, -q, -O, /dev/null, "http://127.0.0.1:8333/healthz"]
+      interval: 10s
+      timeout: 10s
+      start_period: 1m
+    volumes: ["seaweedfs-data:/data"]
+
 networks:
   database: {internal: true} # Out of the reach of workers, and so of users' code.
 
@@ -138,3 +186,4 @@ volumes:
   worker-data:
   gpu-worker-data:
   postgres-data:
+  seaweedfs-data:

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 from tests.chaos.storm import run
+from tests.support.seaweed import HOW_TO_INSTALL, find_program
 
 
 def count(text):
@@ -26,7 +27,12 @@ def main():
     parser.add_argument("--seed", type=int, default=0, help="fixes the jobs and the faults' order")
     parser.add_argument("--jobs", type=count, default=30, help="run at least this many jobs")
     parser.add_argument("--faults", type=count, default=200, help="land at least this many faults")
+    parser.add_argument(
+        "--s3", action="store_true", help="store files in SeaweedFS, and harm it too"
+    )
     options = parser.parse_args()
+    if options.s3 and find_program() is None:
+        parser.error(HOW_TO_INSTALL)
     logging.getLogger("trainport.client").setLevel(logging.ERROR)
     folder, began = Path(tempfile.mkdtemp(prefix="trainport-chaos-")), time.monotonic()
     print(f"Seed {options.seed}. The logs are in {folder}, which is kept if the run fails.")

@@ -58,20 +58,27 @@ def lost_progress(job_id, events):
             yield f"{job_id} trained epoch {event.data.epoch} again, though a checkpoint held it"
 
 
-def stray_files(folder, temporary_dir):
+def stray_files(folder, temporary_dir, seaweed=None, place=None):
     """For a cluster that is at rest, and has not swept up by starting again."""
     (files,) = folder.glob("service/files/*")
     with closing(sqlite3.connect(folder / "service" / "service.db")) as database:
         query = "SELECT file_id FROM checkpoints UNION SELECT file_id FROM artifacts"
         recorded = {files / name for (name,) in database.execute(query)}
     stored = set(files.iterdir())
+    if seaweed:
+        yield from (f"{path} is left behind" for path in sorted(stored))
+        yield from (f"{each['Key']} is left unfinished" for each in seaweed.unfinished(place))
+        recorded = {path.name for path in recorded}
+        stored = set(seaweed.files(place))
     temporary = {
         *temporary_dir.iterdir(),
         *folder.glob("*/workers/*/scratch/*"),
         *folder.rglob(f"*{PARTIAL_SUFFIX}"),
     }
     yield from (f"{path} is recorded, and missing" for path in sorted(recorded - stored))
-    yield from (f"{path} is left behind" for path in sorted(temporary | (stored - recorded)))
+    yield from (
+        f"{path} is left behind" for path in sorted(temporary | (stored - recorded), key=str)
+    )
 
 
 def stray_processes(processes, allowed=()):

@@ -10,6 +10,7 @@ from tests.chaos.jobs import MOST_DEVICES, draw_job
 from tests.support.cluster import Cluster, is_alive, ranks_of, wait_until
 from tests.support.fake_gpus import FakeGpus
 from tests.support.proxy import FlakyProxy
+from tests.support.seaweed import Seaweed
 from tests.support.small_disk import small_disk
 from trainport import Client
 from trainport.resources import ENDED
@@ -19,7 +20,7 @@ _PATIENCE_SECONDS = 60
 
 
 class Lab(ExitStack):
-    def __init__(self, folder, job_random):
+    def __init__(self, folder, job_random, on_s3=False):
         super().__init__()
         self.folder = folder
         self.temporary_dir = folder / "tmp"
@@ -31,6 +32,8 @@ class Lab(ExitStack):
         """The workers that have been signalled to end, and are yet to be started again."""
         self.disks, self.gpus = {}, {}
         """By worker. A disk is None where this account may not mount one."""
+        self.seaweed = self.place = None
+        self._on_s3 = on_s3
         self._job_random = job_random
         self._readers = {}
         self._thaws = []
@@ -39,7 +42,13 @@ class Lab(ExitStack):
         self.temporary_dir.mkdir()
         env = {"TMPDIR": str(self.temporary_dir)}
         disks = {name: self.enter_context(small_disk(self.folder / name, 200)) for name in "ab"}
-        self.cluster = self.enter_context(Cluster(self.folder, env, lease_seconds=LEASE_SECONDS))
+        service = {"env": env, "lease_seconds": LEASE_SECONDS}
+        if self._on_s3:
+            self.seaweed = self.enter_context(Seaweed())
+            self.place = self.seaweed.new_place()
+            self.bucket_proxy = self.enter_context(FlakyProxy(self.seaweed.port))
+            service |= {"env": env | self.seaweed.env(self.bucket_proxy.url), "storage": self.place}
+        self.cluster = self.enter_context(Cluster(self.folder, **service))
         port = int(self.cluster.service.settings["port"])
         self.worker_proxy, self.submitter_proxy, self.reader_proxy = (
             self.enter_context(FlakyProxy(port)) for _ in range(3)
@@ -50,6 +59,8 @@ class Lab(ExitStack):
         for name, disk in disks.items():
             gpus = FakeGpus(self.folder / f"{name}-gpus", MOST_DEVICES)
             options = {"url": self.worker_proxy.url, "wait": False} | gpus.options(env)
+            if name == "a":
+                options["prefix"].insert(-1, "tests.chaos.in_pieces")
             worker = self.cluster.add_worker(name, **options)
             self.disks[worker], self.gpus[worker] = disk, gpus
         self.callback(self._await_thaws)

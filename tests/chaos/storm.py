@@ -12,6 +12,7 @@ from random import Random
 import psutil
 
 from tests.chaos import checks
+from tests.chaos.bucket_faults import BUCKET_FAULTS
 from tests.chaos.faults import WEIGHTS, draw_faults, fill_disk
 from tests.chaos.jobs import calm_twin
 from tests.chaos.lab import Lab
@@ -35,10 +36,20 @@ class Outcome:
     """The kinds of fault that need a right which this account lacks."""
 
 
-def run(folder, *, seed, jobs, faults, kinds=tuple(WEIGHTS), on_fault=lambda number, name: None):
+def run(
+    folder,
+    *,
+    seed,
+    jobs,
+    faults,
+    s3=False,
+    kinds=tuple(WEIGHTS),
+    on_fault=lambda number, name: None,
+):
     """More jobs than asked for are run if the faults would otherwise have nothing to hit."""
     outcome = Outcome()
-    with Lab(folder, Random(f"jobs {seed}")) as lab:
+    kinds = [kind for kind in kinds if s3 or kind not in BUCKET_FAULTS]
+    with Lab(folder, Random(f"jobs {seed}"), s3) as lab:
         lab.start()
         if not all(lab.disks.values()):
             outcome.left_out = [kind for kind in kinds if kind is fill_disk]
@@ -103,7 +114,9 @@ def _judge(lab, outcome):
         outcome.attempts.update(
             attempt["end_reason"] for attempt in cluster.job(job_id)["attempts"]
         )
-    yield from _lasting(lambda: checks.stray_files(lab.folder, lab.temporary_dir))
+    yield from _lasting(
+        lambda: checks.stray_files(lab.folder, lab.temporary_dir, lab.seaweed, lab.place)
+    )
     yield from _lasting(lambda: checks.stray_processes(lab.processes(), _idle_pids(cluster)))
 
 

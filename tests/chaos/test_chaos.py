@@ -6,6 +6,7 @@ from random import Random
 import psutil
 
 from tests.chaos import checks, faults
+from tests.chaos.bucket_faults import BUCKET_FAULTS
 from tests.chaos.jobs import calm_twin, draw_job
 from tests.chaos.storm import run
 from trainport import Client
@@ -17,6 +18,7 @@ SLOW_KINDS = {
     faults.terminate_worker,
     faults.kill_service,
     faults.freeze_service_beyond_lease,
+    *BUCKET_FAULTS,
 }
 
 

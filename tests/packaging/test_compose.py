@@ -63,10 +63,12 @@ def test_compose_accepts_the_file():
         "gpu",
         "--profile",
         "postgres",
+        "--profile",
+        "s3",
         "config",
     ]
     services = yaml.safe_load(subprocess.check_output(command))["services"]
-    assert services.keys() == {"service", "worker", "gpu-worker", "postgres"}
+    assert services.keys() == {"service", "worker", "gpu-worker", "postgres", "seaweedfs"}
 
 
 def test_only_the_service_is_published_and_only_on_the_hosts_loopback():
@@ -91,7 +93,7 @@ def test_no_secret_has_a_default():
         value
         for container in containers().values()
         for name, value in container["environment"].items()
-        if re.search("PASSWORD|API_KEY|TOKEN|DATABASE_URL|AUTH_METHOD", name)
+        if re.search("PASSWORD|SECRET|API_KEY|TOKEN|DATABASE_URL|AUTH_METHOD", name)
     ]
     assert set(secrets) == {""}
 

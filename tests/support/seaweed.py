@@ -23,6 +23,9 @@ HOW_TO_INSTALL = (
     "SeaweedFS is not installed. Put `weed` on the PATH, or run `micromamba create -p .seaweedfs "
     "-c conda-forge seaweedfs`."
 )
+PORT_OPTIONS = [
+    f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")
+]
 _OPTIONS = (
     "-ip=127.0.0.1 -ip.bind=127.0.0.1 -master.telemetry=false -master.peers=none -s3 "
     "-s3.port.iceberg=0 -volume.max=100 -master.volumeSizeLimitMB=1024 -volume.minFreeSpace=100MiB"
@@ -38,12 +41,7 @@ class Seaweed(ExitStack):
         self._folder = Path(tempfile.mkdtemp(prefix="trainport-seaweed-"))
         self._pid_file = self._folder / "pid"
         self.enter_context(janitor(self._folder, self._pid_file, "KILL"))
-        names = [
-            f"{part}.port{kind}"
-            for part in ("s3", "master", "volume", "filer")
-            for kind in ("", ".grpc")
-        ]
-        self._ports = dict(zip(names, _free_ports(len(names)), strict=True))
+        self._ports = dict(zip(PORT_OPTIONS, free_ports(len(PORT_OPTIONS)), strict=True))
         self.port = self._ports["s3.port"]
         self.url = f"http://127.0.0.1:{self.port}"
         keys = [{"accessKey": KEY_ID, "secretKey": SECRET}]
@@ -92,6 +90,7 @@ class Seaweed(ExitStack):
         self._pid_file.unlink(missing_ok=True)
         self.process.kill()
         self.process.wait()
+        remove_sockets(self._ports.values())
 
     def env(self, url=None):
         """All that a program needs, so that it looks for no other host and no other credentials."""
@@ -132,11 +131,18 @@ class Seaweed(ExitStack):
             return self.client.put_object(Bucket=BUCKET, Key="ready", Body=bytes(2**16))
 
 
+def remove_sockets(ports):
+    """The server has no option to put these elsewhere."""
+    for port in ports:
+        for path in Path("/tmp").glob(f"seaweedfs-*-{port}.sock"):
+            path.unlink(missing_ok=True)
+
+
 def _under(place):
     return {"Bucket": BUCKET, "Prefix": place.removeprefix(f"s3://{BUCKET}/") + "/"}
 
 
-def _free_ports(count):
+def free_ports(count):
     """Below those that the kernel hands out, so that none is taken while the server is down."""
     with ExitStack() as probes:
         ports = []

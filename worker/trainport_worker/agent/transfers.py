@@ -31,6 +31,8 @@ from trainport_worker.agent.replies import (
     pauses,
 )
 
+MAX_WHOLE_BYTES = PIECE_BYTES
+"""Up to this, a file goes to the service in one request."""
 WARN_SECONDS = 10
 GIVE_UP_SECONDS = 300
 """An upload waits this long for a bucket that takes nothing. For the service it waits for ever."""
@@ -151,7 +153,7 @@ class _Upload:
         self._urls: dict[int, str] = {}
 
     async def run(self, params: dict[str, Any]) -> None:
-        if self._size_bytes <= PIECE_BYTES:
+        if self._size_bytes <= MAX_WHOLE_BYTES:
             body = await asyncio.to_thread(self._read, 0, self._size_bytes)
             query = params | {"sha256": self._digest.hexdigest()}
             await self._retried(lambda _: self._put(self._url, body, query))
