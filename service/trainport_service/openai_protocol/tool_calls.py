@@ -24,12 +24,12 @@ class Form:
 
 
 _FORMS = (
-    Form("<tool_call>", "<tool_call>", "</tool_call>"),  # Hermes, Qwen 2.5 and 3, SmolLM3
-    Form("[TOOL_CALLS]", "[TOOL_CALLS]"),  # Mistral
-    Form('"parameters": ', "<|python_tag|>", is_whole_answer=True),  # Llama 3
+    Form("<tool_call>", "<tool_call>", "</tool_call>"),  # Hermes, Qwen 2.5 and 3, Granite 4
+    Form("[TOOL_CALLS]", "[TOOL_CALLS]"),  # Mistral Nemo
+    Form(""" '"parameters": ' """, "<|python_tag|>", is_whole_answer=True),  # Llama 3
 )
 # These share an opening with one of the forms, and go on in something other than JSON.
-_OTHER_SIGNS = ("<function=", "<arg_key>", "[ARGS]")
+_OTHER_SIGNS = ("<function=", "<arg_key>", "<invoke", "[ARGS]")
 
 
 def form_of(template: str | None) -> Form:

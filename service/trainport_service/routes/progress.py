@@ -33,7 +33,7 @@ router = APIRouter(
     prefix="/v1/jobs/{job_id}", tags=["Results"], route_class=StrictRoute, responses=NO_SUCH_JOB
 )
 
-_LIVE = NO_SNIFFING | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+LIVE = NO_SNIFFING | {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 AfterEvent = Annotated[int, Query(ge=0, le=MAX_INTEGER, description="Only events after this id.")]
 Form = Annotated[
@@ -155,7 +155,7 @@ async def stream_events(
     This page shows a stream only once it has closed. To see one live, use `curl -N`.
     """
     after = after if last_event_id is None else last_event_id
-    return EventSourceResponse(feeds.follow(service, job_id, after), headers=_LIVE)
+    return EventSourceResponse(feeds.follow(service, job_id, after), headers=LIVE)
 
 
 @router.get("/logs", response_class=PlainTextResponse)
@@ -192,7 +192,7 @@ async def get_logs(
                 ):
                     return
 
-    return StreamingResponse(text(start), media_type="text/plain", headers=_LIVE)
+    return StreamingResponse(text(start), media_type="text/plain", headers=LIVE)
 
 
 def _as_csv(

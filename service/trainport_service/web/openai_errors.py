@@ -10,7 +10,6 @@ from trainport_service.errors import Rejection
 PREFIX = "/openai/v1"
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
-_SECONDS_TO_RETRY = {"busy": 1, "queue_full": 10}
 # The clients would send these again by themselves, and get the same answer.
 _FINAL = {409, 504, 507}
 
@@ -55,7 +54,5 @@ def response(rejection: Rejection, headers: Mapping[str, str] | None) -> Respons
     # Programs catch a bad parameter as `BadRequestError`.
     status = 400 if rejection.code == "invalid_request" else rejection.status
     advice = {"X-Should-Retry": "false"} if status in _FINAL else {}
-    if seconds := _SECONDS_TO_RETRY.get(rejection.code):
-        advice["Retry-After"] = str(seconds)
     body = error_of(rejection).model_dump_json()
     return Response(body, status, advice | dict(headers or {}), "application/json")

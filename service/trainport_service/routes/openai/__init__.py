@@ -2,7 +2,7 @@
 
 from fastapi import APIRouter
 
-from trainport_service.routes.openai import files, fine_tuning
+from trainport_service.routes.openai import chat, files, fine_tuning
 from trainport_service.routes.openai.common import refusals
 from trainport_service.web.openai_errors import PREFIX
 
@@ -11,5 +11,5 @@ router = APIRouter(
     tags=["OpenAI's protocol"],
     responses=refusals({"4XX": "The request was refused. `error.message` says what to do."}),
 )
-for routes in (files, fine_tuning):
+for routes in (files, fine_tuning, chat):
     router.include_router(routes.router)

@@ -16,7 +16,7 @@ from trainport_service.ingest import IngestRequest
 from trainport_service.openai_protocol import files, results
 from trainport_service.openai_protocol.replies import Deleted, FileObject, OpenAIList
 from trainport_service.openai_protocol.requests import FileForm
-from trainport_service.routes.common import BINARY, NO_SNIFFING, Service, download
+from trainport_service.routes.common import BINARY, NO_SNIFFING, Service, stored_file
 from trainport_service.routes.forms import HOW_TO_SEND, Form, documented, is_form, receive_form
 from trainport_service.routes.openai.common import MayRepeat, once_read, refusals
 from trainport_service.routes.strict import StrictRoute
@@ -107,12 +107,12 @@ async def get_openai_file(service: Service, file_id: FileId) -> FileObject:
 
 
 @router.get("/{file_id}/content", response_class=Response, responses={200: {"content": BINARY}})
-async def get_openai_file_content(service: Service, file_id: FileId) -> Response:
+async def get_openai_file_content(service: Service, request: Request, file_id: FileId) -> Response:
     """The very bytes that were sent; for a file of results, CSV."""
     if result := await service.read(results.result_file, file_id):
         return Response(result[1], headers=NO_SNIFFING, media_type="application/octet-stream")
     row = await service.read(files.find, file_id)
-    return download(await asyncio.to_thread(service.store.storage.open, row.file_id), {})
+    return await stored_file(service, request, row.file_id, {})
 
 
 @router.delete("/{file_id}")

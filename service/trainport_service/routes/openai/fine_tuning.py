@@ -26,7 +26,7 @@ from trainport_service.routes.openai.common import MayRepeat, once_read
 from trainport_service.routes.strict import StrictRoute
 from trainport_service.runtime import Runtime
 from trainport_service.tables import FineTuningRow
-from trainport_service.worker_calls import checks
+from trainport_service.worker_calls import checks, estimates
 
 STOPPING_SECONDS = 20
 MAX_JOBS_LISTED = 100
@@ -83,13 +83,20 @@ async def create_fine_tuning_job(
     """Queue an ordinary job that tunes a language model."""
     owner, sha256 = caller.owner, tunings.digest(caller.owner, asked.checked())
 
-    def submit(change: Change, job: specs.Translated) -> str:
+    def submit(change: Change, job: specs.Translated, guessed_bytes: int | None) -> str:
         # Again, as an earlier try may have been under way.
         if earlier := tunings.made_before(change.session, owner, sha256, repeat):
             return earlier
         spec, warnings = job.checked.spec, job.checked.warnings
         job_id = queue.submit(
-            change, owner, job.submitted, spec, repeat.key, warnings, by_admin=caller.is_admin
+            change,
+            owner,
+            job.submitted,
+            spec,
+            repeat.key,
+            warnings,
+            by_admin=caller.is_admin,
+            guessed_bytes=guessed_bytes,
         )
         row = FineTuningRow(
             job_id=job_id,
@@ -110,7 +117,9 @@ async def create_fine_tuning_job(
                 dataset_id = await service.read(files.dataset_of, field, given)
                 await while_connected(request, once_read(service, dataset_id))
         job = await service.read(specs.translate, asked, admission.check)
-        job_id = await service.write(submit, job)
+        job_id = await service.write(
+            submit, job, estimates.informed_guess(service, job.checked.spec)
+        )
         service.signals.wake([checks.CHECKS])
     return await _show(service, job_id)
 
