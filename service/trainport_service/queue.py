@@ -21,6 +21,7 @@ from sqlmodel import Session, col, select, update
 from trainport.defaults import revise
 from trainport.events import StatusChange
 from trainport.memory import MemoryProfile
+from trainport.memory_guess import guess
 from trainport.protocol import Exited
 from trainport.refusal import Refusal
 from trainport.resources import (
@@ -78,7 +79,7 @@ def submit(
         owner=owner,
         by_admin=by_admin,
         unchecked=inputs.needs_worker_check(spec),
-        guessed_bytes=memory.guess(spec) if guessed_bytes == "by_spec" else guessed_bytes,
+        guessed_bytes=guess(spec) if guessed_bytes == "by_spec" else guessed_bytes,
         idempotency_key=key,
         submitted_spec=submitted.model_dump(mode="json", exclude_unset=True),
         niceness=-spec.priority,
@@ -362,7 +363,7 @@ def _go_on(change: Change, job: JobRow, decided: Retry | Failure) -> None:
 def _ask_for_estimate(job: JobRow, spec: AnyResolved) -> None:
     """For a job that is about to be queued after a rest."""
     is_new = job.attempt == 0 and job.memory_profile is None
-    job.guessed_bytes = memory.guess(spec) if is_new else None
+    job.guessed_bytes = guess(spec) if is_new else None
     job.too_small_bytes = None
     _set_spec(job, spec)
 

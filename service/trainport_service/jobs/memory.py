@@ -4,11 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from datetime import UTC, datetime
-from itertools import pairwise
 
 from sqlmodel import Session, select
 
-from trainport.catalogue import TORCHVISION_MODELS
 from trainport.defaults.parallel import place
 from trainport.memory import MemoryProfile, Setup, estimate, in_words
 from trainport.memory_choices import Room, advice, applied, changes_in_words, choose, most_frugal
@@ -23,41 +21,6 @@ from trainport_service.scheduling.lanes import demand_in, need_of
 from trainport_service.scheduling.model import Demand, KnownWorker
 from trainport_service.scheduling.suitability import suitable
 from trainport_service.tables import AttemptRow, JobRow, WorkerRow
-
-UNKNOWN_BYTES = 2**62
-"""For a job that may be of any size, and so waits for its estimate wherever it would start."""
-_NEGLIGIBLE_BYTES = 2**30
-_BYTES_PER_PARAMETER = 16
-_BYTES_PER_PIXEL = 2000  # About what a ResNet-50 keeps for its backward pass.
-# The others have at most 150 million.
-_LARGE_MODELS = {"convnext_large": 2e8, "regnet_y_128gf": 6.5e8, "vit_h_14": 6.4e8}
-_LARGE_MODELS |= dict.fromkeys(["vit_l_16", "vit_l_32"], 3.1e8)
-
-
-def guess(spec: AnyResolved) -> int | None:
-    """`JobRow.guessed_bytes`, from the spec alone."""
-    if not isinstance(spec, ResolvedSpec):
-        return None
-    model, dataset = spec.model, spec.dataset
-    if model.repo:
-        return UNKNOWN_BYTES
-    if model.name == "custom":
-        return 1  # Most are small, so it is estimated only if it has to wait anyway.
-    pixels = (dataset.image_size or 0) ** 2
-    features = dataset.features if isinstance(dataset.features, int) else 0
-    widths = [max(features, pixels), *(model.hidden or ())]
-    parameters = _LARGE_MODELS.get(model.name) or sum(map(math.prod, pairwise(widths)))
-    is_deep = model.name in TORCHVISION_MODELS
-    row_bytes = pixels * _BYTES_PER_PIXEL * is_deep + 8 * sum(widths)
-    rows = spec.micro_batch_size or spec.batch_size
-    return rounded(parameters * _BYTES_PER_PARAMETER + rows * row_bytes)
-
-
-def rounded(size_bytes: float) -> int | None:
-    """Up to a power of two, so that like jobs share a lane. None if it fits any device."""
-    if size_bytes <= _NEGLIGIBLE_BYTES:
-        return None
-    return min(UNKNOWN_BYTES, 1 << int(size_bytes).bit_length())
 
 
 def all_workers(session: Session) -> list[KnownWorker]:

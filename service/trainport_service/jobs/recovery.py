@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from trainport.kinds import TASKS
 from trainport.memory import in_words
 from trainport.memory_choices import may_shard
+from trainport.memory_guess import UNKNOWN_BYTES
 from trainport.resources import AT_REST, JobError, JobWarning
 from trainport.script_spec import AnyResolved
 from trainport.spec import ResolvedSpec
@@ -89,7 +90,7 @@ def after_out_of_memory(
         return Failure(spec, _with_advice(spec, error) if in_training else error)
     is_first = all(warning.code != "out_of_memory" for warning in job.warnings)
     if is_first and job.memory_profile is None:  # An estimate may spare it the next few tries.
-        job.guessed_bytes = memory.UNKNOWN_BYTES
+        job.guessed_bytes = UNKNOWN_BYTES
     if step:
         warning = JobWarning(code="out_of_memory", message=f"Memory ran out, so {step}")
         events.warn(change, job, warning)

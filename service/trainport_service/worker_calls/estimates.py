@@ -7,6 +7,7 @@ import time
 from sqlmodel import Session, col, select
 
 from trainport.memory import MemoryProfile, Setup, estimate
+from trainport.memory_guess import guess, rounded
 from trainport.resources import JobError
 from trainport.script_spec import AnyResolved
 from trainport.spec import ResolvedSpec
@@ -14,7 +15,6 @@ from trainport_service import queue
 from trainport_service.cluster import workers
 from trainport_service.database.backends import DatabaseAway
 from trainport_service.errors import Rejection
-from trainport_service.jobs import memory
 from trainport_service.runtime import Runtime
 from trainport_service.signals import ESTIMATES, WORKERS, run_unless
 from trainport_service.tables import JobRow
@@ -60,13 +60,13 @@ async def profile_of(
 
 
 def informed_guess(service: Runtime, spec: AnyResolved) -> int | None:
-    """As `memory.guess`, with what earlier estimates have shown."""
+    """As `guess`, with what earlier estimates have shown."""
     if service.calls.profiles and isinstance(spec, ResolvedSpec):
         if known := _fresh(service, spec):
-            return memory.rounded(estimate(known, Setup.of(spec, known, devices=1)).peak)
+            return rounded(estimate(known, Setup.of(spec, known, devices=1)).peak)
         if earlier := service.calls.profiles.get(_repository(spec)):
-            return memory.rounded(_BYTES_PER_PARAMETER * (earlier[1].trained + earlier[1].frozen))
-    return memory.guess(spec)
+            return rounded(_BYTES_PER_PARAMETER * (earlier[1].trained + earlier[1].frozen))
+    return guess(spec)
 
 
 async def estimate_waiting_jobs(service: Runtime) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch._dynamo.callback import on_compile_end, on_compile_start
 
 from trainport import kinds
+from trainport.memory_guess import may_be_large
 from trainport.protocol import Exited
 from trainport.resources import JobError
 from trainport_worker.data import load_data
@@ -118,7 +119,8 @@ def _open_devices(request: RankRequest, channel: Channel, *, sharded: bool) -> H
         else Hardware()
     )
     tf32 = request.spec.precision == "tf32"
-    hardware.configure(deterministic=deterministic, tf32=tf32, sharded=sharded)
+    large = sharded or may_be_large(request.spec)
+    hardware.configure(deterministic=deterministic, tf32=tf32, large=large)
     if deterministic:
         _use_deterministic_kernels(channel)
     if request.spec.compile:

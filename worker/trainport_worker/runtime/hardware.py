@@ -28,8 +28,8 @@ class Hardware:
     def __init__(self) -> None:
         self.device = torch.device("cpu")
 
-    def configure(self, *, deterministic: bool, tf32: bool = False, sharded: bool = False) -> None:
-        _tune_malloc(keep_freed=not sharded)
+    def configure(self, *, deterministic: bool, tf32: bool = False, large: bool = False) -> None:
+        _tune_malloc(keep_freed=not large)
 
     def expect_varying_shapes(self) -> None:
         """The inputs' sizes will differ from one micro-batch to the next."""
@@ -76,7 +76,7 @@ class CudaHardware(Hardware):
         self.device = torch.device("cuda", index)
         self._warn = warn
 
-    def configure(self, *, deterministic: bool, tf32: bool = False, sharded: bool = False) -> None:
+    def configure(self, *, deterministic: bool, tf32: bool = False, large: bool = False) -> None:
         if deterministic:
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
             # Under `warn_only`, the fused attention kernels keep a backward pass that varies.
@@ -134,7 +134,7 @@ class CudaHardware(Hardware):
 
 def _tune_malloc(*, keep_freed: bool) -> None:
     """Memory that goes back to the kernel is faulted in again at every step. But if it is kept,
-    the blocks that a sharded rank gathers and frees leave holes of several times its shard."""
+    the tensors that a large job frees leave holes of up to twice what it has in use."""
     trim_threshold, mmap_threshold = -1, -3
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(trim_threshold, 2**30 if keep_freed else 2**25)
