@@ -40,6 +40,9 @@ class DatasetRequest(ReadOptions, FileRequest):
 
     path: Annotated[str, Field(min_length=1, max_length=4096)] | None = None
     """In place of `file`: a file or folder under the service's `--data-root`."""
+    url: Annotated[str, Field(min_length=1, max_length=2000)] | None = None
+    """In place of `file`: `s3://BUCKET/KEY` or `hf://datasets/OWNER/NAME/FILE`, under a prefix
+    that the service's `--allow-source` names. A folder ends with a slash."""
 
 
 class PredictOptions(Resource, GenerationOptions):
@@ -175,8 +178,16 @@ class Dataset(DatasetFacts, _Upload):
     """Only a dataset that is `ready` can be trained on."""
     path: str | None
     """Where it lies under the data root; null for an upload."""
+    url: str | None = None
+    """Where it was imported from."""
     error: DatasetError | None
     """Why it failed."""
+
+    @property
+    def field_at_fault(self) -> str:
+        """Of the request that made it. The reader knows every source as `file`."""
+        field = self.error.field if self.error else "file"
+        return field if field != "file" else "url" if self.url else "path" if self.path else field
 
 
 class File(_Upload):

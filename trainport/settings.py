@@ -11,12 +11,14 @@ from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from trainport.addresses import DEFAULT_URL
 from trainport.keys import KEY_CHARACTERS
+from trainport.sources import Source, prefixes_in
 from trainport.spec import DeviceCount, Name
 
 Folder = Annotated[Path, AfterValidator(lambda path: path.expanduser().absolute())]
 
 LOCAL = "local"
 """As `storage`, the data folder."""
+HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 BUCKET_SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
@@ -27,6 +29,12 @@ def _place(text: str) -> str:
     )
     if text != LOCAL and not is_bucket:
         raise ValueError("write it as s3://BUCKET/PREFIX, or as local")
+    return text
+
+
+def _sources(text: str) -> str:
+    for prefix in prefixes_in(text):
+        Source.parse(prefix)
     return text
 
 
@@ -56,6 +64,8 @@ class ServiceSettings(_Settings):
     lease_seconds: Annotated[float, Field(ge=1, le=3600)] = 30
     allow_webhooks_to: str | None = None
     """Networks, with commas between, that webhooks may reach though they are not public."""
+    allow_source: Annotated[str, AfterValidator(_sources)] | None = None
+    """Prefixes of URLs, with commas between, from which datasets may be imported."""
 
 
 class WorkerSettings(_Settings):

@@ -13,7 +13,7 @@ from pydantic import ValidationError
 from trainport.addresses import is_loopback
 from trainport.concealment import conceal
 from trainport.keys import OWN_WORKER_VARIABLE
-from trainport.settings import BUCKET_SECRETS, ServiceSettings
+from trainport.settings import BUCKET_SECRETS, HUB_TOKENS, ServiceSettings
 from trainport_service.access.keyring import Keyring
 from trainport_service.app import create_app
 from trainport_service.database.opening import open_database
@@ -42,7 +42,8 @@ def serve(settings: ServiceSettings) -> None:
     with open_database(settings) as database:
         runtime = Runtime(database, settings)
         # They stay for the service's own use, but no longer where /proc shows them.
-        secrets = {name: os.environ[name] for name in BUCKET_SECRETS if name in os.environ}
+        names = *BUCKET_SECRETS, *HUB_TOKENS
+        secrets = {name: os.environ[name] for name in names if name in os.environ}
         conceal(*secrets)
         os.environ.update(secrets)
         keyring = Keyring(runtime, os.environ.get(OWN_WORKER_VARIABLE))

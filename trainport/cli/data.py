@@ -1,5 +1,6 @@
 """The commands that send and list users' datasets and files."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
@@ -24,6 +25,7 @@ from trainport.client.forms import Reading, given
 from trainport.data_resources import Dataset, File
 
 WEIGHTS_SUFFIX = ".safetensors"
+_URL = re.compile(r"\w+://")
 
 
 @connected
@@ -33,7 +35,8 @@ def upload(
         str,
         typer.Argument(
             metavar="PATH",
-            help="A table, an .npz, a folder or archive of class folders, or - for standard input.",
+            help="A table, an .npz, a folder or archive of class folders, or - for standard input. "
+            "Or s3://... or hf://datasets/..., which the service fetches itself.",
         ),
     ],
     name: Annotated[
@@ -68,6 +71,8 @@ def upload(
     reading = transfer.reading_options(locals())
     with transfer.restating_refusals(path):
         if as_file or Path(path).suffix.lower() == WEIGHTS_SUFFIX:
+            if _URL.match(path):
+                raise Failure("Only datasets are imported by URL. Download this file and send it.")
             if in_place or given(reading):
                 raise Failure("A file is sent and stored as it is. Of the flags, give only --name.")
             with transfer.on_disk(path) as source, transfer.sending("Sending", "Storing") as show:
@@ -107,6 +112,9 @@ def _add_dataset(
     client: Client, path: str, name: str | None, in_place: bool, reading: Reading
 ) -> Dataset:
     try:
+        if _URL.match(path):
+            with err.status("Importing"):
+                return client.import_dataset(path, name=name, **reading)
         if in_place:
             with err.status("Reading"):
                 return client.register_dataset(path, name=name, **reading)

@@ -14,7 +14,7 @@ from trainport.cli.output import Failure
 from trainport.cli.supervisor import command_line, run_together
 from trainport.concealment import conceal
 from trainport.keys import OWN_WORKER_VARIABLE, digest, new_secret
-from trainport.settings import BUCKET_SECRETS, ServiceSettings, WorkerSettings
+from trainport.settings import BUCKET_SECRETS, HUB_TOKENS, ServiceSettings, WorkerSettings
 
 # In place of pydantic's messages, which would quote a regular expression.
 _FORMATS = {
@@ -24,13 +24,19 @@ _FORMATS = {
     "api_key": "Give the one word that `trainport keys create` printed",
     "advertise_host": "Give a host name or an address",
     "storage": "Write it as s3://BUCKET/PREFIX, with letters, digits and . _ - = only, or as local",
+    "allow_source": "Write each as s3://BUCKET/PREFIX or hf://datasets/OWNER/NAME",
     "cache_limit": "Give a size such as 20GB",
     "warm_memory": "Give a size such as 16GB",
 }
-_SECRETS = ("api_key", "database_url", "storage", "url")  # A URL may hold a password.
+_SECRETS = (
+    "allow_source",
+    "api_key",
+    "database_url",
+    "storage",
+    "url",
+)  # A URL may hold a password.
 _KEY = variable_for("api_key")
 _DATABASE = (variable_for("database_url"), "PGPASSWORD")
-_HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 
 
 def _setting(name: str, metavar: str, help: str, default: str | bool = False) -> Any:
@@ -83,6 +89,10 @@ AllowCode = Annotated[
 AllowWebhooksTo = Annotated[
     Text, _setting("--allow-webhooks-to", "NETWORKS", "Private networks that webhooks may reach.")
 ]
+AllowSource = Annotated[
+    list[str] | None,
+    _setting("--allow-source", "PREFIX", "Let users import datasets from here. May be repeated."),
+]
 WorkerKey = Annotated[Text, _setting("--api-key", "KEY", "A key made with --role worker.")]
 AdvertiseHost = Annotated[
     Text, _setting("--advertise-host", "HOST", "Where other workers' ranks reach this machine.")
@@ -100,6 +110,7 @@ def up(
     lease_seconds: LeaseSeconds = None,
     allow_code: AllowCode = False,
     allow_webhooks_to: AllowWebhooksTo = None,
+    allow_source: AllowSource = None,
     name: Name = None,
     gpus: Gpus = None,
     cpu_devices: CpuDevices = None,
@@ -115,9 +126,10 @@ def up(
     # The worker's address is known only once the service listens; until then any will do.
     flags = context.params | {"url": DEFAULT_URL, "api_key": credential}
     service, worker = environment(ServiceSettings, flags), environment(WorkerSettings, flags)
-    service = _without(service, _KEY, *_HUB_TOKENS) | {OWN_WORKER_VARIABLE: digest(credential)}
+    unused = () if "hf://" in service.get(variable_for("allow_source"), "") else HUB_TOKENS
+    service = _without(service, _KEY, *unused) | {OWN_WORKER_VARIABLE: digest(credential)}
     worker = _without(worker, *_DATABASE, *BUCKET_SECRETS)
-    conceal(_KEY, *_DATABASE, *_HUB_TOKENS, *BUCKET_SECRETS)
+    conceal(_KEY, *_DATABASE, *HUB_TOKENS, *BUCKET_SECRETS)
     raise typer.Exit(run_together(service, worker, worker_may_leave=exit_when_idle is not None))
 
 
@@ -132,6 +144,7 @@ def serve(
     lease_seconds: LeaseSeconds = None,
     allow_code: AllowCode = False,
     allow_webhooks_to: AllowWebhooksTo = None,
+    allow_source: AllowSource = None,
 ) -> None:
     """Run the service alone: the API and the queue."""
     become("service", _without(environment(ServiceSettings, context.params), _KEY))
@@ -165,6 +178,8 @@ def become(program: str, variables: dict[str, str], *arguments: str) -> NoReturn
 def environment(settings: type[BaseSettings], flags: dict[str, Any]) -> dict[str, str]:
     """This process's environment, with the flags that belong to `settings` as its variables."""
     given = {name: flags[name] for name in settings.model_fields if flags.get(name) is not None}
+    if prefixes := given.pop("allow_source", None):
+        given["allow_source"] = ",".join(prefixes)
     try:
         settings(**given)
     except ValidationError as error:

@@ -80,7 +80,7 @@ def restating_refusals(source: str) -> Iterator[None]:
         for error in refusal.errors:
             field = error.field.partition(".")[0]
             where = _flag_for(field)
-            if field in ("file", "path"):
+            if field in ("file", "path", "url"):
                 where = "standard input" if source == "-" else source
             faults.append(f"{where}: {in_flags(error.message)}")
         raise Failure("\n".join(faults)) from refusal

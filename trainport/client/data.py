@@ -47,11 +47,18 @@ class DataCalls(Calls):
         **reading: Unpack[Reading],
     ) -> Dataset:
         """The same for a `path` under the service's `--data-root`, which is not sent."""
-        body = with_body(given({"path": str(path), "name": name, **reading}))
-        options = {"params": {"wait": 0}, "held_seconds": LISTING_SECONDS}
-        request = with_key(body, idempotency_key) | options
-        dataset = self._call("POST", "/v1/datasets", Dataset, **request)
-        return self._once_read(dataset)
+        return self._name_dataset({"path": str(path), "name": name, **reading}, idempotency_key)
+
+    def import_dataset(
+        self,
+        url: str,
+        *,
+        name: str | None = None,
+        idempotency_key: str | None = None,
+        **reading: Unpack[Reading],
+    ) -> Dataset:
+        """The same for `s3://...` or `hf://datasets/...`, which the service fetches itself."""
+        return self._name_dataset({"url": url, "name": name, **reading}, idempotency_key)
 
     def dataset(self, dataset_id: str) -> Dataset:
         return self._call("GET", path_of("dataset", dataset_id), Dataset)
@@ -118,6 +125,11 @@ class DataCalls(Calls):
             self._retry_seconds,
         )
 
+    def _name_dataset(self, fields: dict[str, Any], key: str | None) -> Dataset:
+        options = {"params": {"wait": 0}, "held_seconds": LISTING_SECONDS}
+        request = with_key(with_body(given(fields)), key) | options
+        return self._once_read(self._call("POST", "/v1/datasets", Dataset, **request))
+
     def _once_read(self, dataset: Dataset) -> Dataset:
         path = path_of("dataset", dataset.id)
         if dataset.status == "processing":
@@ -127,7 +139,7 @@ class DataCalls(Calls):
                 self._delete(path)
             if error.code != "invalid_data":
                 raise TrainportError(error.code, error.message)
-            field = "path" if dataset.path and error.field == "file" else error.field
+            field = dataset.field_at_fault
             fault = FieldError(field=field, message=error.message)
             raise TrainportError("invalid_request", f"{field}: {error.message}", [fault], 422)
         return dataset

@@ -15,6 +15,7 @@ class Limiter:
 
     def __init__(self, what: str) -> None:
         self.readers = asyncio.Semaphore(READ_AT_ONCE)
+        self.fetchers = asyncio.Semaphore(READ_AT_ONCE)
         self._what = what
         self._length = 0
 

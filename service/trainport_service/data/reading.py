@@ -7,7 +7,8 @@ from contextlib import AsyncExitStack
 from trainport.data_resources import DatasetError
 from trainport.manifest import Manifest
 from trainport.refusal import Refusal
-from trainport_service.data import data_root, uploads
+from trainport.sources import Source
+from trainport_service.data import data_root, importing, uploads
 from trainport_service.errors import is_disk_full
 from trainport_service.ingest import IngestRequest, run_ingest
 from trainport_service.runtime import Runtime
@@ -31,13 +32,25 @@ async def read_file(request: IngestRequest) -> Manifest:
 
 
 def begin(
-    service: Runtime, dataset_id: str, request: IngestRequest, held: AsyncExitStack, by_path: bool
+    service: Runtime,
+    dataset_id: str,
+    request: IngestRequest,
+    held: AsyncExitStack,
+    by_path: bool,
+    remote: Source | None = None,
 ) -> None:
-    """`held` has the dataset's place in the limiter and its scratch folder, and is closed here."""
+    """`held` has the dataset's place in the limiter and its scratch folder, and is closed here.
+
+    `remote` is first fetched to the request's source.
+    """
 
     async def read() -> None:
         try:
-            await _store(service, dataset_id, request, held, by_path)
+            async with held:
+                if remote:
+                    async with service.upload_limiter.fetchers:
+                        await importing.fetch(remote, request.source)
+                await _store(service, dataset_id, request, held.pop_all(), by_path)
         except Exception as error:
             await _record_failure(service, dataset_id, _explain(error))
 

@@ -50,7 +50,9 @@ class Sent:
         return cls(owner, asked.name or filename, key, hashlib.sha256(request.encode()).hexdigest())
 
 
-def add_dataset(change: Change, sent: Sent, path: str | None) -> tuple[str, bool]:
+def add_dataset(
+    change: Change, sent: Sent, path: str | None, url: str | None = None
+) -> tuple[str, bool]:
     """The dataset's id, and whether it is new. To repeat one that has failed is to try again."""
     if earlier := _sent_before(change.session, DatasetRow, sent):
         if earlier.status != "failed":
@@ -58,7 +60,9 @@ def add_dataset(change: Change, sent: Sent, path: str | None) -> tuple[str, bool
         delete_dataset(change, earlier.id)
         change.session.flush()
     dataset_id = next_id(change, DatasetRow, "ds")
-    change.session.add(DatasetRow(id=dataset_id, path=path, created_at=change.now, **asdict(sent)))
+    change.session.add(
+        DatasetRow(id=dataset_id, path=path, url=url, created_at=change.now, **asdict(sent))
+    )
     return dataset_id, True
 
 

@@ -12,7 +12,7 @@ from trainport.manifest import ReadOptions
 from trainport.refusal import Refusal
 from trainport.resources import Page
 from trainport_service.access import Caller
-from trainport_service.data import data_root, reading, uploads
+from trainport_service.data import data_root, importing, reading, uploads
 from trainport_service.data.limiter import MAX_UNDER_WAY
 from trainport_service.database.pages import page
 from trainport_service.errors import Rejection
@@ -53,6 +53,7 @@ _NO_SUCH_DATASET = refusals({404: "`not_found`: there is no such dataset."})
     | UPLOAD_REFUSALS
     | refusals(
         {
+            403: "`source_not_allowed`: no --allow-source of the service has this `url`.",
             422: "`invalid_request`: the data or an option is at fault. Nothing was kept. Or "
             "`idempotency_key_reused`.",
             429: f"`busy`: {MAX_UNDER_WAY} datasets are being received or read.",
@@ -62,6 +63,7 @@ _NO_SUCH_DATASET = refusals({404: "`not_found`: there is no such dataset."})
         DatasetRequest,
         DatasetRequest,
         folder={"path": "photos/birds"},
+        imported={"url": "s3://lab-data/sales/2024.parquet"},
         table={"path": "sales/2024.csv", "name": "sales", "types": {"zip": "category"}},
     ),
 )
@@ -73,7 +75,7 @@ async def create_dataset(
     wait: Wait = 30,
     key: IdempotencyKey = None,
 ) -> Dataset:
-    """Upload a `file`, or name a `path` under the service's `--data-root`.
+    """Upload a `file`, name a `path` under the service's `--data-root`, or import a `url`.
 
     It may be a table (CSV, TSV, xlsx, Parquet, JSON Lines), a zip, tar or folder of class folders
     of images, or an `.npz` of `x` and `y`. The reply says what was understood. A folder of images
@@ -82,17 +84,18 @@ async def create_dataset(
     async with AsyncExitStack() as stack:
         stack.enter_context(service.upload_limiter.place())
         folder = await stack.enter_async_context(service.store.storage.scratch())
-        sent, path, work = await _receive(service, request, folder, caller.owner, key)
-        dataset_id, is_new = await service.write(uploads.add_dataset, sent, path)
+        sent, path, url, work = await _receive(service, request, folder, caller.owner, key)
+        remote = importing.permitted(service.settings, url) if url else None
+        dataset_id, is_new = await service.write(uploads.add_dataset, sent, path, url)
         if is_new:
-            reading.begin(service, dataset_id, work, stack.pop_all(), path is not None)
+            reading.begin(service, dataset_id, work, stack.pop_all(), path is not None, remote)
     dataset = await _show(service, dataset_id, wait)
     if error := dataset.error:
         with suppress(Rejection):  # A repeat of this request may have been first.
             await service.write(uploads.delete_dataset, dataset_id)
         if error.code == "disk_full":
             raise Rejection(507, error.code, error.message)
-        raise Refusal("path" if path and error.field == "file" else error.field, error.message)
+        raise Refusal(dataset.field_at_fault, error.message)
     response.status_code = 201 if dataset.status == "ready" else 202
     response.headers["Location"] = f"{router.prefix}/{dataset_id}"
     return dataset
@@ -136,8 +139,8 @@ async def delete_dataset(service: Service, caller: Caller, dataset_id: DatasetId
 
 async def _receive(
     service: Runtime, request: Request, folder: FilePath, owner: str, key: str | None
-) -> tuple[uploads.Sent, str | None, IngestRequest]:
-    """What was sent, its path below the data root, and what there is to read."""
+) -> tuple[uploads.Sent, str | None, str | None, IngestRequest]:
+    """What was sent, its path below the data root or its URL, and what there is to read."""
     source, filename, sha256, path = folder / "upload", None, "", None
     if is_form(request):
         form = await receive_form(request, source, DatasetRequest)
@@ -147,14 +150,18 @@ async def _receive(
     asked = validated(DatasetRequest, fields)
     if asked.path and filename:
         raise Refusal("path", "A dataset has a `file` or a `path`. Remove one of them.")
-    if asked.path:
+    if asked.url and (asked.path or filename):
+        raise Refusal("url", "A dataset has a `file`, a `path` or a `url`. Give only one.")
+    if asked.url:
+        filename = printable_name(asked.url.removesuffix("/"))
+    elif asked.path:
         source, path = await asyncio.to_thread(data_root.locate, service.data_root, asked.path)
         filename = printable_name(source.name)
     elif not filename:
-        raise Refusal("file", f"This is required, or else a `path`. {HOW_TO_SEND}")
+        raise Refusal("file", f"This is required, or else a `path` or a `url`. {HOW_TO_SEND}")
     options = ReadOptions.model_validate(asked.model_dump(include=set(ReadOptions.model_fields)))
     work = IngestRequest(source=source, filename=filename, output=folder, options=options)
-    return uploads.Sent.of(owner, key, asked, filename, sha256), path, work
+    return uploads.Sent.of(owner, key, asked, filename, sha256), path, asked.url, work
 
 
 async def _show(service: Runtime, dataset_id: str, wait: float) -> Dataset:

@@ -87,7 +87,7 @@ def documented(
     fields = {
         name: {"type": "string", "default": "", "description": details["description"]}
         for name, details in schema["properties"].items()
-        if name != "path"
+        if name not in ("path", "url")
     }
     file = {"file": {"type": "string", "format": "binary", "description": "The file."}}
     form_schema = {"type": "object", "properties": file | fields, "required": ["file"]}

@@ -40,7 +40,7 @@ class Bucket:
         self._is_closed = False
         try:
             with _translated():
-                self._s3 = _client()
+                self._s3 = new_client()
                 # Each has a permission of its own. Listing comes first, since some servers take a
                 # write to a misspelt bucket as the wish to make it.
                 self.is_used()
@@ -204,7 +204,7 @@ class _Reader(io.RawIOBase):
             self._body = None
 
 
-def _client() -> Any:
+def new_client() -> Any:
     import boto3
     from botocore.config import Config
 

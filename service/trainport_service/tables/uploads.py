@@ -38,6 +38,7 @@ class DatasetRow(UploadRow, table=True):
     status: DatasetStatus = Field(default="processing", sa_type=String)
     error: DatasetError | None = document(DatasetError, nullable=True)
     path: str | None = None
+    url: str | None = None
     stamp: str | None = None
     """Of a `path` that was converted, as it was then."""
     manifest: Manifest | None = document(Manifest, nullable=True)

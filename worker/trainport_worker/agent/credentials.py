@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping
 
-HUB_TOKENS = frozenset({"HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"})
 # It names no secret, and without it a stored login would be sent against the operator's wish.
 _SETTINGS = frozenset({"HF_HUB_DISABLE_IMPLICIT_TOKEN"})
 _SECRET_NAME = re.compile(

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trainport.concealment import conceal
-from trainport_worker.agent.credentials import HUB_TOKENS, split_environment
+from trainport.settings import HUB_TOKENS
+from trainport_worker.agent.credentials import split_environment
 from trainport_worker.runtime.launch import DUMP_COMMAND, Launch
 
 log = logging.getLogger(__name__)

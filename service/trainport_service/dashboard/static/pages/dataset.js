@@ -20,7 +20,7 @@ export function datasetPage(page) {
       page.root,
       heading(
         [name, badge(status)],
-        dotted(dataset.owner, when(dataset.created_at), h("code", id), dataset.path),
+        dotted(dataset.owner, when(dataset.created_at), h("code", id), dataset.path ?? dataset.url),
         status === "ready" && h("a.button.primary", { href: `#/submit?dataset=${id}` }, "Train on it"),
         mayChange(dataset) && deleteButton("dataset", `datasets/${id}`, "Its jobs keep their models, but can no longer be resumed.", "#/datasets"),
       ),

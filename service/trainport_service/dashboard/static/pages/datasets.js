@@ -1,6 +1,6 @@
 // The uploads, and the form that adds one.
 
-import { list, upload } from "../api.js";
+import { call, list, upload } from "../api.js";
 import { fill, h, patch } from "../dom.js";
 import { bytes, count, NOTHING, uniqueNames } from "../format.js";
 import { clearFaults, field, select, showFaults } from "../forms/fields.js";
@@ -38,6 +38,9 @@ export function datasetsPage(page) {
 
 function uploadForm(page) {
   const file = h("input", { type: "file", name: "file", required: true });
+  const oninput = () => (file.required = url.value.trim() === "");
+  const url = h("input", { name: "url", placeholder: "s3://bucket/key or hf://datasets/owner/name/file", oninput });
+  const source = field("Or import from a URL", url, "Only from the places that the operator allows. A folder ends with a slash.");
   const kinds = "A table (CSV, TSV, xlsx, Parquet, JSON Lines), a file of chats, a zip or tar of class folders of images, or an .npz of x and y.";
   const zone = dropZone(file, field("Choose a file, or drop it here", file, kinds));
   const [send, state] = [h("button.primary", "Upload"), h("div.stack", { role: "status" })];
@@ -46,16 +49,21 @@ function uploadForm(page) {
     const text = sent < total ? `Sent ${bytes(sent)} of ${bytes(total)}. Leaving this page stops it.` : "Reading it…";
     patch(state, h("small.muted", text, meter(sent / total, "Upload")));
   };
+  const importFrom = (sent) => {
+    patch(state, h("small.muted", "Importing it…"));
+    return call("POST", "datasets", { body: Object.fromEntries(sent), signal: page.signal });
+  };
   const onsubmit = async (event) => {
     event.preventDefault();
     clearFaults(form);
     const sent = new FormData();
     for (const [name, value] of new FormData(form)) {
-      if ((name === "name" ? value.trim() : value) !== "") sent.append(name, value);
+      const isChosen = name !== "file" || file.files.length > 0;
+      if (isChosen && (["name", "url"].includes(name) ? value.trim() : value) !== "") sent.append(name, name === "url" ? value.trim() : value);
     }
     send.disabled = true;
     try {
-      const { id } = await upload("datasets", {}, sent, onProgress, page.signal);
+      const { id } = await (sent.has("file") ? upload("datasets", {}, sent, onProgress, page.signal) : importFrom(sent));
       location.hash = `#/datasets/${id}`;
     } catch (error) {
       fill(state, showFaults(form, error).map((message) => notice("error", null, message)));
@@ -63,7 +71,7 @@ function uploadForm(page) {
       send.disabled = false;
     }
   };
-  const form = h("form.stack.padded", { onsubmit }, zone, readOptions(), state, h("div.actions", send));
+  const form = h("form.stack.padded", { onsubmit }, zone, source, readOptions(), state, h("div.actions", send));
   return form;
 }
 
