@@ -15,7 +15,7 @@ from benchmarks.works import WORKS
 GROUPS = {
     "training": ["first_loss", "throughput", "loader", "accuracy", "halving", "language"],
     "big": ["sharding", "resharding"],
-    "service": ["tiny_jobs", "load", "streams", "scale", "idle", "shape_error"],
+    "service": ["tiny_jobs", "load", "streams", "scale", "idle", "shape_error", "serving"],
     "others": ["checkpoints", "recovery", "preemption", "scheduling", "upload"],
 }
 BENCHMARKS = [name for names in GROUPS.values() for name in names]
@@ -46,7 +46,11 @@ def parse_arguments() -> argparse.Namespace:
     add("names", nargs="*", metavar="NAME", help=f"groups or members: {choices} (default: all)")
     add("--trials", type=count, help="trials of each side (default: its own)")
     add("--quick", action="store_true", help="one small trial, whose figures mean nothing")
-    add("--against", type=checkout, help="another checkout: compare first loss and throughput")
+    add(
+        "--against",
+        type=checkout,
+        help="another checkout, for `serving`; alone: compare first loss and throughput",
+    )
     add(
         "--generated", action="store_true", help="generate the images, or the chats and their model"
     )
@@ -85,9 +89,9 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     for name in set(options.names) - {*BENCHMARKS, *GROUPS}:
         parser.error(f"there is no benchmark {name!r}; choose from {choices}")
-    if options.against:
+    if options.against and options.names != ["serving"]:
         if options.names:
-            parser.error("--against is a benchmark of its own, so name no other")
+            parser.error("--against is a benchmark of its own, so name no other but `serving`")
         options.names = ["side_by_side"]
     return options
 

@@ -19,12 +19,13 @@ from schemathesis.specs.openapi.checks import (
 
 from tests.openai_protocol.scripted import queued_through_openai
 from tests.service.conftest import Service
-from tests.service.samples import ARRAY_METADATA
+from tests.service.samples import TABLE_METADATA
 from tests.support.cluster import TINY_JOB
 from tests.support.uploads import houses, upload
 
 EXAMPLES = int(os.environ.get("FUZZ_EXAMPLES", "4"))
 SEED = int(os.environ.get("FUZZ_SEED", "0"))
+schemathesis.serializer.alias("application/x-ndjson", "text/plain")
 CHECKS = [
     not_a_server_error,
     status_code_conformance,
@@ -35,8 +36,8 @@ CHECKS = [
 
 @pytest.fixture(scope="module")
 def service(tmp_path_factory):
-    """With no worker, no drawn job runs or downloads anything."""
-    with Service(tmp_path_factory.mktemp("fuzzed"), allow_code=True) as running:
+    """With only a scripted worker, no drawn job runs or downloads anything."""
+    with Service(tmp_path_factory.mktemp("fuzzed"), allow_code=True, lease_seconds=3600) as running:
         yield running
 
 
@@ -47,11 +48,11 @@ def create_one_of_each(service):
         return service.call("POST", path, **request).json()["id"]
 
     worker = service.fake()
-    worker.link()
+    worker.link(always={"prediction": "a", "probabilities": {"a": 0.75, "b": 0.25}})
     service.call(
-        "PUT", "/v1/endpoints/known", json={"job": service.trained(worker, ARRAY_METADATA)}
+        "PUT", "/v1/endpoints/known", json={"job": service.trained(worker, TABLE_METADATA)}
     )
-    worker.sync(leaving=True)
+    service.call("POST", "/v1/workers/fake/drain")
     sweep = {"job": TINY_JOB, "parameters": {"optimizer.lr": [0.1, 0.01]}}
     return {
         "job_id": service.submit(TINY_JOB),

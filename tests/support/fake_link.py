@@ -8,14 +8,16 @@ from queue import SimpleQueue
 
 import httpx
 
-from trainport.link import ORDER, PING, Began, End, Ended, Keep, Load, Output, failed
+from trainport.link import ORDER, PING, Began, End, Ended, Keep, Load, Output, Predict, failed
 
 
 class FakeLink:
     """Every model loads at once, unless `loads` is false. Then `take` gives the `Load` too."""
 
-    def __init__(self, worker, *, loads=True):
+    def __init__(self, worker, *, loads=True, always=None):
         self.id, self.worker, self.loads = secrets.token_hex(10), worker, loads
+        self.always = always
+        """An answer for every row, which spares the test from giving it."""
         self.models = {}
         """The `Load` of each that is warm, by its id."""
         self.ended = set()
@@ -85,5 +87,7 @@ class FakeLink:
             self.models.pop(order.id, None)
         elif isinstance(order, Load) and self.loads:
             self.send(Began(id=order.id))
+        elif isinstance(order, Predict) and self.always:
+            self.answer(order, [self.always] * order.manifest.rows)
         elif not isinstance(order, Keep):
             self._orders.put(order)

@@ -44,33 +44,50 @@ class Link:
 
     async def keep_open(self) -> None:
         waits = pauses()
-        while True:
-            try:
-                await self._serve(f"/v1/workers/links/{secrets.token_hex(10)}")
-            except* (Unavailable, Refused) as errors:  # `sync` meets the same, and tells of it.
-                log.debug("The link is lost: %s", errors.exceptions[0])
-            except* Exception:
-                log.exception("The link failed")
-            finally:
-                for task in self._preparing.values():
-                    task.cancel()
-                await asyncio.gather(*self._preparing.values(), return_exceptions=True)
-                await self._warm.close()
-                self._unsent.clear()
-            await asyncio.sleep(next(waits))
+        try:
+            while True:
+                try:
+                    await self._serve(f"/v1/workers/links/{secrets.token_hex(10)}")
+                except (Unavailable, Refused) as error:  # `sync` meets the same, and tells of it.
+                    log.debug("The link is lost: %s", error)
+                except Exception:
+                    log.exception("The link failed")
+                await self._drop_everything()
+                await asyncio.sleep(next(waits))
+        finally:
+            await self._drop_everything()
 
     async def _serve(self, url: str) -> None:
-        client, lines, sender = self._context.client, link.Lines(), None
-        params = {"name": self._offer.name, "boot": str(self._offer.boot)}
-        orders = client.read_stream(f"{url}/orders", params, link.SILENCE_SECONDS)
-        async with asyncio.TaskGroup() as tasks, aclosing(orders):
+        """Until either direction ends. A `TaskGroup` would lose a cancellation that comes then."""
+        is_known = asyncio.Event()
+        both = [asyncio.create_task(each(url, is_known)) for each in (self._listen, self._speak)]
+        try:
+            ended, _ = await asyncio.wait(both, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in both:
+                task.cancel()
+            await asyncio.gather(*both, return_exceptions=True)
+        ended.pop().result()
+
+    async def _listen(self, url: str, is_known: asyncio.Event) -> None:
+        params, lines = {"name": self._offer.name, "boot": str(self._offer.boot)}, link.Lines()
+        orders = self._context.client.read_stream(f"{url}/orders", params, link.SILENCE_SECONDS)
+        async with aclosing(orders):
             async for chunk in orders:
-                sender = sender or tasks.create_task(
-                    client.write_stream(f"{url}/replies", self._replies())
-                )
+                is_known.set()
                 for line in lines.after(chunk):
                     self._obey(link.ORDER.validate_json(line))
-            raise Unavailable("the service closed it")
+
+    async def _speak(self, url: str, is_known: asyncio.Event) -> None:
+        await is_known.wait()
+        await self._context.client.write_stream(f"{url}/replies", self._replies())
+
+    async def _drop_everything(self) -> None:
+        for task in self._preparing.values():
+            task.cancel()
+        await asyncio.gather(*self._preparing.values(), return_exceptions=True)
+        await self._warm.close()
+        self._unsent.clear()
 
     async def _replies(self) -> AsyncIterator[bytes]:
         loop = asyncio.get_running_loop()
