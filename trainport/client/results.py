@@ -1,20 +1,21 @@
 """The calls that use what a job has produced."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar, Unpack
+from typing import Any, BinaryIO, TypeVar, Unpack
 
 import httpx
 
 from trainport.client.base import Calls, StrPath, job_path, path_of, with_body
-from trainport.client.connection import persist
+from trainport.client.connection import Connection, Interruption, Outage, persist
 from trainport.client.forms import Form, OnProgress, Reading, given
 from trainport.data_resources import Prediction
 from trainport.endpoints import NAME_PATTERN
 from trainport.errors import TrainportError
-from trainport.files import atomic, sha256_of
+from trainport.files import atomic
 from trainport.refusal import suggest
 from trainport.resources import Artifact, Page
 
@@ -54,17 +55,14 @@ class ResultCalls(Calls):
             raise TrainportError("not_found", f"{job_id} has no artifact {name!r}. {advice}")
         path = Path(to) / Path(name).name if Path(to).is_dir() else Path(to)
 
-        def attempt() -> None:
-            source, held = job_path(job_id, "artifacts", name), WORK_SECONDS * (name in EXPORTS)
-            with self._connection.open("GET", source, held_seconds=held) as reply:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                with atomic(path) as partial:
-                    _save(reply, partial)
-                    if sha256_of(partial) != (hashes.get(name) or self._hashes(job_id).get(name)):
-                        detail = f"{name} arrived damaged, or was replaced meanwhile. Try again."
-                        raise TrainportError("hash_mismatch", detail)
-
-        persist(attempt, self._retry_seconds)
+        source, held = job_path(job_id, "artifacts", name), WORK_SECONDS * (name in EXPORTS)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with atomic(path) as partial:
+            with partial.open("wb") as file:
+                sha256 = _fetch(self._connection, source, held, file, Outage(self._retry_seconds))
+            if sha256 != (hashes.get(name) or self._hashes(job_id).get(name)):
+                detail = f"{name} arrived damaged, or was replaced meanwhile. Try again."
+                raise TrainportError("hash_mismatch", detail)
         return path
 
     def predict(
@@ -127,6 +125,29 @@ class ResultCalls(Calls):
                 return take(reply)
 
         return persist(attempt, self._retry_seconds)
+
+
+def _fetch(connection: Connection, source: str, held: float, file: BinaryIO, outage: Outage) -> str:
+    """Goes on where a connection broke, and returns the SHA-256 of what came."""
+    digest, etag = hashlib.sha256(), None
+    while True:
+        rest = {"Range": f"bytes={file.tell()}-", "If-Range": etag} if etag and file.tell() else {}
+        try:
+            with connection.open("GET", source, held_seconds=held, headers=rest) as reply:
+                goes_on = reply.status_code == httpx.codes.PARTIAL_CONTENT
+                if not goes_on:
+                    digest, etag = hashlib.sha256(), reply.headers.get("ETag")
+                    file.truncate(file.seek(0))
+                for chunk in reply.iter_bytes():
+                    digest.update(chunk)
+                    file.write(chunk)
+                    if goes_on:
+                        outage.end()
+        except Interruption as interruption:
+            outage.endure(interruption)
+        else:
+            outage.end()
+            return digest.hexdigest()
 
 
 def _request(
