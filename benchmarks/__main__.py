@@ -16,7 +16,7 @@ GROUPS = {
     "training": ["first_loss", "throughput", "loader", "accuracy", "halving", "language"],
     "big": ["sharding", "resharding"],
     "service": ["tiny_jobs", "load", "streams", "scale", "idle", "shape_error", "serving"],
-    "others": ["checkpoints", "recovery", "preemption", "scheduling", "upload"],
+    "others": ["checkpoints", "recovery", "preemption", "scheduling", "upload", "transfers"],
 }
 BENCHMARKS = [name for names in GROUPS.values() for name in names]
 
@@ -71,7 +71,7 @@ def parse_arguments() -> argparse.Namespace:
         "--megabytes",
         type=count,
         action="append",
-        help=f"a size for `upload`; may be repeated (default: {upload.MEGABYTES})",
+        help=f"a size for `upload` or `transfers`; may be repeated (default: {upload.MEGABYTES})",
     )
     files = ", ".join(
         sorted({f for case in accuracy.CASES.values() for f in (case.file, case.test_file) if f})
