@@ -5,7 +5,8 @@ import pytest
 from tests.support.fake_worker import offer
 from tests.support.workers import WORKER_ENV
 from trainport.protocol import SyncRequest
-from trainport_worker.agent.client import Refused, ServiceClient
+from trainport_worker.agent.client import ServiceClient
+from trainport_worker.agent.replies import Refused
 
 
 @pytest.mark.parametrize("host", ["localhost", "0.0.0.0"])

@@ -11,13 +11,13 @@ from trainport.kinds import STRATEGIES
 from trainport.protocol import Assignment, Exited, NodeState
 from trainport.script_spec import ResolvedScriptJob
 from trainport.spec import ResolvedSpec
-from trainport_worker.agent.client import Revoked
 from trainport_worker.agent.context import WorkerContext
 from trainport_worker.agent.fetching import Fetcher
 from trainport_worker.agent.outbox import Outbox
 from trainport_worker.agent.outcome import ABANDONED, blame
 from trainport_worker.agent.peers import Peers
 from trainport_worker.agent.ranks import Ranks
+from trainport_worker.agent.replies import Revoked
 from trainport_worker.agent.uploads import Uploads
 from trainport_worker.programs.scripts.folders import outputs
 from trainport_worker.runtime.messages import (

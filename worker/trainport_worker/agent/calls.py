@@ -9,11 +9,11 @@ from pathlib import Path
 from trainport.protocol import MAX_CALL_SECONDS, JobInputs, WorkerCall
 from trainport.resources import JobError
 from trainport.spec import ModelSpec, ResolvedSpec
-from trainport_worker.agent.client import Refused, Revoked
 from trainport_worker.agent.context import WorkerContext
 from trainport_worker.agent.fetching import Fetcher
 from trainport_worker.agent.outcome import blame
 from trainport_worker.agent.probes import probe_disk
+from trainport_worker.agent.replies import Refused, Revoked
 from trainport_worker.runtime.messages import (
     EstimateRequest,
     Finished,

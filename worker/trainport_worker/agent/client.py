@@ -8,13 +8,14 @@ import httpx
 
 from trainport.protocol import SyncReply, SyncRequest
 from trainport.transport import transport_options
-from trainport_worker.agent.replies import BadKey, Result, checked
-from trainport_worker.agent.replies import KeyRefused as KeyRefused
-from trainport_worker.agent.replies import Refused as Refused
-from trainport_worker.agent.replies import Revoked as Revoked
-from trainport_worker.agent.replies import ServiceFull as ServiceFull
-from trainport_worker.agent.replies import Unavailable as Unavailable
-from trainport_worker.agent.replies import pauses as pauses
+from trainport_worker.agent.replies import (
+    BadKey,
+    KeyRefused,
+    Result,
+    Unavailable,
+    checked,
+    pauses,
+)
 from trainport_worker.agent.transfers import Transfers
 
 log = logging.getLogger(__name__)

@@ -13,10 +13,10 @@ from trainport import link
 from trainport.link import Began, Chat, End, Ended, Keep, Load, Order, Predict, Reply, failed
 from trainport.protocol import WorkerOffer
 from trainport_worker.agent.calls import model_of
-from trainport_worker.agent.client import Refused, Unavailable, pauses
 from trainport_worker.agent.context import WorkerContext
 from trainport_worker.agent.fetching import Fetcher
 from trainport_worker.agent.outcome import blame
+from trainport_worker.agent.replies import Refused, Unavailable, pauses
 from trainport_worker.agent.warm import WarmProcess, WarmProcesses
 from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.serving import LocalLoad, LocalPredict

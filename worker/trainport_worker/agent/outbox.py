@@ -8,7 +8,8 @@ from itertools import islice
 
 from trainport.protocol import MAX_REPORTS_PER_BATCH, Progressed, Report, Warned
 from trainport.resources import JobWarning
-from trainport_worker.agent.client import Refused, Revoked, ServiceClient, ServiceFull
+from trainport_worker.agent.client import ServiceClient
+from trainport_worker.agent.replies import Refused, Revoked, ServiceFull
 
 log = logging.getLogger(__name__)
 

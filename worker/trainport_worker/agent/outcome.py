@@ -5,7 +5,7 @@ import signal
 from pathlib import Path
 
 from trainport.protocol import Exited
-from trainport_worker.agent.client import Refused
+from trainport_worker.agent.replies import Refused
 from trainport_worker.runtime.errors import (
     JobFailure,
     count_oom_kills,

@@ -24,12 +24,13 @@ from trainport.protocol import WorkerOffer
 from trainport.refusal import Refusal
 from trainport.settings import WorkerSettings
 from trainport.version import __version__
-from trainport_worker.agent.client import KeyRefused, ServiceClient
+from trainport_worker.agent.client import ServiceClient
 from trainport_worker.agent.context import WorkerContext
 from trainport_worker.agent.devices import Machine, discover, host_memory_bytes
 from trainport_worker.agent.health import Health
 from trainport_worker.agent.launcher import ForkServerFailed, Launcher
 from trainport_worker.agent.probes import probe_disk
+from trainport_worker.agent.replies import KeyRefused
 from trainport_worker.agent.sync import Agent
 from trainport_worker.runtime.cache import Cache
 

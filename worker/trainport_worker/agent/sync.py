@@ -12,9 +12,9 @@ from trainport.protocol import Assignment, SyncReply, SyncRequest, WorkerOffer
 from trainport.resources import WorkerProblem
 from trainport_worker.agent.attempt import Attempt
 from trainport_worker.agent.calls import run_call
-from trainport_worker.agent.client import Refused, Unavailable, pauses
 from trainport_worker.agent.context import WorkerContext
 from trainport_worker.agent.link import Link
+from trainport_worker.agent.replies import Refused, Unavailable, pauses
 
 log = logging.getLogger(__name__)
 
