@@ -68,5 +68,6 @@ async def predict(
     `.npz` with `x`. A worker computes the answer on its CPU, even while its devices are busy, and
     keeps the model warm for five minutes. A language model answers each of up to 1,000 prompts.
     """
-    await permit.check_job(job_id)
-    return await answer(service, request, await targets.of_job(service, job_id), keep, form)
+    target = await targets.of_job(service, job_id)
+    permit.check_code(target.runs_code)
+    return await answer(service, request, target, keep, form)

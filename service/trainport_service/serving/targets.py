@@ -3,7 +3,8 @@
 from dataclasses import replace
 
 from pydantic import ValidationError
-from sqlmodel import Session
+from sqlalchemy import bindparam
+from sqlmodel import Session, col, select
 
 from trainport.metadata import ModelMetadata
 from trainport.refusal import Refusal
@@ -15,13 +16,23 @@ from trainport_service.runtime import Runtime
 from trainport_service.serving import records
 from trainport_service.serving.state import Awake, Target
 from trainport_service.storage import Upload
-from trainport_service.tables import JobRow, UserFileRow
+from trainport_service.tables import ArtifactRow, JobRow, UserFileRow
+
+_MODEL_FILES = select(
+    ArtifactRow.name, ArtifactRow.file_id, ArtifactRow.sha256, ArtifactRow.size_bytes
+).where(ArtifactRow.job_id == bindparam("job"), col(ArtifactRow.name).in_([WEIGHTS, METADATA]))
 
 
 async def of_job(service: Runtime, job_id: str) -> Target:
     """With the weights that it has now."""
-    files, runs_code = await service.glance(_artifacts, job_id)
-    metadata = await _metadata(service, files[METADATA])
+    files = await service.glance(_model_files, job_id)
+    hashes = [files[name].sha256 if name in files else "" for name in (METADATA, WEIGHTS)]
+    warm = service.serving.replicas.get((hashes[0], hashes[1], None))
+    if warm and warm.target.job_id == job_id:  # This spares reading the job.
+        metadata, runs_code = warm.target.metadata, warm.target.runs_code
+    else:
+        files, runs_code = await service.read(_artifacts, job_id)
+        metadata = await _metadata(service, files[METADATA])
     if bundle := metadata.model.bundle:
         files[bundle] = await service.glance(_bundle, bundle)
     return Target(job_id, files, metadata, runs_code)
@@ -49,6 +60,11 @@ def base_of(target: Target) -> Target:
     if target.metadata.inputs.kind != "chat":
         raise Refusal("base", "Only a language model takes this option. Remove it.")
     return replace(target, base=True)
+
+
+def _model_files(session: Session, job_id: str) -> dict[str, Upload]:
+    rows = session.connection().execute(_MODEL_FILES, {"job": job_id})
+    return {name: Upload(*file) for name, *file in rows}
 
 
 def _artifacts(session: Session, job_id: str) -> tuple[dict[str, Upload], bool]:

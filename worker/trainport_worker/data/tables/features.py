@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from trainport.defaults.parts import some
+from trainport.memo import once_for_each
 from trainport.metadata import CategoryFeature, NumberFeature, TableInputs
 from trainport_worker.data.dataset import Feed, Store
 from trainport_worker.data.tables.unknown import unknown_share, warn_of_unknown
@@ -181,7 +182,7 @@ def encode(table: pa.Table, inputs: TableInputs) -> list[np.ndarray]:
 class FeatureFeed(Feed):
     def __init__(self, arrays: list[Tensor], inputs: TableInputs, hardware: Hardware) -> None:
         self._stored = Store(arrays[0], hardware)
-        columns = (torch.tensor(column).to(hardware.device) for column in _recipe(inputs))
+        columns = (column.to(hardware.device) for column in _recipe(inputs))
         self._source, self._start, self._slope, self._low, self._high, self._is_match = columns
 
     def take(self, indices: Tensor, *, training: bool) -> tuple[Tensor, ...]:
@@ -190,7 +191,8 @@ class FeatureFeed(Feed):
         return (torch.where(self._is_match, values == 0, values),)
 
 
-def _recipe(inputs: TableInputs) -> list[tuple[float, ...]]:
+@once_for_each
+def _recipe(inputs: TableInputs) -> list[Tensor]:
     """For each input: its stored column, where it starts, its slope, its bounds, and its kind."""
     rows: list[tuple[int, float, float, float, float, bool]] = []
     unbounded = (-math.inf, math.inf)
@@ -208,7 +210,7 @@ def _recipe(inputs: TableInputs) -> list[tuple[float, ...]]:
         extras = range(source + 1, source + 1 + feature.flags_gaps + 2 * len(feature.cycles))
         rows += [(extra, 0.0, 1.0, *unbounded, False) for extra in extras]
         source = extras.stop
-    return list(zip(*rows, strict=True))
+    return [torch.tensor(column) for column in zip(*rows, strict=True)]
 
 
 feed = FeatureFeed
