@@ -11,6 +11,7 @@ from openai.types.fine_tuning import JobCreateParams
 
 from tests.openai_protocol.clients import DEPRECATED, bad, connect, ended, refusal, send
 from tests.packaging.test_examples import EXAMPLES, execute
+from tests.support.cluster import wait_until
 from tests.support.hub import repository
 from tests.support.language import (
     SYSTEM,
@@ -98,6 +99,21 @@ def test_dpo_goes_on_from_a_tuned_model_which_can_then_be_deleted(cluster, clien
     assert client.models.delete(job.fine_tuned_model).deleted
     with refusal(openai.NotFoundError, "model_not_found"):
         client.models.retrieve(job.fine_tuned_model)
+
+
+def test_a_running_job_pauses_with_weights_to_chat_with(cluster, client, tuned):
+    jobs, endless = client.fine_tuning.jobs, {"n_epochs": 100_000}
+    job = jobs.create(model=REPO, training_file=tuned.training_file, hyperparameters=endless)
+    try:
+        wait_until(lambda: jobs.retrieve(job.id).estimated_finish, "the first steps")
+        assert jobs.pause(job.id).trainport["status"] == "paused"
+        (checkpoint,) = jobs.checkpoints.list(job.id)
+        assert checkpoint.step_number == json.loads(cluster.artifact(job.id, "model.json"))["step"]
+        assert ask(client, checkpoint.fine_tuned_model_checkpoint, max_tokens=1).usage.total_tokens
+        jobs.resume(job.id)
+        assert list(jobs.checkpoints.list(job.id)) == []
+    finally:
+        assert jobs.cancel(job.id).status == "cancelled"
 
 
 def test_a_job_that_fails_names_the_parameter(client, tuned):

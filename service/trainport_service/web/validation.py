@@ -132,7 +132,8 @@ def _message(field: str, errors: list[Error], known: list[str]) -> str:
             return "Only jobs that Trainport trains can be varied. Submit each script by itself."
         return f"There is no such field. {_suggest_field(field, known)}"
     if first["type"] == "missing":
-        example = ' For example: {"dataset": "synthetic"}' if field in ("body", "dataset") else ""
+        is_job = field in ("body", "dataset") and "dataset" in known
+        example = ' For example: {"dataset": "synthetic"}' if is_job else ""
         if field.endswith("model.name"):
             example = ' A model with options must be named, as in {"name": "mlp"}.'
         return f"This is required.{example}"
