@@ -4,12 +4,14 @@ import { fill, h } from "./dom.js";
 import { comparisonPage } from "./pages/comparison.js";
 import { datasetPage } from "./pages/dataset.js";
 import { datasetsPage } from "./pages/datasets.js";
+import { endpointPage, endpointsPage } from "./pages/endpoints.js";
 import { experimentsPage } from "./pages/experiments.js";
 import { jobPage } from "./pages/job.js";
 import { jobsPage } from "./pages/jobs.js";
 import { overlayPage } from "./pages/overlay.js";
 import { submitPage } from "./pages/submit.js";
 import { sweepPage } from "./pages/sweep.js";
+import { trialPage } from "./pages/trial.js";
 import { workersPage } from "./pages/workers.js";
 import { beginVisit } from "./visit.js";
 import { empty, prose } from "./widgets.js";
@@ -22,6 +24,9 @@ const ROUTES = [
   [/^\/experiments$/, experimentsPage, "experiments"],
   [/^\/comparisons\/(\w+)$/, comparisonPage, "experiments"],
   [/^\/sweeps\/(\w+)$/, sweepPage, "experiments"],
+  [/^\/endpoints$/, endpointsPage, "endpoints"],
+  [/^\/endpoints\/(\w[\w.-]*)$/, endpointPage, "endpoints"],
+  [/^\/try$/, trialPage, null],
   [/^\/datasets$/, datasetsPage, "datasets"],
   [/^\/datasets\/(\w+)$/, datasetPage, "datasets"],
   [/^\/workers$/, workersPage, "workers"],

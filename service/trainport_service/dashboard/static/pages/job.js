@@ -27,6 +27,7 @@ import {
   warnings,
   when,
 } from "../widgets.js";
+import { serveButton } from "./endpoints.js";
 import { LogCard } from "./logs.js";
 
 const WEIGHTS = "model.safetensors";
@@ -52,7 +53,7 @@ export function jobPage(page) {
       fill(page.root, top, board.element, h("div.columns", h("div.stack", logs.element, spec), side));
     }
     page.title(`${nameOf(job)} (${job.status})`);
-    patch(top, header(job, refresh), notices(job), summary(job, history.epochs.at(-1)), warnings(job.warnings));
+    patch(top, header(job, files.data, refresh), notices(job), summary(job, history.epochs.at(-1)), warnings(job.warnings));
     patch(spec, specCards(job.spec));
     patch(side, filesCard(job, files.data, steps.points), job.attempts.length > 0 && attemptsCard(job));
     board.showJob(job, { epochs: history.epochs, steps: steps.points });
@@ -61,8 +62,9 @@ export function jobPage(page) {
   });
 }
 
-function header(job, refresh) {
+function header(job, artifacts, refresh) {
   const { id, status, spec } = job;
+  const hasModel = !spec.script && artifacts.some(({ name }) => name === WEIGHTS);
   const send = async (verb, body) => {
     await call("POST", `jobs/${id}/${verb}`, { body });
     refresh();
@@ -86,6 +88,7 @@ function header(job, refresh) {
       !isActive(job) && status !== "succeeded" && action("Resume", () => send("resume"), { "data-key": "pause" }),
       (spec.max_steps ? !isActive(job) : status === "succeeded" && !spec.script) && action("Train longer", extend),
     ],
+    hasModel && [h("a.button", { href: `#/try?job=${id}` }, "Try it"), serveButton(job)],
     maySubmit(spec) && h("a.button", { href: `#/submit?from=${id}` }, "Run again"),
     mayChange(job) &&
       (hasEnded(job)

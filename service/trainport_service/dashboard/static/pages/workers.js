@@ -21,14 +21,15 @@ export function workersPage(page) {
       for (const job of running.data) jobNames.set(job.id, nameOf(job));
     }
     const cards = workers.map((worker) => workerCard(worker, jobNames, refresh));
-    patch(body, workers.length ? [totals(workers, holders.length), cards] : noWorkers());
+    patch(body, workers.length ? [totals(workers), cards] : noWorkers());
     return 2;
   });
 }
 
 const takesWork = ({ status, problems }) => status === "online" && problems.every(({ device }) => device);
 
-function totals(workers, busy) {
+function totals(workers) {
+  const busy = workers.flatMap(({ devices }) => devices).filter(({ job_id, endpoint }) => job_id || endpoint).length;
   const online = workers.filter(({ status }) => status === "online");
   const free = workers.reduce((sum, { free_devices }) => sum + free_devices, 0);
   const troubled = workers.filter(({ problems }) => problems.length).length;
@@ -67,12 +68,13 @@ function workerCard(worker, jobNames, refresh) {
   return element;
 }
 
-function tile({ id, name, job_id, memory_bytes, memory_used_bytes: used, utilization_percent: load }, isOffered, problems, jobNames) {
+function tile({ id, name, job_id, endpoint, memory_bytes, memory_used_bytes: used, utilization_percent: load }, isOffered, problems, jobNames) {
   const idle = problems.length ? badge("withdrawn") : h("span.muted", isOffered ? "free" : "not available");
+  const holder = job_id ? jobLink(job_id, jobNames.get(job_id) ?? shortId(job_id)) : endpoint && h("a", { href: `#/endpoints/${endpoint}` }, `endpoint ${endpoint}`);
   return h(
     "div.device",
-    { class: job_id && "busy" },
-    h("div", h("b", id), job_id ? jobLink(job_id, jobNames.get(job_id) ?? shortId(job_id)) : idle),
+    { class: holder && "busy" },
+    h("div", h("b", id), holder || idle),
     h("small", dotted(name, used == null && memory_bytes && gibibytes(memory_bytes))),
     load != null && h("small", `${load}% busy`, meter(load / 100, "Utilization")),
     used != null && memory_bytes && h("small", `${gibibytes(used)} of ${gibibytes(memory_bytes)}`, meter(used / memory_bytes, "Memory")),
