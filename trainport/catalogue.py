@@ -57,6 +57,18 @@ _OWN_MODELS = [
         defaults=_defaults(epochs=20, batch_size=512, lr=0.003),
     ),
     ModelInfo(
+        name="item_autoencoder",
+        description="Ranks all items from a user's history, with two vectors for each item.",
+        inputs=["interactions"],
+        options={"factors": 128, "dropout": 0.5},
+        # For some 600 users. `defaults.ranking` fits them to a log's size.
+        defaults={
+            "epochs": 50,
+            "batch_size": 64,
+            "optimizer": {"name": "adamw", "lr": 0.01, "weight_decay": 1.0},
+        },
+    ),
+    ModelInfo(
         name="huggingface",
         description="A language model, or a classifier of text or images, from Hugging Face.",
         inputs=["text", "images", "chats", "pairs"],
@@ -139,13 +151,14 @@ MODELS = {model.name: model for model in (*_OWN_MODELS, *_TORCHVISION_MODELS)}
 TORCHVISION_MODELS = frozenset(model.name for model in _TORCHVISION_MODELS)
 INCEPTION_MODELS = ("googlenet", "inception_v3")
 # With `init_from`, these get a row for each new user, item or word.
-GROWING_MODELS = ("matrix_factorization", "ngram_bag")
+GROWING_MODELS = ("matrix_factorization", "item_autoencoder", "ngram_bag")
 DEFAULT_MODELS = {
     "table": "mlp",
     "arrays": "mlp",
     "images": "small_cnn",
     "text": "ngram_bag",
     "ratings": "matrix_factorization",
+    "interactions": "item_autoencoder",
     "custom": "mlp",
 }
 

@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Field, JsonValue, Tag, field_validator
 
+from trainport.kinds import Metric
 from trainport.resources import JobStatus, Measure, Resource
 from trainport.spec import Epochs, JobSpec, Name, ParallelSpec, Strict
 
@@ -16,7 +17,7 @@ MAX_TRIALS = 256
 DEFAULT_RANDOM_TRIALS = 16
 
 Bound = Annotated[int, Field(ge=-(10**12), le=10**12)] | Annotated[float, Field(ge=-1e12, le=1e12)]
-# Released clients read a sweep's `metric` as one of these, so newer tasks are ranked by a loss.
+# Released clients read a sweep's `metric` as one of these, so the others are in `ranked_by`.
 SweepMetric = Literal[
     "val_loss", "loss", "val_accuracy", "val_f1", "val_auc", "val_rmse", "val_mae"
 ]
@@ -83,9 +84,9 @@ class SweepRequest(Strict):
     """What all trials have in common. They share one seed, unless `seed` is swept."""
     parameters: Annotated[dict[Name, Choice], Field(min_length=1, max_length=MAX_PARAMETERS)]
     """For each field, by a dotted path such as `optimizer.lr`: a list of values, or a range."""
-    metric: SweepMetric | None = None
-    """What makes a trial the best. Accuracy, F1 and AUC should be high, the others low. By default
-    `val_loss`, or `loss` if the job has no validation rows."""
+    metric: Metric | None = None
+    """What makes a trial the best. Losses, errors and perplexity should be low, the others high.
+    By default `val_loss`, `val_ndcg_at_10` for ranking, and `loss` without validation rows."""
     trials: TrialCount | None = None
     """The most trials. If all parameters are lists and this is enough, every combination is tried;
     otherwise they are drawn at random, by the job's seed. By default the whole grid, or 16 if a
@@ -183,6 +184,8 @@ class SweepSummary(Group):
     search: Literal["grid", "random"]
     """How the trials were chosen."""
     metric: SweepMetric
+    """`ranked_by`, or `val_loss` in place of a metric that release 0.1.0 did not have."""
+    ranked_by: str = Field(default_factory=lambda fields: fields.get("metric"))
     """What the trials are ranked by."""
     goal: Literal["minimize", "maximize"]
     """Whether the best is the lowest or the highest."""

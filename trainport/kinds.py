@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-Target = Literal["class", "number", "text", "pair"]
+Target = Literal["class", "number", "text", "pair", "item"]
 Goal = Literal["minimize", "maximize"]
 
 
@@ -17,6 +17,8 @@ class TaskKind:
     metrics: Mapping[str, Goal]
     """What validation measures beside the loss."""
     two_class_metrics: Mapping[str, Goal] = field(default_factory=dict)
+    best_by: str = "val_loss"
+    """The kept weights are those of the validation at which this was best."""
 
     @property
     def is_language(self) -> bool:
@@ -45,6 +47,12 @@ TASKS = {
         target="pair",
         losses=("dpo",),
         metrics={"val_reward_accuracy": "maximize", "val_reward_margin": "maximize"},
+    ),
+    "ranking": TaskKind(
+        target="item",
+        losses=("softmax",),
+        metrics={"val_ndcg_at_10": "maximize", "val_recall_at_10": "maximize"},
+        best_by="val_ndcg_at_10",
     ),
 }
 
@@ -108,6 +116,10 @@ def default_task(target: Target) -> TaskName:
 def validation_metrics(task: TaskName, classes: int) -> list[Metric]:
     kind = TASKS[task]
     return [*kind.metrics, *(kind.two_class_metrics if classes == 2 else ())]
+
+
+def best_by(task: TaskName | None) -> Metric:
+    return TASKS[task].best_by if task else "val_loss"
 
 
 def as_cost(metric: Metric, value: float) -> float:

@@ -4,7 +4,7 @@
     POST /v1/workers/links/{id}/replies                 a stream of Reply, once the GET has answered
     GET  the `url` of a StoredFile                      the file
 
-The worker chooses the id. `Load`, `Predict` and `Chat` each open an exchange, which one `Ended`
+The worker chooses the id. Each order but `Keep` and `End` opens an exchange, which one `Ended`
 closes. A link's models and exchanges end with it, so neither side has anything to recover.
 """
 
@@ -15,6 +15,7 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter
 from trainport.language import GenerationOptions
 from trainport.manifest import Manifest
 from trainport.protocol import StoredFile
+from trainport.ranking import RecommendRequest
 from trainport.resources import JobError
 
 PING = b"\n"
@@ -65,6 +66,14 @@ class Predict(Message):
     """Those of many."""
     keep: list[str] = []
     generation: GenerationOptions | None = None
+
+
+class Recommend(Message):
+    """The `Output` is JSON Lines: a `Recommendation` for each user or item, in order."""
+
+    type: Literal["recommend"] = "recommend"
+    model: int
+    asked: RecommendRequest
 
 
 class Chat(Message):
@@ -118,7 +127,7 @@ def failed(exchange: int, code: str, message: str) -> Ended:
     return Ended(id=exchange, error=JobError(code=code, message=message))
 
 
-Order = Load | Predict | Chat | Keep | End
+Order = Load | Predict | Recommend | Chat | Keep | End
 Reply = Began | Output | Ended
 ORDER: TypeAdapter[Order] = TypeAdapter(
     Annotated[Order, Field(discriminator="type")], config=ConfigDict(val_json_bytes="base64")

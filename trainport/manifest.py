@@ -30,6 +30,8 @@ X_FILE = "x.npy"
 Y_FILE = "y.npy"
 
 MAX_COUNTED_VALUES = 100_000
+PADDED_NUMBER = r"^(-?)0*(\d+)(?:\.0+|(\.\d+))?$"
+"""Its groups spell a category such as 007 or 7.0 plainly."""
 
 DataKind = Literal["table", "images", "arrays"]
 Layout = Literal["chat", "completion", "preference"]

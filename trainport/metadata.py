@@ -123,6 +123,12 @@ class RatingInputs(BaseModel):
     items: list[str]
 
 
+class InteractionInputs(RatingInputs):
+    """A user's items, by their places in `items`. The histories are stored with the weights."""
+
+    kind: Literal["interactions"] = "interactions"  # type: ignore[assignment]
+
+
 class InputTensor(BaseModel):
     name: str
     dtype: str
@@ -149,6 +155,7 @@ Inputs = (
     | NgramInputs
     | TokenInputs
     | RatingInputs
+    | InteractionInputs
     | CustomInputs
     | ChatInputs
 )
@@ -196,7 +203,7 @@ class ModelMetadata(BaseModel):
             is_newer = bool(self.inputs.constant)
         elif isinstance(self.inputs, TableInputs):
             is_newer |= any(feature.constant for feature in self.inputs.features)
-        is_newer |= isinstance(self.inputs, ChatInputs) or bool(self.model.lora)
+        is_newer |= isinstance(self.inputs, ChatInputs | InteractionInputs) or bool(self.model.lora)
         return 1 if version == 2 and not is_newer else version
 
     @property

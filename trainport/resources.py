@@ -278,9 +278,10 @@ class Job(Resource):
     losses: list[EpochLoss]
     """The latest 100 epochs, in order."""
     best: Epoch | None
-    """The first epoch with the lowest validation loss; null without validation."""
+    """The first epoch with the lowest validation loss, or for `ranking` the highest
+    `val_ndcg_at_10`; null without validation."""
     best_step: StepPoint | None = None
-    """The point of the curve with the lowest validation loss, which may lie inside an epoch. The
+    """The point of the curve that is best in the same way, which may lie inside an epoch. The
     stored weights are from there. Null if `best` is better, or without validation."""
     checkpoint: Checkpoint | None
     """The newest checkpoint."""

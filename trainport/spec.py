@@ -140,15 +140,17 @@ class ModelSpec(CodePart):
 
     name: Name
     """`linear`, `mlp`, `convnet`, `small_cnn`, a torchvision classifier such as `resnet18`,
-    `ngram_bag`, `matrix_factorization`, `huggingface` or `custom`. `GET /v1/models` lists them."""
+    `ngram_bag`, `matrix_factorization`, `item_autoencoder`, `huggingface` or `custom`.
+    `GET /v1/models` lists them."""
     hidden: Annotated[list[Width], Field(min_length=1, max_length=64)] | None = OPTION
     """`mlp`: the width of each hidden layer."""
     dropout: Fraction | None = OPTION
-    """`mlp`: the share of each hidden layer's outputs that is dropped in training."""
+    """`mlp`, `item_autoencoder`: the share that training drops of each hidden layer's outputs, or
+    of a user's history, to find it from the rest."""
     batch_norm: bool | None = OPTION
     """`mlp`: whether each hidden layer has BatchNorm."""
     factors: Annotated[int, Field(ge=1, le=1024)] | None = OPTION
-    """`matrix_factorization`: the length of each user's and item's vector."""
+    """`matrix_factorization`, `item_autoencoder`: the length of a user's or an item's vector."""
     regularization: NonNegative | None = OPTION
     """`matrix_factorization`: how much the squared length of a rating's two vectors weighs against
     its error."""
@@ -195,7 +197,10 @@ class DatasetSpec(CodePart):
     validation_args: Arguments | None = OPTION
     """`custom`: make the held-out part by calling the class again, with these on top of `args`."""
     target: ColumnName | None = OPTION
-    """Tables: the column to predict. Required, except for a language model."""
+    """Tables: the column to predict. Required, except for a language model and for `ranking`,
+    where it is a row's strength, such as plays; a row with none above 0 is seen but not liked."""
+    min_target: float | None = OPTION
+    """`ranking`: a row is liked if its target is at least this, and otherwise only seen."""
     scale_target: bool | None = OPTION
     """Regression on an upload: whether the model learns the target less its mean and over its
     standard deviation. By default true, but false with a custom loss."""
@@ -218,9 +223,9 @@ class DatasetSpec(CodePart):
     too_long: Literal["truncate", "drop", "error"] | None = OPTION
     """A language model: what becomes of a longer row. By default it loses its end."""
     user: ColumnName | None = OPTION
-    """Ratings: the column that says who gave the rating."""
+    """Ratings and ranking: the column of the users. With no `target`, the task is `ranking`."""
     item: ColumnName | None = OPTION
-    """Ratings: the column that says what was rated."""
+    """Ratings and ranking: the column that says what was rated or chosen."""
     samples: Annotated[int, Field(ge=1, le=10**8)] | None = OPTION
     """`synthetic`: the number of rows (default 1,000). Times `features`, at most 2^28."""
     features: Width | ColumnNames | None = OPTION
@@ -242,9 +247,9 @@ class LossSpec(CodePart):
     """What training minimises. A bare string is its `name`."""
 
     name: LossName | None = None
-    """By default `cross_entropy` for classification and generation, `mse` for regression and `dpo`
-    for preference. A `custom` loss is called with the outputs and the targets, and returns one
-    value for each row, or for each token."""
+    """By default `cross_entropy` for classification and generation, `mse` for regression, `dpo`
+    for preference and `softmax` for ranking. A `custom` loss is called with the outputs and the
+    targets, and returns one value for each row, or for each token."""
     class_weights: (
         Annotated[list[Positive], Field(max_length=MAX_CLASSES)]
         | Annotated[dict[Name, Positive], Field(max_length=MAX_CLASSES)]
@@ -257,6 +262,9 @@ class LossSpec(CodePart):
     """`cross_entropy`: the share of each target that is spread over all classes (default 0)."""
     beta: Annotated[float, Field(gt=0, le=100)] | None = OPTION
     """`dpo`: how closely the model is held to what it was at the start (default 0.1)."""
+    negatives: Annotated[int, Field(ge=1, le=10**8)] | None = OPTION
+    """`softmax`: about how many items a step samples as rivals (default 16,384). If there are no
+    more items than this, it takes them all."""
 
 
 class OptimizerSpec(Part):
@@ -319,8 +327,7 @@ class EarlyStoppingSpec(Strict):
     """Ends the job, as succeeded, once a metric has stopped improving."""
 
     metric: Metric = "val_loss"
-    """The metric to watch. Accuracies, F1, AUC and the reward margin should rise; the others
-    should fall."""
+    """The metric to watch. Losses, errors and perplexity should fall; the others should rise."""
     patience: Epochs = 3
     """Stop after this many validations in a row without a new best."""
 

@@ -31,6 +31,7 @@ ADMITTED = {
     r"POST /v1/(jobs|datasets|files|webhook-secret/rotate|jobs/\{job_id\}/predict)": USERS,
     r"\w+ /v1/workers/links/.*": WORKERS,
     r"POST /v1/endpoints/\{name\}/predict": USERS,
+    r"POST /v1/(jobs|endpoints)/\{\w+\}/recommend": USERS,
     r"(PUT|POST|DELETE) /v1/endpoints/.*": {"user", "admin"},
     r"POST /v1/jobs/\{job_id\}/(cancel|pause|resume)": {"user", "admin"},
     r"POST /v1/(comparisons|sweeps)": USERS,

@@ -43,7 +43,7 @@ def print_sweeps(sweeps: list[SweepSummary]) -> None:
             each.id,
             _status(each.status),
             f"{each.trials_ended}/{each.trial_count}",
-            f"{each.metric} {number(each.best.value)}" if each.best else "-",
+            f"{each.ranked_by} {number(each.best.value)}" if each.best else "-",
             ago(each.created_at),
             each.name or ", ".join(each.parameters),
         )
@@ -77,7 +77,7 @@ def _news_of(trial: Trial, sweep: Sweep) -> str:
     line = f"trial {trial.number} ({_setting(trial)}), epoch {trial.epochs}: "
     if trial.status in ("failed", "paused"):
         return line + with_reason(trial.status, trial.status_reason)
-    return line + f"{sweep.metric} {number(trial.value)}"
+    return line + f"{sweep.ranked_by} {number(trial.value)}"
 
 
 def _print_comparison(comparison: Comparison) -> None:
@@ -115,14 +115,14 @@ def _print_sweep(sweep: Sweep) -> None:
         )
         for trial in ranked
     ]
-    headers = ["TRIAL", "STATUS", "EPOCHS", sweep.metric, *sweep.parameters]
+    headers = ["TRIAL", "STATUS", "EPOCHS", sweep.ranked_by, *sweep.parameters]
     print_table(headers, rows, wrap=list(sweep.parameters))
     _print_failures((f"Trial {trial.number}", trial) for trial in sweep.trials)
     share = sweep.epochs_trained / sweep.epochs_in_full
     say(out, f"Trained {sweep.epochs_trained:,} of {sweep.epochs_in_full:,} epochs ({share:.0%}).")
     if best := sweep.best:
         title = "Best" if sweep.status == "succeeded" else "Best so far"
-        score = f"{sweep.metric} {number(best.value)}"
+        score = f"{sweep.ranked_by} {number(best.value)}"
         say(
             out,
             f"{title}: trial {best.number} ({_job(best)}), {score}, with {_setting(best)}",

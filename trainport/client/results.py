@@ -16,6 +16,7 @@ from trainport.data_resources import Prediction
 from trainport.endpoints import NAME_PATTERN
 from trainport.errors import TrainportError
 from trainport.files import atomic
+from trainport.ranking import Id, Recommendation
 from trainport.refusal import suggest
 from trainport.resources import Artifact, Page
 
@@ -106,6 +107,27 @@ class ResultCalls(Calls):
             self._predict(job_id, request, lambda reply: _save(reply, partial))
         return path
 
+    def recommend(
+        self,
+        job_id: str,
+        users: Iterable[Id] | None = None,
+        *,
+        items: Iterable[Id] | None = None,
+        k: int = 10,
+        exclude_seen: bool = True,
+    ) -> list[Recommendation]:
+        """The best `k` items for each of `users`, or those most like each of `items`.
+
+        `job_id` is a ranking job's, or an endpoint's name.
+        """
+        body: dict[str, Any] = {"k": k, "exclude_seen": exclude_seen}
+        for name, ids in {"users": users, "items": items}.items():
+            if ids is not None:
+                body[name] = [ids] if isinstance(ids, Id) else list(ids)
+        path = _model_path(job_id, "recommend")
+        page = Page[Recommendation]
+        return self._call("POST", path, page, held_seconds=WORK_SECONDS, **with_body(body)).data
+
     def _hashes(self, job_id: str) -> dict[str, str]:
         return {artifact.name: artifact.sha256 for artifact in self.artifacts(job_id)}
 
@@ -115,8 +137,7 @@ class ResultCalls(Calls):
         request: Callable[[], dict[str, Any]],
         take: Callable[[httpx.Response], Result],
     ) -> Result:
-        is_name = re.match(NAME_PATTERN, job_id) and not job_id.startswith("job_")
-        path = path_of("endpoint" if is_name else "job", job_id, "predict")
+        path = _model_path(job_id, "predict")
 
         def attempt() -> Result:
             with self._connection.open(
@@ -125,6 +146,11 @@ class ResultCalls(Calls):
                 return take(reply)
 
         return persist(attempt, self._retry_seconds)
+
+
+def _model_path(model: str, action: str) -> str:
+    is_name = re.match(NAME_PATTERN, model) and not model.startswith("job_")
+    return path_of("endpoint" if is_name else "job", model, action)
 
 
 def _fetch(connection: Connection, source: str, held: float, file: BinaryIO, outage: Outage) -> str:

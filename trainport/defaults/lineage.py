@@ -32,6 +32,8 @@ def inherit(spec: JobSpec, parent: ResolvedSpec) -> JobSpec:
         names = list(ROLES) if is_same and own.keys().isdisjoint(ROLES) else []
     else:
         names = ["target", *(_INPUTS if own.keys().isdisjoint([*_INPUTS, "exclude"]) else [])]
+        if own.get("target", theirs.get("target")) == theirs.get("target"):
+            names.append("min_target")
     inherited = {name: theirs[name] for name in names if name in theirs and name not in own}
     same_source = (spec.dataset.id, spec.dataset.name) == (parent.dataset.id, parent.dataset.name)
     # A custom dataset's held-out part depends on arguments that the job states for itself.
@@ -49,7 +51,7 @@ def inherit(spec: JobSpec, parent: ResolvedSpec) -> JobSpec:
     changes = {
         "dataset": spec.dataset.model_copy(update=inherited),
         "model": ModelSpec.model_validate(model),
-        "task": spec.task or (parent.task if same_data else None),
+        "task": spec.task or (parent.task if same_data or parent.task == "ranking" else None),
         "seed": parent.seed if spec.seed is None else spec.seed,
     }
     return spec.model_copy(update=changes)
@@ -62,7 +64,7 @@ def check_lineage(spec: ResolvedSpec, parent: ResolvedSpec) -> None:
     for name, value in parent.model:
         if name not in _FREE_MODEL_OPTIONS and getattr(spec.model, name) != value:
             raise _differs(f"model.{name}", value)
-    if bool(spec.model.dropout) != bool(parent.model.dropout):
+    if spec.model.hidden and bool(spec.model.dropout) != bool(parent.model.dropout):
         raise _differs("model.dropout", parent.model.dropout)
     if {spec.dataset.scale_target, parent.dataset.scale_target} == {True, False}:
         wanted = str(parent.dataset.scale_target).lower()

@@ -9,6 +9,7 @@ from trainport.refusal import Refusal, suggest
 from trainport.spec import LossSpec
 
 _CROSS_ENTROPY_OPTIONS = ("name", "class_weights", "label_smoothing")
+_USUAL_NEGATIVES = 16_384
 
 Classes = Sequence[int | str] | None
 
@@ -23,6 +24,8 @@ def resolve_loss(loss: LossSpec, task: TaskName | None, classes: Classes) -> Los
     """For a custom dataset the task and the classes may be unknown until its code has run."""
     if task and TASKS[task].is_language:
         return _language_loss(loss, task)
+    if task == "ranking":
+        return _ranking_loss(loss)
     if loss.name == "custom":
         refuse_other_options("loss", loss, CODE_OPTIONS, "a custom loss")
         return resolve_code("loss", loss)
@@ -53,6 +56,13 @@ def _language_loss(loss: LossSpec, task: TaskName) -> LossSpec:
     options = {"beta": loss.beta or 0.1} if name == "dpo" else {}
     refuse_other_options("loss", loss, ["name", *options], task)
     return LossSpec.model_validate({"name": name} | options)
+
+
+def _ranking_loss(loss: LossSpec) -> LossSpec:
+    if loss.name not in (None, "softmax"):
+        raise Refusal("loss.name", f"{loss.name} is not for ranking. Use softmax.")
+    refuse_other_options("loss", loss, ["name", "negatives"], "ranking")
+    return LossSpec(name="softmax", negatives=loss.negatives or _USUAL_NEGATIVES)
 
 
 def _check_class_weights(loss: LossSpec, labels: list[str]) -> None:

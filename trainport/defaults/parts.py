@@ -27,7 +27,7 @@ class Data:
     row_shape: Sequence[int] = ()
     """Of uploaded arrays."""
     rows: int = 0
-    """Of chats or pairs."""
+    """Of chats or pairs; or about how many users a log has."""
     warnings: list[JobWarning] = field(default_factory=list)
 
     @property
@@ -35,8 +35,8 @@ class Data:
         """None for a custom dataset, as only its code can tell."""
         if self.kind == "custom" and self.classes is None:
             return None
-        of_language: dict[str, Target] = {"chats": "text", "pairs": "pair"}
-        return of_language.get(self.kind, "number" if self.classes is None else "class")
+        by_kind: dict[str, Target] = {"chats": "text", "pairs": "pair", "interactions": "item"}
+        return by_kind.get(self.kind, "number" if self.classes is None else "class")
 
 
 def given(part: Part) -> dict[str, Any]:

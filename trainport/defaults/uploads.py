@@ -59,7 +59,7 @@ def _table(
     target = find_column(manifest, "dataset.target", dataset.target)
     kind = "text" if dataset.text else "ratings" if dataset.user else "table"
     if kind == "ratings" and task and TASKS[task].target != "number":
-        raise Refusal("task", "A rating is predicted as a number. Remove `task`.")
+        raise Refusal("task", "A rating is predicted as a number. Remove `task`, or give ranking.")
     classes = target_classes(target, default_task("number") if kind == "ratings" else task)
     is_repeated = manifest.rows >= _ROWS_PER_CODE * target.distinct
     is_few = target.distinct <= MAX_INFERRED_CLASSES and is_repeated

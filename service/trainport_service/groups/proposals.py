@@ -10,8 +10,8 @@ from typing import Any
 from sqlmodel import Session
 
 from trainport.defaults.parallel import why_not
-from trainport.groups import MAX_COMPARED_EPOCHS, ComparisonRequest, SweepMetric, SweepRequest
-from trainport.kinds import STRATEGIES, TASKS
+from trainport.groups import MAX_COMPARED_EPOCHS, ComparisonRequest, SweepRequest
+from trainport.kinds import STRATEGIES, Metric, best_by
 from trainport.refusal import Refusal
 from trainport.resources import FieldError
 from trainport.spec import MAX_SEED, EarlyStoppingSpec, JobSpec, ParallelSpec
@@ -97,7 +97,7 @@ def sweep(session: Session, request: SweepRequest, admit: Admit) -> Proposal:
                 "Ask for fewer trials, or send code as a bundle.",
             )
     is_validated = all(member.checked.spec.dataset.validation for member in members)
-    metric = request.metric or ("val_loss" if is_validated else "loss")
+    metric = request.metric or (best_by(members[0].checked.spec.task) if is_validated else "loss")
     _check_metric(session, metric, members, admit)
     rungs = _rungs(request, members)
     halving = request.halving and request.halving.model_copy(update={"min_epochs": rungs[0]})
@@ -136,17 +136,8 @@ def _on_common_ground(base: ParallelSpec, variants: list[ParallelSpec]) -> list[
     return placed
 
 
-def _check_metric(
-    session: Session, metric: SweepMetric, members: list[Candidate], admit: Admit
-) -> None:
+def _check_metric(session: Session, metric: Metric, members: list[Candidate], admit: Admit) -> None:
     """A job measures a metric if it could stop early by it."""
-    tasks = {member.checked.spec.task for member in members}
-    if metric not in ("val_loss", "loss") and any(
-        task and TASKS[task].is_language for task in tasks
-    ):
-        raise Refusal(
-            "metric", "A sweep ranks language models by their loss. Give val_loss or loss."
-        )
     by_data = {
         member.checked.spec.model_dump_json(include={"dataset", "task"}): member.submitted
         for member in members

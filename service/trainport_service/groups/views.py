@@ -1,13 +1,13 @@
 """Turns a group's rows into the resources that users see."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, get_args
 
 from sqlalchemy import Row
 from sqlalchemy import select as select_columns
 from sqlmodel import Session, col, select
 
-from trainport.groups import Comparison, Sweep, SweepSummary, Trial, Variant
+from trainport.groups import Comparison, Sweep, SweepMetric, SweepSummary, Trial, Variant
 from trainport.kinds import METRICS
 from trainport.resources import ENDED, JobStatus, Page
 from trainport_service.database.pages import page
@@ -105,9 +105,11 @@ def _sweep(
     trials = [Trial(parameters=member["setting"], **member) for member in members]
     # By the stored rows, so that resuming a trial does not change what an ended sweep found.
     best = scoring.best(stored, plan.metric)
+    shown = plan.metric if plan.metric in get_args(SweepMetric) else "val_loss"
     return Sweep(
         **fields,
-        **vars(plan),
+        **vars(plan) | {"metric": shown},
+        ranked_by=plan.metric,
         goal=METRICS[plan.metric],
         trial_count=len(trials),
         trials_ended=sum(trial.status in {*ENDED, "halved"} for trial in trials),

@@ -10,7 +10,7 @@ from trainport.resources import AT_REST, Epoch, EpochLoss, JobWarning
 from trainport_service import events
 from trainport_service.database.change import Change
 from trainport_service.errors import Rejection, no_such
-from trainport_service.jobs import checkpoints
+from trainport_service.jobs import best, checkpoints
 from trainport_service.storage import Upload
 from trainport_service.tables import (
     ArtifactRow,
@@ -49,6 +49,7 @@ _LATEST = (
     .order_by(col(EpochRow.epoch).desc())
     .limit(LOSSES_SHOWN)
 )
+_ALL = select(col(EpochRow.record)).where(_OF_JOB).order_by(col(EpochRow.epoch))
 _BEST = (
     select(col(EpochRow.record))
     .where(_OF_JOB, col(EpochRow.val_loss).is_not(None))
@@ -75,7 +76,7 @@ def add_epochs(change: Change, job: JobRow, epochs: Collection[Epoch]) -> None:
         for e in epochs
     }
     connection.execute(_INSERT, list(rows.values()))
-    _summarise_epochs(change, job)
+    _summarise_epochs(change, job, () if replayed else epochs)
 
 
 def rewind(change: Change, job: JobRow, epochs_done: int, step: int) -> None:
@@ -166,14 +167,19 @@ def _artifact(session: Session, job_id: str, name: str) -> ArtifactRow | None:
     return session.get(ArtifactRow, {"job_id": job_id, "name": name})
 
 
-def _summarise_epochs(change: Change, job: JobRow) -> None:
+def _summarise_epochs(change: Change, job: JobRow, added: Collection[Epoch] = ()) -> None:
+    """`added` are all that has changed, if any are given."""
     connection = change.session.connection()
     latest = connection.execute(_LATEST, {"job": job.id}).all()
     job.losses = [
         EpochLoss(epoch=epoch, loss=loss, val_loss=val_loss)
         for epoch, loss, val_loss in reversed(latest)
     ]
-    job.best = connection.scalar(_BEST, {"job": job.id})
+    if (metric := best.metric_of(job)) == "val_loss":
+        job.best = connection.scalar(_BEST, {"job": job.id})
+    else:
+        epochs = [job.best, *added] if added else connection.scalars(_ALL, {"job": job.id})
+        job.best = best.best_of(epochs, metric)
 
 
 def _replace(change: Change, earlier: FileRow | None, row: FileRow) -> None:

@@ -10,6 +10,7 @@ from sqlmodel import Session, col
 from trainport.resources import Page, StepPoint
 from trainport_service.database.change import Change
 from trainport_service.database.pages import page
+from trainport_service.jobs import best
 from trainport_service.jobs.views import require_job
 from trainport_service.tables import JobRow, StepRow
 
@@ -42,7 +43,7 @@ def add(change: Change, job: JobRow, points: Collection[StepPoint]) -> None:
     connection.execute(_INSERT, list(rows.values()))
     replaces_best = job.best_point is not None and job.best_point.step in rows
     if replaces_best or any(point.val_loss is not None for point in points):
-        _find_best(change, job)
+        _find_best(change, job, () if replaces_best else points)
 
 
 def rewind(change: Change, job: JobRow, step: int) -> None:
@@ -124,5 +125,11 @@ def _fetch(session: Session, job_id: str, query: Select[Any]) -> list[StepPoint]
     return _POINTS.validate_python([row._asdict() for row in rows])
 
 
-def _find_best(change: Change, job: JobRow) -> None:
-    job.best_point = next(iter(_fetch(change.session, job.id, _BEST)), None)
+def _find_best(change: Change, job: JobRow, added: Collection[StepPoint] = ()) -> None:
+    """`added` are all that has changed, if any are given."""
+    if (metric := best.metric_of(job)) == "val_loss":
+        job.best_point = next(iter(_fetch(change.session, job.id, _BEST)), None)
+        return
+    points = [job.best_point, *added] if added else validations(change.session, job.id)
+    in_order = sorted(filter(None, points), key=lambda point: point.step)
+    job.best_point = best.best_of(in_order, metric)

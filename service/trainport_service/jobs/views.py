@@ -7,10 +7,12 @@ from typing import Any
 from sqlalchemy import Row, bindparam
 from sqlmodel import Session, col, select
 
+from trainport.kinds import best_by
 from trainport.refusal import suggest
 from trainport.resources import Artifact, Attempt, Epoch, Job, Page, StepPoint
 from trainport_service.database.pages import page
 from trainport_service.errors import Rejection, no_such, quoted
+from trainport_service.jobs.best import best_of
 from trainport_service.jobs.inputs import shown_spec
 from trainport_service.jobs.listing import Listing, job_ids
 from trainport_service.jobs.positions import positions
@@ -81,10 +83,10 @@ def artifact(session: Session, job_id: str, name: str) -> ArtifactRow:
     raise Rejection(404, "not_found", f"The job has no artifact {quoted(name)}. {advice}")
 
 
-def _best_step(point: StepPoint | None, best: Epoch | None) -> StepPoint | None:
+def _best_step(point: StepPoint | None, best: Epoch | None, task: str | None) -> StepPoint | None:
     if point is None or point.val_loss is None or best is None or best.val_loss is None:
         return point
-    return point if point.val_loss <= best.val_loss else None
+    return point if best_of([point, best], best_by(task)) is point else None
 
 
 def _jobs(session: Session, outlook: Outlook, rows: Sequence[Row[Any]]) -> list[Job]:
@@ -100,7 +102,7 @@ def _jobs(session: Session, outlook: Outlook, rows: Sequence[Row[Any]]) -> list[
             "name": row.spec["name"],
             "spec": shown_spec(row.id, row.spec),
             "queue_position": places.get(row.id),
-            "best_step": _best_step(row.best_point, row.best),
+            "best_step": _best_step(row.best_point, row.best, row.spec.get("task")),
             "attempts": attempts[row.id],
             "placement": attempts[row.id][-1].placement if row.attempt else None,
         }

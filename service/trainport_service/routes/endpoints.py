@@ -30,9 +30,9 @@ EndpointName = Annotated[
         description="Up to 63 small letters, digits, dots, hyphens and underscores.",
     ),
 ]
-_NO_SUCH_ENDPOINT = refusals({404: "`not_found`: there is no such endpoint."})
-_NO_DEVICE = refusals({503: "`no_worker`, or `no_device`: none is free within the quota."})
-_OF_A_SWITCH = CODE_REFUSAL | CALL_REFUSALS | _NO_DEVICE
+NO_SUCH_ENDPOINT = refusals({404: "`not_found`: there is no such endpoint."})
+NO_DEVICE = refusals({503: "`no_worker`, or `no_device`: none is free within the quota."})
+_OF_A_SWITCH = CODE_REFUSAL | CALL_REFUSALS | NO_DEVICE
 _EXAMPLE = {"job": "job_0123456789abcdef0123", "idle_seconds": 3600}
 
 
@@ -68,13 +68,13 @@ async def put_endpoint(
     return await views.endpoint(service, name)
 
 
-@router.get("/{name}", responses=_NO_SUCH_ENDPOINT)
+@router.get("/{name}", responses=NO_SUCH_ENDPOINT)
 async def get_endpoint(service: Service, name: EndpointName) -> Endpoint:
     """How an endpoint stands, with its versions."""
     return await views.endpoint(service, name)
 
 
-@router.delete("/{name}", status_code=204, responses=_NO_SUCH_ENDPOINT)
+@router.delete("/{name}", status_code=204, responses=NO_SUCH_ENDPOINT)
 async def delete_endpoint(service: Service, caller: Caller, name: EndpointName) -> None:
     """Remove an endpoint with its versions. Their jobs stay, and can now be deleted."""
     await switching.delete(service, caller, name)
@@ -82,7 +82,7 @@ async def delete_endpoint(service: Service, caller: Caller, name: EndpointName) 
 
 @router.post(
     "/{name}/rollback",
-    responses=_NO_SUCH_ENDPOINT | _OF_A_SWITCH | refusals({409: "`no_earlier_version`."}),
+    responses=NO_SUCH_ENDPOINT | _OF_A_SWITCH | refusals({409: "`no_earlier_version`."}),
 )
 async def roll_back_endpoint(
     service: Service, caller: Caller, name: EndpointName, to: RollbackRequest | None = None
@@ -96,7 +96,7 @@ async def roll_back_endpoint(
     "/{name}/predict",
     response_model=EndpointPredictions,
     response_description="One for each row. The header `Trainport-Version` has the version too.",
-    responses=predict.RESPONSES | _NO_SUCH_ENDPOINT | _NO_DEVICE,
+    responses=predict.RESPONSES | NO_SUCH_ENDPOINT | NO_DEVICE,
     openapi_extra=predict.BODY,
 )
 async def predict_with_endpoint(

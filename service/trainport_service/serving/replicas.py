@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from functools import partial
 
-from trainport.link import Began, Chat, Ended, Keep, Load, Predict, Reply
+from trainport.link import Began, Chat, Ended, Keep, Load, Predict, Recommend, Reply
 from trainport.protocol import MAX_CALL_SECONDS
 from trainport.resources import JobError
 from trainport_service.errors import Rejection
@@ -75,7 +75,7 @@ def mark_as_endpoints(replica: Replica) -> None:
 
 
 async def ask(
-    service: Runtime, target: Target, order: Callable[[Exchange, int], Predict | Chat]
+    service: Runtime, target: Target, order: Callable[[Exchange, int], Predict | Recommend | Chat]
 ) -> AsyncGenerator[Reply]:
     """The replies, up to a good `Ended`. Each try calls `order` anew, with the model's id."""
     async with AsyncExitStack() as stack:

@@ -7,7 +7,8 @@ from typing import Literal
 from sqlalchemy import Double, Index, String, UniqueConstraint
 from sqlmodel import Field
 
-from trainport.groups import Halving, MemberStatus, SweepMetric
+from trainport.groups import Halving, MemberStatus
+from trainport.kinds import Metric
 from trainport.resources import JobStatus
 from trainport.spec import ResolvedParallel
 from trainport_service.tables.base import Json, Row, belongs_to, document
@@ -30,7 +31,7 @@ class ComparisonPlan:
 class SweepPlan:
     parameters: Json
     search: Literal["grid", "random"]
-    metric: SweepMetric
+    metric: Metric
     max_parallel: int
     halving: Halving | None
     rungs: list[int]

@@ -28,11 +28,13 @@ class Fetcher(ExitStack):
         self.callback(context.cache.make_room)
 
     async def job_files(self, job: JobInputs, checkpoint: Sequence[Path] = ()) -> LocalFiles:
+        # A ranking job also takes its users' earlier histories from the weights.
+        needs_weights = not checkpoint or getattr(job.spec, "task", None) == "ranking"
         return LocalFiles(
             checkpoint=list(checkpoint),
             dataset=await self.dataset(job.dataset) if job.dataset else None,
             validation=await self.dataset(job.validation) if job.validation else None,
-            weights=await self.file(job.weights) if job.weights and not checkpoint else None,
+            weights=await self.file(job.weights) if job.weights and needs_weights else None,
             parent_metadata=await self.file(job.parent_metadata) if job.parent_metadata else None,
             bundles=await self.files(job.bundles),
         )

@@ -10,7 +10,19 @@ from contextlib import aclosing
 from pathlib import Path
 
 from trainport import link
-from trainport.link import Began, Chat, End, Ended, Keep, Load, Order, Predict, Reply, failed
+from trainport.link import (
+    Began,
+    Chat,
+    End,
+    Ended,
+    Keep,
+    Load,
+    Order,
+    Predict,
+    Recommend,
+    Reply,
+    failed,
+)
 from trainport.protocol import WorkerOffer
 from trainport_worker.agent.calls import model_of
 from trainport_worker.agent.context import WorkerContext
@@ -122,13 +134,13 @@ class Link:
         else:
             self._ask(order)
 
-    def _ask(self, order: Predict | Chat) -> None:
+    def _ask(self, order: Predict | Recommend | Chat) -> None:
         if process := self._warm.holder_of(order.model):
             self._tell(process, order)
         else:
             self._send(failed(order.id, "unloaded", "The model has just been unloaded."))
 
-    def _tell(self, process: WarmProcess, order: LocalLoad | Predict | Chat) -> None:
+    def _tell(self, process: WarmProcess, order: LocalLoad | Predict | Recommend | Chat) -> None:
         cores = self._context.machine.cores
         process.under_way.add(order.id)
         process.tell(order, threads=max(1, cores // 2) if self._is_training() else cores)

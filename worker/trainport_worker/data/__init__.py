@@ -28,13 +28,18 @@ _ROWS_AT_ONCE = {
     "table": 1024,
     "ngrams": 1024,
     "ratings": 1024,
+    "interactions": 256,
 }
 
 
 def load_data(context: Context) -> Data:
     upload, task = context.request.files.dataset, context.spec.task
     name = upload.manifest.kind if upload else str(context.spec.dataset.name)
-    return SOURCES["chats" if task and TASKS[task].is_language else name](context).load()
+    if task and TASKS[task].is_language:
+        name = "chats"
+    elif task == "ranking":
+        name = "interactions"
+    return SOURCES[name](context).load()
 
 
 def batches_to_predict(

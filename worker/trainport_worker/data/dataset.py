@@ -72,6 +72,8 @@ class Dataset(ABC):
 
     epoch = 1
     """The epoch that is being trained."""
+    step = 0
+    """The optimizer steps taken so far."""
 
     @property
     @abstractmethod

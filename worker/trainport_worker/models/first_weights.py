@@ -19,7 +19,7 @@ from trainport_worker.runtime.errors import JobFailure
 def load_first_weights(model: Model, context: Context) -> None:
     metadata, parent = model.metadata, context.parent
     path = context.request.files.weights
-    trained = _read(path) if path else model.pretrained_state()
+    trained = model.learnt_part(_read(path)) if path else model.pretrained_state()
     if trained is None:
         return
     # Of a custom model on a custom dataset, only the check will tell the classes.

@@ -101,6 +101,10 @@ class Model(Kind, ABC):
     def load_saved_state(self, state: dict[str, Tensor]) -> None:
         self.module.load_state_dict(state)
 
+    def learnt_part(self, state: dict[str, Tensor]) -> dict[str, Tensor]:
+        """A saved state without what it holds of its job's data."""
+        return state
+
     def start_from(self, state: dict[str, Tensor]) -> None:
         """Take a whole saved state as the first weights, before the model is placed."""
         self.load_saved_state(state)

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from trainport.metadata import (
     CustomInputs,
     InputTensor,
+    InteractionInputs,
     ModelMetadata,
     NgramInputs,
     RatingInputs,
@@ -48,7 +49,8 @@ def export_onnx(trained: Model, request: ModelRequest) -> None:
     else:
         # Other sizes than were traced, so that a size that got fixed is caught.
         traced, other = _examples(metadata, rows=2, length=5), _examples(metadata, rows=3, length=7)
-    axes = {0: "rows"} | ({1: "length"} if metadata.inputs.kind in ("ngrams", "tokens") else {})
+    has_length = metadata.inputs.kind in ("ngrams", "tokens", "interactions")
+    axes = {0: "rows"} | ({1: "length"} if has_length else {})
     module = _Positional(model).eval()
     ours = module(list(other.values()))
     torch.onnx.export(
@@ -103,6 +105,9 @@ def _examples(metadata: ModelMetadata, rows: int, length: int) -> dict[str, Tens
             ids = torch.randint((metadata.config or {}).get("vocab_size", 2), (rows, length))
             mask = torch.arange(length) < length - torch.arange(rows).unsqueeze(1)
             return {"input_ids": ids, "attention_mask": mask.long()}
+        case InteractionInputs(items=items):
+            history = torch.randint(1 + len(items), (rows, length))
+            return {"history": history, "strengths": torch.rand(rows, length)}
         case RatingInputs(users=users, items=items):
             return {
                 "users": torch.randint(1 + len(users), (rows,)),

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter
 
-from trainport.link import Chat, End, Predict
+from trainport.link import Chat, End, Predict, Recommend
 
 
 class LocalLoad(BaseModel):
@@ -33,7 +33,7 @@ class Threads(BaseModel):
     count: int
 
 
-LocalOrder = LocalLoad | LocalPredict | Chat | End | Threads
+LocalOrder = LocalLoad | LocalPredict | Recommend | Chat | End | Threads
 LOCAL_ORDER: TypeAdapter[LocalOrder] = TypeAdapter(
     Annotated[LocalOrder, Field(discriminator="type")]
 )

@@ -59,6 +59,7 @@ class Gradients:
     ) -> LocalSums:
         """Leave the gradient of the batch's mean loss in the model. Every rank must enter."""
         task, strategy, micro_batches = self._task, self._strategy, self._cut(batch)
+        dataset.step = step
         shares, weight = self._deal(micro_batches), task.weight(dataset, batch)
         # Until a weight that is not known ahead has been counted, an estimate stands in for it.
         estimate = weight or len(batch) * task.usual_row_weight

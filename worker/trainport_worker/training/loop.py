@@ -131,7 +131,7 @@ class Loop:
         if scores and record.val_loss is None:
             self._diverge(record)
         if state.validated_step < state.step:
-            state.take_validation(record, self.spec.early_stopping)
+            state.take_validation(record, self.spec)
             if self.saver.takes_part and state.best_step == state.step:
                 self.saver.keep_as_best()
             if self._is_leader and (state.grad_norm is not None or self._is_over()):

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from trainport.kinds import as_cost
+from trainport.kinds import as_cost, best_by
 from trainport.resources import Epoch, Measure
 from trainport.spec import EarlyStoppingSpec, ResolvedSpec
 from trainport_worker.data.dataset import TokenCounts
@@ -45,6 +45,7 @@ class RunState(BaseModel):
     best_epoch: int | None = None
     best_step: int | None = None
     best_val_loss: float | None = None
+    """Or, where the task chooses its best weights by a metric, that as a cost."""
     best_watched: float | None = None
     """The early-stopping metric's best, with its sign turned so that lower is better."""
     epochs_without_gain: int = 0
@@ -73,14 +74,14 @@ class RunState(BaseModel):
             sums.loss += loss
             sums.weight += weight
 
-    def take_validation(self, record: Epoch, stopping: EarlyStoppingSpec | None) -> None:
+    def take_validation(self, record: Epoch, spec: ResolvedSpec) -> None:
         self.validated_step = self.step
-        if _improves(record.val_loss, self.best_val_loss):
+        cost = _cost(record, best_by(spec.task))
+        if _improves(cost, self.best_val_loss):
             self.best_epoch, self.best_step = record.epoch, self.step
-            self.best_val_loss = record.val_loss
-        if stopping:
-            value = record.value_of(stopping.metric)
-            watched = value and as_cost(stopping.metric, value)
+            self.best_val_loss = cost
+        if spec.early_stopping:
+            watched = _cost(record, spec.early_stopping.metric)
             if _improves(watched, self.best_watched):
                 self.best_watched, self.epochs_without_gain = watched, 0
             else:
@@ -89,6 +90,11 @@ class RunState(BaseModel):
     def close_epoch(self) -> None:
         self.epochs_done += 1
         self.current = EpochSums()
+
+
+def _cost(record: Epoch, metric: str) -> float | None:
+    value = record.value_of(metric)
+    return value and as_cost(metric, value)
 
 
 def _improves(value: float | None, best: float | None) -> bool:

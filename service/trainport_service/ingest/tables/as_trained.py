@@ -7,14 +7,13 @@ If those rows speak against that, the file is refused and an option has to settl
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from trainport.manifest import DateOrder, DecimalMark
+from trainport.manifest import PADDED_NUMBER, DateOrder, DecimalMark
 from trainport.refusal import Refusal
 from trainport_service.ingest.intake import Intake
 from trainport_service.ingest.tables.raw import RawTable, where
 from trainport_service.ingest.tables.survey import Survey
 
 _LOOKS_GROUPED = r"^(-?\d{1,3}\.\d{3})$"
-_PADDED = r"^(-?)0*(\d+)(?:\.0+|(\.\d+))?$"
 
 
 def decimal_mark(
@@ -115,4 +114,4 @@ class KnownCategories:
 
 
 def _plain(cells: pa.Array) -> pa.Array:
-    return pc.replace_substring_regex(cells, _PADDED, r"\1\2\3")
+    return pc.replace_substring_regex(cells, PADDED_NUMBER, r"\1\2\3")

@@ -16,6 +16,7 @@ from trainport.defaults.columns import input_columns
 from trainport.manifest import TABLE_FILE
 from trainport.metadata import (
     Inputs,
+    InteractionInputs,
     ModelMetadata,
     NgramInputs,
     RatingInputs,
@@ -52,6 +53,7 @@ _ENCODINGS: dict[type[Inputs], Encoding] = {
     NgramInputs: ngrams,
     TokenInputs: tokens,
     RatingInputs: ratings,
+    InteractionInputs: ratings,
 }
 _INPUTS: TypeAdapter[Inputs] = TypeAdapter(Inputs)
 
@@ -60,19 +62,9 @@ class Tables(Upload):
     names = ("table",)
 
     def load(self) -> Data:
-        data, upload, parent = (
-            super().load(),
-            self.context.request.files.dataset,
-            self.context.parent,
-        )
-        assert upload is not None
+        data = super().load()
         data.has_fixed_shapes = not self.spec.dataset.text
-        columns = {column.name: column for column in upload.manifest.columns}
-        names = input_columns(self.spec.dataset)
-        data.columns = {name: columns[name].type for name in names}
-        data.spellings = {name: found for name in names if (found := columns[name].spelling)}
-        if parent:
-            _follow(parent, data)
+        describe_columns(data, self.context)
         return data
 
     def read_targets(self, upload: LocalDataset) -> pa.ChunkedArray:
@@ -117,6 +109,18 @@ class Tables(Upload):
     def hash_rows(self, upload: LocalDataset) -> np.ndarray:
         table = read_columns(upload, input_columns(self.spec.dataset))
         return reduce(mix, map(_hash_cells, table.columns))
+
+
+def describe_columns(data: Data, context: Context) -> None:
+    """So that rows for prediction are read as these were."""
+    upload = context.request.files.dataset
+    assert upload is not None
+    columns = {column.name: column for column in upload.manifest.columns}
+    names = input_columns(context.spec.dataset)
+    data.columns = {name: columns[name].type for name in names}
+    data.spellings = {name: found for name in names if (found := columns[name].spelling)}
+    if context.parent:
+        _follow(context.parent, data)
 
 
 def _hash_cells(column: pa.ChunkedArray) -> np.ndarray:

@@ -11,10 +11,12 @@ from weakref import WeakValueDictionary
 import psutil
 import torch
 
-from trainport.link import Began, Chat, End
+from trainport.link import Began, Chat, End, Recommend
+from trainport_worker.models.item_autoencoder import ItemAutoencoderModel
 from trainport_worker.programs.serving.forward import Forward
 from trainport_worker.programs.serving.language import Language
 from trainport_worker.programs.serving.loading import load_model
+from trainport_worker.programs.serving.recommending import Recommending
 from trainport_worker.programs.serving.requests import Request
 from trainport_worker.runtime.channel import Channel
 from trainport_worker.runtime.errors import JobFailure
@@ -78,14 +80,20 @@ class _Server:
                 elif isinstance(order, Chat):
                     assert isinstance(model, Language)
                     model.chat(order, request)
+                elif isinstance(order, Recommend):
+                    assert isinstance(model, Recommending)
+                    model.recommend(order, request)
                 else:
                     model.predict(order, request)
 
     def _load(self, order: LocalLoad) -> None:
         model, hardware = load_model(order)
-        writes = model.metadata.inputs.kind == "chat"
-        served = Language(model, self._others_wait) if writes else Forward(model, hardware)
-        self._models[order.id] = served
+        if model.metadata.inputs.kind == "chat":
+            self._models[order.id] = Language(model, self._others_wait)
+        elif isinstance(model, ItemAutoencoderModel):
+            self._models[order.id] = Recommending(model, hardware)
+        else:
+            self._models[order.id] = Forward(model, hardware)
         memory_bytes = psutil.Process().memory_full_info().uss
         self._channel.send(Began(id=order.id, memory_bytes=memory_bytes))
 

@@ -33,6 +33,14 @@ class Request(ExitStack):
         """Set from another thread, once nobody awaits the answer."""
         self.has_ended = False
 
+    def send_lines(self, lines: Iterable[dict[str, Any]]) -> None:
+        text = "".join(
+            json.dumps(line, ensure_ascii=False, default=datetime.isoformat) + "\n"
+            for line in lines
+        )
+        for start in range(0, len(text), _CHARACTERS_AT_ONCE):
+            self.channel.send(Output(id=self.id, text=text[start : start + _CHARACTERS_AT_ONCE]))
+
     def end(self, last_words: Ended | None = None) -> None:
         if not self.has_ended:
             self.has_ended = True
@@ -69,17 +77,10 @@ class Rows:
 
     def answer(self, predictions: Iterable[dict[str, Any]]) -> None:
         """For the next rows."""
-        lines = (
+        self._request.send_lines(
             each | {name: next(values) for name, values in self._extras.items()}
             for each in predictions
         )
-        text = "".join(
-            json.dumps(line, ensure_ascii=False, default=datetime.isoformat) + "\n"
-            for line in lines
-        )
-        for start in range(0, len(text), _CHARACTERS_AT_ONCE):
-            part = text[start : start + _CHARACTERS_AT_ONCE]
-            self._request.channel.send(Output(id=self._request.id, text=part))
 
     def _in_memory(self, content: bytes) -> Path:
         """With a path, so that a few rows are read by the very code that reads many."""

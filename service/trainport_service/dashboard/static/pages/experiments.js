@@ -22,7 +22,7 @@ const KINDS = {
     purpose: "A sweep tries many values of a job's fields, and can stop the poorer trials early.",
     columns: [
       ["Trials ended", (sweep) => `${count(sweep.trials_ended)} / ${count(sweep.trial_count)}`, "number wide"],
-      ["Best", ({ best, metric }) => [measure(best?.value), h("small", metric)], "number wide"],
+      ["Best", ({ best, ranked_by: metric }) => [measure(best?.value), h("small", metric)], "number wide"],
     ],
   },
 };

@@ -32,9 +32,9 @@ export function sweepPage(page) {
       const { label, color, look } = trial;
       return { label, color, look, epochs: histories.of(trial) };
     });
-    board.showRuns(runs.reverse(), [...new Set([sweep.metric, "loss"])]);
+    board.showRuns(runs.reverse(), [...new Set([sweep.ranked_by, "loss"])]);
     if (!scatters) {
-      scatters = Object.keys(sweep.parameters).map((name) => new ScatterChart(page, name, sweep.metric));
+      scatters = Object.keys(sweep.parameters).map((name) => new ScatterChart(page, name, sweep.ranked_by));
       fill(scatterBoard, scatters.map(({ element }) => element));
     }
     for (const scatter of scatters) {
@@ -61,7 +61,7 @@ function lookOf({ number, status, job_id }, { best }) {
 }
 
 function summary(sweep) {
-  const { best, metric, trials_ended, trial_count, epochs_trained, epochs_in_full, rungs } = sweep;
+  const { best, ranked_by: metric, trials_ended, trial_count, epochs_trained, epochs_in_full, rungs } = sweep;
   const halving = rungs.length > 0 && `halving after epoch${rungs.length > 1 ? "s" : ""} ${rungs.join(", ")}`;
   return figures(
     [`Best ${metric}`, measure(best?.value), best ? memberLink(best, `Trial ${best.number}`) : "once a trial has succeeded"],
@@ -72,7 +72,7 @@ function summary(sweep) {
   );
 }
 
-function trialsCard({ parameters, metric, best }, trials) {
+function trialsCard({ parameters, ranked_by: metric, best }, trials) {
   const isBest = ({ number }) => number === best?.number;
   const columns = [
     ["Trial", (trial) => [swatch(trial.color), memberLink(trial, trial.label), isBest(trial) && h("span.muted", " best")], "progress"],
