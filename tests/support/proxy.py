@@ -47,11 +47,11 @@ class FlakyProxy:
                     continue
                 self._sockets |= {caller, service}
                 for ends in ((caller, service, False), (service, caller, True)):
-                    ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=ends, daemon=True).start()
 
     def _pump(self, source, sink, is_reply):
-        with suppress(OSError):
+        with suppress(OSError):  # The other pump may have closed both ends already.
+            source.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             while (chunk := source.recv(2**16)) and not (is_reply and self._loses_this_one()):
                 self.bytes_passed += len(chunk)
                 sink.sendall(self.watch(chunk))
