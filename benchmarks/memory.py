@@ -6,23 +6,21 @@ which the estimate leaves out. Whatever the allocator holds and does not use is 
 """
 
 import random
-import re
 import time
 from collections.abc import Iterator
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import pynvml
 
 from benchmarks.harness import Bench, CannotRun, judge, upload_dataset
 from benchmarks.machine import accelerator_for, gpu_count
+from benchmarks.peaks import resident_peak
 from tests.support import language
 from tests.support.cluster import Cluster, on, ranks_of
 
 TRIALS = 1
 TARGET_PERCENT = 25
-STEPS = 4
+STEPS = 3
 LORA = {"model": {"name": "huggingface", "repo": "large", "lora": True}}
 RECOMPUTING = {"activation_checkpointing": True}
 # Of Llama's shape, with 100 million parameters.
@@ -102,7 +100,7 @@ def run(bench: Bench) -> None:
 def _chats() -> list[Spec]:
     """Their lengths vary, so the estimate has to find the largest micro-batch."""
     draw = random.Random(0)
-    answers = (" ".join(draw.choices(language.DISHES, k=draw.randint(50, 500))) for _ in range(40))
+    answers = (" ".join(draw.choices(language.DISHES, k=draw.randint(30, 300))) for _ in range(20))
     return [
         {"messages": [language.user(f"{number}"), language.assistant(answer)]}
         for number, answer in enumerate(answers)
@@ -133,10 +131,7 @@ def _peak(cluster: Cluster, spec: Spec, devices: int) -> int:
 
 
 def _resident_bytes(cluster: Cluster) -> Iterator[int]:
-    for rank in ranks_of(cluster.workers[0]):
-        with suppress(OSError):
-            status = Path(f"/proc/{rank.pid}/status").read_text()
-            yield from (1024 * int(size) for size in re.findall(r"VmHWM:\s+(\d+)", status))
+    return (resident_peak(rank.pid) for rank in ranks_of(cluster.workers[0]))
 
 
 def _gpu_bytes(cluster: Cluster) -> Iterator[int]:

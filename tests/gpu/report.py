@@ -44,6 +44,7 @@ CHECKS = [
     Check("small_models", f"{TRAIN} --ranks 1 --work small_cnn_auto --work mlp", share=10),
     Check("language", f"{BENCH} language --tuning sft --tuning dpo --layout grouped", share=12),
     Check("serving", f"{BENCH} serving --trials 2", share=9),
+    Check("memory", f"{BENCH} memory", share=12),
     Check("first_loss", f"{BENCH} first_loss --trials 2", share=3),
     Check("ddp", f"{TRAIN} --ranks 2 --work small_cnn", share=6, gpus=2),
 ]
