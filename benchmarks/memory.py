@@ -86,6 +86,7 @@ def run(bench: Bench) -> None:
                 continue
             common = {"max_steps": STEPS, "seed": 0, "parallel": parallel}
             if (twin := str(tiny | common)) not in baselines:
+                cluster.run(tiny | common)  # The first job decodes the data, and that takes more.
                 baselines[twin] = _peak(cluster, tiny | common, devices)
             began = time.perf_counter()
             estimated = _estimate(cluster, spec | common)

@@ -8,7 +8,7 @@ import torchvision
 from torch import nn
 
 from tests.support import language
-from tests.support.cluster import TINY_JOB, Cluster, on
+from tests.support.cluster import TINY_JOB, Cluster, on, wait_until
 from tests.support.fake_gpus import FakeGpus
 from tests.support.own_code import own
 
@@ -42,7 +42,11 @@ def cluster(tmp_path_factory):
 
 
 def dry_run(cluster, spec):
-    return cluster.call("POST", "/v1/jobs?dry_run=true", json=spec).json()
+    def in_time():
+        found = cluster.call("POST", "/v1/jobs?dry_run=true", json=spec).json()
+        return "try again" not in str(found["warnings"]) and found
+
+    return wait_until(in_time, "the estimate", timeout=150)
 
 
 def tuning(cluster, repo, **model):
@@ -117,12 +121,12 @@ def test_a_model_that_cannot_be_built_without_numbers_leaves_a_warning(cluster):
 
 def test_all_of_8b_is_refused_on_one_card_and_sharded_on_eight(cluster):
     spec = tuning(cluster, "8b")
+    alone = dry_run(cluster, spec)["memory"]
+    assert (alone["weights"], alone["fits"]) == (pytest.approx(4 * 8.03e9, rel=0.01), False)
     job = cluster.wait(cluster.submit(spec))
     assert (job["status"], job["error"]["code"], job["attempt"]) == ("failed", "out_of_memory", 0)
     for advice in ("fsdp", "model.lora"):
         assert advice in job["error"]["message"]
-    alone = dry_run(cluster, spec)["memory"]
-    assert (alone["weights"], alone["fits"]) == (pytest.approx(4 * 8.03e9, rel=0.01), False)
 
     spec["parallel"] = {"devices": 8}
     found = dry_run(cluster, spec)["memory"]

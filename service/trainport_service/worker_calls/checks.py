@@ -24,7 +24,7 @@ from trainport_service.scheduling.suitability import suitable
 from trainport_service.signals import WORKERS, Topic, run_unless
 from trainport_service.tables import JobRow
 from trainport_service.worker_calls.asking import ask_about_job, needs_like
-from trainport_service.worker_calls.estimates import profile_of
+from trainport_service.worker_calls.estimates import profile_in_time
 
 DRY_RUN_SECONDS = 25  # Less than clients and proxies wait for a reply.
 WAITING_JOB_SECONDS = 120
@@ -65,7 +65,7 @@ async def dry_run(service: Runtime, checked: inputs.Checked | inputs.CheckedScri
 async def _check_and_estimate(
     service: Runtime, spec: ResolvedSpec
 ) -> tuple[DryRun, MemoryProfile | JobError | None]:
-    tracing = asyncio.create_task(profile_of(service, spec, None, DRY_RUN_SECONDS))
+    tracing = asyncio.create_task(profile_in_time(service, spec, DRY_RUN_SECONDS))
     try:
         found: DryRun | JobError = DryRun(spec={}, warnings=[])
         if inputs.needs_worker_check(spec):

@@ -21,6 +21,7 @@ from trainport_service.tables import JobRow
 from trainport_service.worker_calls.asking import able_workers, ask_about_job, needs_like
 
 WAITING_JOB_SECONDS = 60
+_OVERDUE_SECONDS = 300
 _AT_ONCE = 4
 _REMEMBERED = 1000
 # A branch of a repository may move, and so may a folder under the data root.
@@ -57,6 +58,29 @@ async def profile_of(
         for key in list(profiles)[:-_REMEMBERED]:
             del profiles[key]
     return answer
+
+
+async def profile_in_time(
+    service: Runtime, spec: ResolvedSpec, seconds: float
+) -> MemoryProfile | JobError | None:
+    """One that takes longer goes on, so that the same dry run can have it when it is repeated."""
+    overdue, key = service.calls.overdue, _key(spec)
+    task = overdue.get(key) or asyncio.create_task(
+        profile_of(service, spec, None, _OVERDUE_SECONDS)
+    )
+    try:
+        await asyncio.wait([task], timeout=seconds)
+        if task.done():
+            return task.result()
+        message = f"No worker finished that in {seconds:g} s."
+        if key not in overdue and len(overdue) < _AT_ONCE:
+            overdue[key] = task
+            task.add_done_callback(lambda _: overdue.pop(key))
+        message += " One is still at it, so try again." * (key in overdue)
+        return JobError(code="timeout", message=message)
+    finally:
+        if overdue.get(key) is not task and task.cancel():
+            await asyncio.wait([task])
 
 
 def informed_guess(service: Runtime, spec: AnyResolved) -> int | None:

@@ -1,5 +1,6 @@
 """Hands worker calls to workers. They live in memory, for as long as their callers wait."""
 
+import asyncio
 import secrets
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -74,6 +75,8 @@ class WorkerCalls:
         self._answered: deque[str] = deque(maxlen=_ANSWERS_REMEMBERED)
         self.profiles: dict[str, tuple[float, MemoryProfile]] = {}
         """The latest answers to `estimate`, oldest first, each with its time."""
+        self.overdue: dict[str, asyncio.Task[MemoryProfile | JobError | None]] = {}
+        """The estimates that go on after their dry runs have been answered."""
 
     @property
     def any_waiting(self) -> bool:

@@ -115,7 +115,7 @@ class _Repeat:
         self, sample: nn.Module, ledger: "_Ledger", skipped: set[nn.Module], stack: ExitStack
     ) -> None:
         self._ledger, self._skipped, self._stack = ledger, skipped, stack
-        self._began = self._ended = 0
+        self._began = self._ended = self._repeated_bytes = 0
         self._handed_on: list[tuple[int, int]] = []
         self._output: Any = None
         stack.enter_context(sample.register_forward_pre_hook(self._before))
@@ -127,6 +127,14 @@ class _Repeat:
 
     def _before(self, _: nn.Module, inputs: Any) -> None:
         self._began = len(self._ledger.entries)
+        for tensor in _tensors(inputs)[:1]:
+            if tensor.requires_grad:
+                tensor.register_hook(self._release)
+
+    def _release(self, _: Tensor) -> None:
+        """The backward pass has left the sample behind, and so all the blocks after it."""
+        self._ledger.entries.append((-1, -self._repeated_bytes))
+        self._repeated_bytes = 0
 
     def _after(self, _: nn.Module, inputs: Any, output: Any) -> None:
         self._ended, self._output = len(self._ledger.entries), output
@@ -139,7 +147,7 @@ class _Repeat:
             return real(*args, **named)
         self._skipped.add(block)
         if torch.is_grad_enabled() and any(t.requires_grad for t in _tensors(self._output)):
-            self._ledger.repeat(self._began, self._ended)
+            self._repeated_bytes += self._ledger.repeat(self._began, self._ended)
         return self._output
 
 
@@ -165,11 +173,12 @@ class _Ledger(TorchDispatchMode):
             self._enter(storage, storage.nbytes())
         return outputs
 
-    def repeat(self, start: int, end: int) -> None:
-        """Count once more, and for good, what was allocated in this span and is still alive."""
+    def repeat(self, start: int, end: int) -> int:
+        """Count once more what was allocated in this span and is still alive."""
         alive = set(self._alive.values())
         kept = sum(size for number, size in self.entries[start:end] if number in alive)
         self.entries.append((-1, kept))
+        return kept
 
     def peak(self, without: list[Tensor]) -> int:
         left_out = {self._alive.get(id(tensor.untyped_storage())) for tensor in without}
