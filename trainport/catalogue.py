@@ -63,7 +63,7 @@ _OWN_MODELS = [
         options={"factors": 128, "dropout": 0.5},
         # For some 600 users. `defaults.ranking` fits them to a log's size.
         defaults={
-            "epochs": 50,
+            "epochs": 40,
             "batch_size": 64,
             "optimizer": {"name": "adamw", "lr": 0.01, "weight_decay": 1.0},
         },

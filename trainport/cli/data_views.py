@@ -70,9 +70,10 @@ def first_spec(dataset: Dataset) -> dict[str, Any]:
         return {"model": model, "dataset": fields}
     if dataset.columns:
         user, item = (_named(dataset.columns, name) for name in (USER_COLUMN, ITEM_COLUMN))
-        target = _likely_target(
-            [c for c in dataset.columns if c not in (user, item)] or dataset.columns
-        )
+        rest = [c for c in dataset.columns if c not in (user, item)]
+        if user and item and all(c.type == "datetime" or c.identifier for c in rest):
+            return {"dataset": fields | {"user": user.name, "item": item.name}}
+        target = _likely_target(rest or dataset.columns)
         fields["target"] = target.name
         others = [c for c in dataset.columns if c is not target and not c.identifier]
         if user and item and target.type == "number" and len(dataset.columns) <= 5:

@@ -21,7 +21,7 @@ _OPTIONS = (*COMMON_DATASET_OPTIONS, "user", "item", "target", "min_target")
 _USUAL_ROWS_PER_USER = 20
 _STEPS_PER_EPOCH = 10
 _BATCH_SIZES = 8, 1024
-_STEPS = 500
+_STEPS = 400
 _FEWEST_EPOCHS = 10
 
 
@@ -105,7 +105,7 @@ def _id_column(dataset: DatasetSpec, manifest: Manifest, role: str) -> Column:
     if column.type == "datetime":
         raise Refusal(
             f"dataset.{role}",
-            f"{column.name!r} was read as times. If they are ids, upload it with the type category.",
+            f"{column.name!r} was read as times. For ids, upload it with the type category.",
         )
     return column
 

@@ -12,8 +12,8 @@ from trainport_worker.models.model import Model
 
 EXCLUDED = -1e9
 """Added to the score of an item that is not to be ranked."""
-_INITIAL_SPREAD = 0.03
-_TASTE_LENGTH = 5
+_INITIAL_SPREAD = 0.01
+_TASTE_LENGTH = 4
 # So that memory does not follow rows times items.
 _SCORES_AT_ONCE = 2**23
 _WANTED_AT_ONCE = 128

@@ -43,7 +43,7 @@ export class SweepForm extends Form {
       this.json("Fields to sweep", "parameters", "For each, a list of values or a range to draw from."),
       h(
         "div.fields",
-        this.choice("Metric", "metric", "validation loss, or loss"),
+        this.choice("Metric", "metric", "the task's own"),
         this.number("Trials", "trials", "the grid, or 16"),
         this.number("Trials at a time", "max_parallel", this.schema.at(["max_parallel"]).default),
       ),

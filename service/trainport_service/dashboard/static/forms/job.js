@@ -33,6 +33,7 @@ export class JobForm extends Form {
 
   set(path, value) {
     if (path[1] === "name") this.#renamed.add(path[0]);
+    if (path[0] === "task" && value === "ranking") super.set(["dataset", "target"], undefined); // It was only a guess.
     if (path[0] === "task") this.#renamed.add("dataset"); // The task decides which of its options apply.
     super.set(path, value);
     if (path[1] === "lora" && path[2]) super.set(["model", "lora"], this.value.model?.lora ?? true); // Only its checkbox turns it off.
@@ -67,7 +68,7 @@ export class JobForm extends Form {
   layout() {
     const trains = !this.value.script;
     // A language model's defaults depend on its task, and the catalogue has a classifier's.
-    const { epochs, batch_size } = (!this.#isLanguage && this.#model?.defaults) || {};
+    const { epochs, batch_size } = (!this.#isLanguage && !this.#isRanking && this.#model?.defaults) || {};
     const models = this.models.map(({ name }) => name).filter((name) => name !== "custom");
     const losses = this.schema.at(["loss", "name"]).choices.filter((name) => name !== "custom");
     const isCompared = this.replacedBy(["parallel", "strategy"]) === COMPARED;
@@ -142,10 +143,15 @@ export class JobForm extends Form {
     return !this.get(["dataset", "target"]) && Boolean(this.#upload.layout || isTexts);
   }
 
+  get #isRanking() {
+    const { task } = this.value;
+    return task ? task === "ranking" : Boolean(this.get(["dataset", "user"])) && !this.get(["dataset", "target"]);
+  }
+
   /** Fills in what a job on this table cannot do without. */
   #suggest() {
     if (!this.#isLanguage) {
-      if (!this.get(["dataset", "target"])) this.set(["dataset", "target"], likelyTarget(this.#columns));
+      if (!this.#isRanking && !this.get(["dataset", "target"])) this.set(["dataset", "target"], likelyTarget(this.#columns));
     } else if (!this.value.model && !this.value.init_from) {
       this.set(["model"], { name: "huggingface", repo: EXAMPLE_REPO, lora: true });
     }
@@ -202,6 +208,14 @@ export class JobForm extends Form {
   #datasetOptions() {
     const columns = this.#columns.map(({ name }) => name);
     if (this.#isLanguage) return this.#languageOptions(columns);
+    if (columns.length && this.#isRanking) {
+      return [
+        this.choice("User column", "dataset.user", "choose one", columns),
+        this.choice("Item column", "dataset.item", "choose one", columns),
+        this.choice("Strength", "dataset.target", "none: all rows alike", columns),
+        this.choice("Task", "task", "from the target"),
+      ];
+    }
     if (columns.length) {
       return [
         this.choice("Column to predict", "dataset.target", "choose one", columns),

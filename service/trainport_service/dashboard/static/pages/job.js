@@ -127,7 +127,7 @@ function summary(job, last) {
   return figures(
     [unit, text, bar],
     ["Training loss", measure(latest?.loss), latest?.loss != null && latest.place],
-    best && ["Best validation loss", measure(best.val_loss), best.place],
+    best && [spec.task === "ranking" ? "Validation loss" : "Best validation loss", measure(best.val_loss), best.place],
     metric && [metric[0], measure(metric[1]), best?.place],
     ["Devices", parallelOf(placement ?? spec.parallel), speed],
     ["Time on devices", duration(job.attempt ? seconds : null), timeLeft(job)],

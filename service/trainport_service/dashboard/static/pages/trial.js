@@ -1,4 +1,4 @@
-// Tries a job's or an endpoint's model on one row, one image or a chat.
+// Tries a job's or an endpoint's model on one row, one image, a chat or a user.
 
 import { call, get } from "../api.js";
 import { curlOf } from "../curl.js";
@@ -8,6 +8,7 @@ import { field } from "../forms/fields.js";
 import { poll } from "../live.js";
 import { card, dotted, figures, heading, jobLink, meter, notice, table, textCard } from "../widgets.js";
 import { chatTrial } from "./trial-chat.js";
+import { rankingTrial } from "./trial-ranking.js";
 
 const CLASSES_SHOWN = 10;
 const MAX_FIELDS = 60;
@@ -26,9 +27,10 @@ export function trialPage(page) {
     const title = `Try ${name ?? nameOf(owner)}`;
     const source = name && [h("a", { href: `#/endpoints/${name}` }, "The endpoint"), `, at version ${owner.version}`];
     const command = h("div.stack");
-    const predict = (body) => call("POST", `${path}/predict`, { body, signal: page.signal });
-    const showCommand = (body) => patch(command, textCard("The same from a shell", curlOf(`${path}/predict`, body)));
-    const trial = metadata.inputs.kind === "chat" ? chatTrial : rowTrial;
+    const route = `${path}/${metadata.task === "ranking" ? "recommend" : "predict"}`;
+    const predict = (body) => call("POST", route, { body, signal: page.signal });
+    const showCommand = (body) => patch(command, textCard("The same from a shell", curlOf(route, body)));
+    const trial = { chat: chatTrial, interactions: rankingTrial }[metadata.inputs.kind] ?? rowTrial;
     page.title(title);
     fill(
       page.root,
