@@ -81,7 +81,8 @@ def _report(worker: Worker, as_json: bool) -> None:
 
 
 def _jobs_on(worker: Worker) -> list[str]:
-    return list(dict.fromkeys(device.job_id for device in worker.devices if device.job_id))
+    """And the endpoints."""
+    return list(dict.fromkeys(filter(None, (d.job_id or d.endpoint for d in worker.devices))))
 
 
 def _status(worker: Worker) -> str:

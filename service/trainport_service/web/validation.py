@@ -10,6 +10,7 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 from pydantic_core import PydanticSerializationError
 
+from trainport.endpoints import NAME_PATTERN
 from trainport.refusal import Refusal, suggest
 from trainport.resources import FieldError
 from trainport.script_spec import SCRIPT_JOB
@@ -158,6 +159,8 @@ def _expectation(error: Error) -> str:
         return f"{_SHOULD_BE}free of control characters, such as a newline or NUL"
     if error["type"] == "string_pattern_mismatch" and "https?" in error["ctx"]["pattern"]:
         return f"{_SHOULD_BE}a URL that begins with https:// or http://, in ASCII with no spaces"
+    if error.get("ctx", {}).get("pattern") == NAME_PATTERN:
+        return f"{_SHOULD_BE}up to 63 small letters, digits and `.-_`, with a letter or digit first"
     prefix = _ID_PATTERN.fullmatch(error.get("ctx", {}).get("pattern", ""))
     if prefix and (kind := _ID_KINDS.get(prefix[1])):
         return f"{_SHOULD_BE}a {kind}'s id, {prefix[1]}_ and 20 characters, as in GET /v1/{kind}s"
