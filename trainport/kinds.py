@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Literal
 
-Target = Literal["class", "number", "text", "pair", "item"]
+Target = Literal["class", "labels", "number", "text", "pair", "item"]
 Goal = Literal["minimize", "maximize"]
 
 
@@ -37,6 +37,11 @@ TASKS = {
         target="number",
         losses=("mse", "l1", "huber"),
         metrics={"val_rmse": "minimize", "val_mae": "minimize"},
+    ),
+    "multilabel": TaskKind(
+        target="labels",
+        losses=("binary_cross_entropy",),
+        metrics={"val_micro_f1": "maximize", "val_f1": "maximize", "val_accuracy": "maximize"},
     ),
     "generation": TaskKind(
         target="text",

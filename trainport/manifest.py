@@ -171,6 +171,8 @@ class Column(Resource):
     """How it was understood. True and false are categories."""
     format: Literal["messages"] | None = None
     """`messages`: each cell is a chat, or a part of one."""
+    lists: bool = False
+    """Whether it is a text column whose cells were lists, which are stored as JSON."""
     as_written: str | None = None
     """The column of `data.parquet` that has these cells untouched, for a language model."""
     missing: int
@@ -239,7 +241,8 @@ class Manifest(Resource):
     """All that is needed to check a job against a dataset without reading the data."""
 
     format_version: Literal[1, 2] = 1
-    """The version of the stored form: 2 with `format`, `levels`, `fractions` or `time_of_day`."""
+    """The version of the stored form: 2 with `format`, `lists`, `levels`, `fractions` or
+    `time_of_day`."""
     kind: DataKind
     """The kind of data."""
     layout: Layout | None = None

@@ -174,7 +174,8 @@ class ModelMetadata(BaseModel):
     model: ModelSpec
     task: TaskName
     outputs: int
-    """One for each class; but one logit for `binary_cross_entropy`, and one for regression."""
+    """One for each class or label; but one logit for two classes with `binary_cross_entropy`, and
+    one for regression."""
     classes: list[Label] | None
     raw_outputs: bool = False
     """The outputs are neither scores of classes nor one number, and are predicted as they are."""
@@ -204,6 +205,7 @@ class ModelMetadata(BaseModel):
         elif isinstance(self.inputs, TableInputs):
             is_newer |= any(feature.constant for feature in self.inputs.features)
         is_newer |= isinstance(self.inputs, ChatInputs | InteractionInputs) or bool(self.model.lora)
+        is_newer |= self.task == "multilabel"
         return 1 if version == 2 and not is_newer else version
 
     @property

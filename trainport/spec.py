@@ -177,6 +177,25 @@ class ModelSpec(CodePart):
         return "llm" if self.lora else "huggingface" if self.repo else None
 
 
+class SplitSpec(Strict):
+    """Which rows validate, in place of a random choice. Give one of the two."""
+
+    time: ColumnName | None = OPTION
+    """A column of dates or numbers: the latest rows validate. Equal times stay on one side."""
+    group: ColumnName | None = OPTION
+    """A column such as a patient's id: no value of it is on both sides."""
+
+    @model_validator(mode="after")
+    def _has_one(self) -> "SplitSpec":
+        if bool(self.time) == bool(self.group):
+            raise PydanticCustomError("split_by", "Give either `time` or `group`, with a column")
+        return self
+
+    @property
+    def column(self) -> str:
+        return self.time or self.group or ""
+
+
 class DatasetSpec(CodePart):
     """The data to train on. A bare string is its `name` or its `id`."""
 
@@ -194,6 +213,8 @@ class DatasetSpec(CodePart):
     """The fraction of the rows to validate on (0 for none), another upload's id, or `held_out` for
     the set's own test part. By default `held_out` where there is one, else 0.1; for `synthetic`,
     0."""
+    split_by: SplitSpec | None = OPTION
+    """Tables: choose that fraction by time or by group. Rows without a value there are left out."""
     validation_args: Arguments | None = OPTION
     """`custom`: make the held-out part by calling the class again, with these on top of `args`."""
     target: ColumnName | None = OPTION
@@ -201,6 +222,9 @@ class DatasetSpec(CodePart):
     where it is a row's strength, such as plays; a row with none above 0 is seen but not liked."""
     min_target: float | None = OPTION
     """`ranking`: a row is liked if its target is at least this, and otherwise only seen."""
+    label_separator: Annotated[str, Field(min_length=1, max_length=10)] | None = OPTION
+    """`multilabel`: what stands between the labels in a cell. By default the one of `|`, `;` and
+    `,` that the column has. A list needs none, and an empty cell has no label."""
     scale_target: bool | None = OPTION
     """Regression on an upload: whether the model learns the target less its mean and over its
     standard deviation. By default true, but false with a custom loss."""
@@ -247,9 +271,10 @@ class LossSpec(CodePart):
     """What training minimises. A bare string is its `name`."""
 
     name: LossName | None = None
-    """By default `cross_entropy` for classification and generation, `mse` for regression, `dpo`
-    for preference and `softmax` for ranking. A `custom` loss is called with the outputs and the
-    targets, and returns one value for each row, or for each token."""
+    """By default `cross_entropy` for classification and generation, `mse` for regression,
+    `binary_cross_entropy` for multilabel, `dpo` for preference and `softmax` for ranking. A
+    `custom` loss is called with the outputs and the targets, and returns one value for each row,
+    or for each token."""
     class_weights: (
         Annotated[list[Positive], Field(max_length=MAX_CLASSES)]
         | Annotated[dict[Name, Positive], Field(max_length=MAX_CLASSES)]
@@ -341,8 +366,9 @@ class JobSpec(Strict):
     """The network. By default one that suits the kind of data."""
     task: TaskName | None = None
     """What is predicted. By default text, or whole numbers with at most 20 values, are classes;
-    ratings are numbers; chats are for `generation`, and pairs of answers for `preference`. With a
-    custom dataset it may stay null: targets of an integer type are then classes."""
+    ratings are numbers; lists are for `multilabel`, chats for `generation`, and pairs of answers
+    for `preference`. With a custom dataset it may stay null: targets of an integer type are then
+    classes."""
     loss: LossSpec = LossSpec()
     """What training minimises."""
     optimizer: OptimizerSpec = OptimizerSpec()

@@ -150,18 +150,20 @@ def test_parquet_types_are_brought_to_the_stored_ones(read):
         "kind": pa.array(["a", "b"]).dictionary_encode(),
         "at": pa.array([moment, None], pa.timestamp("ns", "Asia/Tokyo")),
         "user": [{"age": 3}, {"age": 4}],
-        "tags": [[1], [2]],
+        "tags": [[1, 3], []],
+        "vector": [[0.5], [1.5]],
     }
     stored = read(parquet(pa.table(columns)))
     at = [datetime(2024, 1, 2, 3), None]
-    assert stored.cells == {"small": [0.1, None], "kind": ["a", "b"], "at": at, "user.age": [3, 4]}
-    assert "'tags'" in stored.warnings["nested_values"]
+    plain = {"small": [0.1, None], "kind": ["a", "b"], "at": at, "user.age": [3, 4]}
+    assert stored.cells == plain | {"tags": ['["1", "3"]', "[]"]}
+    assert "'vector'" in stored.warnings["nested_values"]
 
 
 def test_json_keys_may_come_late_and_values_in_any_type(read, monkeypatch):
     monkeypatch.setattr(json_rows, "_BLOCK_CELLS", 1)
     monkeypatch.setattr(json_rows, "_CHUNK_CHARACTERS", 3)
-    stored = read('{"a": 1}\n{"a": "2", "b": {"c": "x\\ud83d"}}\n{"a": NaN, "d": [1]}\n')
+    stored = read('{"a": 1}\n{"a": "2", "b": {"c": "x\\ud83d"}}\n{"a": NaN, "d": [1.5]}\n')
     assert stored.cells == {"a": [1, 2, None], "b.c": [None, "x?", None]}
 
 

@@ -18,6 +18,7 @@ from tests.support.hub import repository
 from tests.support.in_process import ingest, request_for
 from tests.support.language import as_lines, orders, plain_answer, preferences, write_language_model
 from tests.support.plain_loop import TOLERANCE, losses_of, weights_of
+from tests.support.tagged import as_jsonl, tagged
 from tests.support.uploads import predict, upload
 from trainport import catalogue, kinds
 from trainport.defaults.built_in import BUILT_IN
@@ -71,6 +72,10 @@ def jobs(cluster, tmp_path_factory):
             content = arrays(target)
             job = {"dataset": {"id": upload(cluster, content), "validation": 0.2}, "model": MLP}
             return job, ingest(content, root), None
+        if target == "labels":
+            content = as_jsonl(tagged(57))
+            dataset = {"id": upload(cluster, content), "target": "tags", "validation": 0.2}
+            return {"dataset": dataset, "model": MLP}, ingest(content, root), None
         content = as_lines(orders(57) if target == "text" else preferences(57))
         write_language_model(root / "tests" / target)
         shutil.copytree(root / "tests" / target, repository(cluster, target))
@@ -158,9 +163,12 @@ def test_it_trains_validates_and_predicts_as_a_plain_loop_does(
         inputs, _ = plain.task.load(validation.dataset, validation.indices, training=False)
         outputs = plain.model.as_called()(*inputs).detach()
         wanted = plain.task.predictions(outputs, plain.task.metadata)
-        for row, own in zip(predict(cluster, job, inputs[0].tolist()), wanted, strict=True):
+        rows = inputs[0].tolist()
+        if kinds.TASKS[task].target == "labels":
+            rows = [tagged(57)[row] for row in validation.indices]
+        for row, own in zip(predict(cluster, job, rows), wanted, strict=True):
             assert row["prediction"] == pytest.approx(own["prediction"], rel=1e-5)
-            assert kinds.TASKS[task].target == "class" or 900 < np.mean(row["prediction"]) < 1100
+            assert kinds.TASKS[task].target != "number" or 900 < np.mean(row["prediction"]) < 1100
     assert json.loads(cluster.artifact(job["id"], "model.json"))["task"] == task
 
 

@@ -2,13 +2,18 @@
 
 import re
 
-from trainport.defaults.parts import COMMON_DATASET_OPTIONS, refuse_other_options, some
+from trainport.defaults.parts import (
+    COMMON_DATASET_OPTIONS,
+    TARGET_OPTIONS,
+    refuse_other_options,
+    some,
+)
 from trainport.manifest import Column, Manifest
 from trainport.refusal import Refusal, suggest
 from trainport.resources import JobWarning
 from trainport.spec import DatasetSpec
 
-_OPTIONS = (*COMMON_DATASET_OPTIONS, "target")
+_OPTIONS = (*COMMON_DATASET_OPTIONS, *TARGET_OPTIONS)
 USER_COLUMN = re.compile(r"(?i)(user|customer|member|reviewer)[\W_]?(id)?|uid")
 ITEM_COLUMN = re.compile(
     r"(?i)(item|movie|product|book|song|track|anime|game)[\W_]?(id)?|isbn|asin"
@@ -79,6 +84,10 @@ def _infer(dataset: DatasetSpec, manifest: Manifest) -> tuple[DatasetSpec, list[
         find_column(manifest, "dataset.exclude", name).name for name in dataset.exclude or []
     }
     columns = [c for c in manifest.columns if c.name not in excluded and c.name != dataset.target]
+    group = dataset.split_by and dataset.split_by.group
+    groups = [column.name for column in columns if column.name == group]
+    lists = [column.name for column in columns if column.lists]
+    columns = [column for column in columns if column.name != group and not column.lists]
     ids = [column.name for column in columns if column.identifier]
     empty = [column.name for column in columns if column.distinct == 0]
     useful = [column for column in columns if not column.identifier and column.distinct]
@@ -97,6 +106,8 @@ def _infer(dataset: DatasetSpec, manifest: Manifest) -> tuple[DatasetSpec, list[
         "they seem to be ids. To use one all the same, name it in dataset.features": ids,
         "they are free text. To learn from one, name it as dataset.text": texts,
         "they are empty": empty,
+        "they hold lists": lists,
+        "validation has only other groups. To use it, name it in dataset.features": groups,
     }
     warnings = [
         JobWarning(code="columns_left_out", message=f"Left out {some(names)}, as {reason}.")

@@ -10,6 +10,7 @@ from trainport.defaults.parts import (
     choose_validation,
     refuse_other_options,
 )
+from trainport.defaults.splits import check_split
 from trainport.kinds import TASKS, TaskName
 from trainport.manifest import Manifest
 from trainport.refusal import Refusal
@@ -46,7 +47,7 @@ def tunes_language(spec: JobSpec, manifest: Manifest) -> bool:
     dataset = spec.dataset
     if dataset.prompt or dataset.completion or dataset.chosen or dataset.rejected:
         return True
-    is_texts = [column.name.lower() for column in manifest.columns] == ["text"]
+    is_texts = [column.name.lower() for column in manifest.columns if not column.lists] == ["text"]
     return manifest.kind == "table" and not dataset.target and bool(manifest.layout or is_texts)
 
 
@@ -56,7 +57,7 @@ def resolve_language(spec: JobSpec, manifest: Manifest, other: Manifest | None) 
         raise Refusal(
             "dataset.id", f"This upload holds {manifest.kind}. Give one of chats or texts."
         )
-    options = [*COMMON_DATASET_OPTIONS, *ROLES, "max_length", "too_long"]
+    options = [*COMMON_DATASET_OPTIONS, *ROLES, "max_length", "too_long", "split_by"]
     refuse_other_options("dataset", dataset, options, "a language model")
     roles = {role: name for role in ROLES if (name := getattr(dataset, role))}
     roles = _completed(roles, spec.task, manifest)
@@ -74,13 +75,11 @@ def resolve_language(spec: JobSpec, manifest: Manifest, other: Manifest | None) 
     filled = {"validation": choose_validation(dataset, manifest.rows), **roles}
     filled["too_long"] = dataset.too_long or "truncate"
     kind = "pairs" if "chosen" in roles else "chats"
-    return Data(
-        dataset.model_copy(update=filled),
-        kind,
-        None,
-        rows=manifest.rows,
-        warnings=_doubt_about_prompt(roles, manifest),
-    )
+    dataset = dataset.model_copy(update=filled)
+    warnings = _doubt_about_prompt(roles, manifest)
+    if dataset.split_by:
+        warnings += check_split(dataset, manifest)
+    return Data(dataset, kind, None, rows=manifest.rows, warnings=warnings)
 
 
 def _doubt_about_prompt(roles: dict[str, str], manifest: Manifest) -> list[JobWarning]:

@@ -40,18 +40,25 @@ def inherit(spec: JobSpec, parent: ResolvedSpec) -> JobSpec:
     is_portable = isinstance(parent.dataset.validation, float) or spec.dataset.name != "custom"
     if same_source and is_portable and "validation" not in own:
         inherited["validation"] = parent.dataset.validation
+    validation = own.get("validation", inherited.get("validation"))
+    if same_source and isinstance(validation, float) and validation and "split_by" not in own:
+        inherited["split_by"] = parent.dataset.split_by
     same_target = own.get("target", theirs.get("target")) == theirs.get("target")
     same_data = same_target and (own.get("id"), own.get("name")) == (parent.dataset.id, None)
+    if same_data and spec.task in (None, parent.task) and "label_separator" not in own:
+        inherited["label_separator"] = parent.dataset.label_separator
     model = given(spec.model) if spec.model else {}
     model = model if {"code", "bundle"} & model.keys() else given(parent.model) | model
     if model.get("lora") is True and parent.model.lora:
         model["lora"] = parent.model.lora
     if model["name"] != parent.model.name:
         raise _differs("model.name", parent.model.name)
+    # On a new upload, `red|big` would otherwise become a class.
+    keeps_task = parent.task == "ranking" or (same_target and parent.task == "multilabel")
     changes = {
         "dataset": spec.dataset.model_copy(update=inherited),
         "model": ModelSpec.model_validate(model),
-        "task": spec.task or (parent.task if same_data or parent.task == "ranking" else None),
+        "task": spec.task or (parent.task if same_data or keeps_task else None),
         "seed": parent.seed if spec.seed is None else spec.seed,
     }
     return spec.model_copy(update=changes)
@@ -106,7 +113,7 @@ def _is_language(spec: ResolvedSpec) -> bool:
 
 def _split(spec: ResolvedSpec) -> dict[str, object]:
     """What decides which rows validate. `limit` does not: it samples the other rows."""
-    names = ("validation", "target", "samples", "code", "bundle", "args")
+    names = ("validation", "split_by", "target", "samples", "code", "bundle", "args")
     fields = {f"dataset.{name}": getattr(spec.dataset, name) for name in names}
     return fields | {"seed": spec.seed, "task": spec.task}
 

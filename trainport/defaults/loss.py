@@ -35,7 +35,8 @@ def resolve_loss(loss: LossSpec, task: TaskName | None, classes: Classes) -> Los
     name = loss.name or TASKS[task].losses[0]
     if name not in TASKS[task].losses:
         raise Refusal("loss.name", f"{name} is not for {task}. {suggest('', TASKS[task].losses)}")
-    if name == "binary_cross_entropy" and classes and len(classes) != 2:
+    is_one_logit = name == "binary_cross_entropy" and TASKS[task].target == "class"
+    if is_one_logit and classes and len(classes) != 2:
         raise Refusal(
             "loss.name",
             f"{name} is for 2 classes, and there are {len(classes)}. Use cross_entropy.",

@@ -10,6 +10,7 @@ from trainport.resources import JobWarning
 from trainport.spec import DatasetSpec, Part
 
 COMMON_DATASET_OPTIONS = ("name", "id", "limit", "validation")
+TARGET_OPTIONS = ("target", "label_separator", "split_by")
 USUAL_VALIDATION = 0.1
 CODE_OPTIONS = ("name", "code", "bundle", "class", "args")
 
@@ -29,10 +30,14 @@ class Data:
     rows: int = 0
     """Of chats or pairs; or about how many users a log has."""
     warnings: list[JobWarning] = field(default_factory=list)
+    target_kind: Target | None = None
+    """Where neither `kind` nor `classes` tells it."""
 
     @property
     def target(self) -> Target | None:
         """None for a custom dataset, as only its code can tell."""
+        if self.target_kind:
+            return self.target_kind
         if self.kind == "custom" and self.classes is None:
             return None
         by_kind: dict[str, Target] = {"chats": "text", "pairs": "pair", "interactions": "item"}

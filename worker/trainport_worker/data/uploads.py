@@ -8,11 +8,13 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
-from trainport.defaults.uploads import target_classes
+from trainport.defaults.targets import target_classes
+from trainport.kinds import TASKS
 from trainport.metadata import Inputs, Label
 from trainport_worker.data.dataset import Feed, FeedDataset, Subset
+from trainport_worker.data.labels import encode_labels, find_labels
 from trainport_worker.data.source import Data, DataSource
-from trainport_worker.data.split import split_rows
+from trainport_worker.data.split import split_keys, split_rows
 from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.hardware import Hardware
 from trainport_worker.runtime.messages import LocalDataset
@@ -58,19 +60,21 @@ class Upload(DataSource):
         assert upload is not None
         assert self.spec.task is not None
         classes = self._classes(upload)
-        targets, labelled = _encode(self.read_targets(upload), classes)
+        targets, labelled = self._encoded_targets(upload, classes)
         held_out = self.held_out(upload)
         candidates = (labelled & ~held_out).nonzero().flatten()
-        train_rows, validation_rows = (
-            candidates[rows] for rows in split_rows(targets[candidates], self.spec)
+        keys = split_keys(upload, self.spec)
+        sides = split_rows(
+            targets[candidates], self.spec, keys if keys is None else keys[candidates]
         )
+        train_rows, validation_rows = (candidates[rows] for rows in sides)
         if self.spec.dataset.validation == "held_out":
             validation_rows = held_out.nonzero().flatten()
         inputs = self.fit(upload, train_rows)
         dataset = FeedDataset(self.training_feed(upload, inputs), targets, hardware)
         train, validation = Subset(dataset, train_rows), Subset(dataset, validation_rows)
         if other:
-            targets, labelled = _encode(self.read_targets(other), classes)
+            targets, labelled = self._encoded_targets(other, classes)
             dataset = FeedDataset(self.training_feed(other, inputs), targets, hardware)
             validation = Subset(dataset, labelled.nonzero().flatten())
         if validation and not files.checkpoint:
@@ -80,7 +84,23 @@ class Upload(DataSource):
             )
         return Data(inputs, train, validation, self.spec.task, classes)
 
+    @property
+    def _has_several_labels(self) -> bool:
+        return TASKS[str(self.spec.task)].target == "labels"
+
+    def _encoded_targets(
+        self, upload: LocalDataset, classes: list[Label] | None
+    ) -> tuple[Tensor, Tensor]:
+        """Each row's target, and whether it has one."""
+        cells = self.read_targets(upload)
+        if classes and self._has_several_labels:
+            labels = encode_labels(cells, classes, self.spec.dataset.label_separator)
+            return labels, torch.ones(len(cells), dtype=torch.bool)
+        return _encode(cells, classes)
+
     def _classes(self, upload: LocalDataset) -> list[Label] | None:
+        if self._has_several_labels:
+            return find_labels(self.read_targets(upload), self.spec.dataset.label_separator)
         manifest, name = upload.manifest, self.spec.dataset.target or ""
         target = manifest.arrays.y if manifest.arrays else manifest.column(name)
         classes = target_classes(target, self.spec.task) if target else manifest.classes
@@ -120,8 +140,10 @@ def mix(hashes: np.ndarray, more: np.ndarray) -> np.ndarray:
 
 
 def _with_targets(hashes: np.ndarray, subset: Subset) -> np.ndarray:
-    targets = subset.dataset.targets[subset.indices].numpy().view(np.int64)
-    return mix(hashes[subset.indices.numpy()], targets)
+    targets = subset.dataset.targets[subset.indices].numpy()
+    if targets.ndim > 1:
+        targets = np.fromiter((hash(labels.tobytes()) for labels in targets), np.int64)
+    return mix(hashes[subset.indices.numpy()], targets.view(np.int64))
 
 
 def _encode(targets: pa.ChunkedArray, classes: list[Label] | None) -> tuple[Tensor, Tensor]:

@@ -10,8 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map
 
+from trainport.kinds import TASKS
 from trainport.metadata import ModelMetadata
-from trainport_worker.data.dataset import Dataset
+from trainport_worker.data.dataset import Batch, Dataset
 from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.tasks import regression
@@ -30,6 +31,9 @@ class OwnOutputs(Task):
         self.metadata, self.loss_name = named.metadata, named.loss_name
         self._named = named
         self._losses = losses
+
+    def load(self, dataset: Dataset, indices: Tensor, *, training: bool) -> Batch:
+        return self._named.load(dataset, indices, training=training)
 
     def loss_sum(self, outputs: Any, targets: Any) -> Tensor:
         losses, rows = self._losses(outputs, targets), len(tree_leaves(targets)[0])
@@ -85,6 +89,8 @@ def fit_task(named: Task, outputs: Any, targets: Any, context: Context) -> Task:
     """The task for what a user's model returns. It completes the metadata, which could not know."""
     name, are_tensors = named.loss_name, isinstance(outputs, Tensor) and isinstance(targets, Tensor)
     is_flat = are_tensors and outputs.dim() <= 2 and targets[0].numel() == 1
+    if TASKS[named.metadata.task].target == "labels":
+        is_flat = are_tensors and outputs.dim() == 2 and outputs.shape == targets.shape
     named.metadata.raw_outputs = not (is_flat and named.adopt_outputs(outputs[0].numel()))
     if name == "custom":
         losses = _own_loss(context)

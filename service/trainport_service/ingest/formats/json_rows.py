@@ -21,6 +21,7 @@ from trainport_service.ingest.language.columns import CHAT_NAMES, may_be_nested
 from trainport_service.ingest.language.messages import as_json, holds_messages
 from trainport_service.ingest.limits import MAX_ROW_CHARACTERS
 from trainport_service.ingest.tables import as_trained
+from trainport_service.ingest.tables.lists import as_cell
 from trainport_service.ingest.tables.raw import (
     Block,
     RawTable,
@@ -67,8 +68,9 @@ def read(source: Source, intake: Intake) -> Manifest:
 
 def table_in(text: TextIO, intake: Intake) -> RawTable:
     lists: dict[str, None] = {}
-    blocks = _blocks(_unwrapped(_Scanner(text).records()), lists, intake)
-    return RawTable(blocks, place="line", typed=True, list_columns=lists)
+    labels: set[str] = set()
+    blocks = _blocks(_unwrapped(_Scanner(text).records()), lists, labels, intake)
+    return RawTable(blocks, place="line", typed=True, list_columns=lists, label_columns=labels)
 
 
 class _Scanner:
@@ -168,7 +170,16 @@ def _with_numbers(value: Any, line: int, depth: int = 0) -> Any:
     return json.loads(value) if is_number else value
 
 
-def _blocks(records: Iterator[_Record], lists: dict[str, None], intake: Intake) -> Iterator[Block]:
+def _as_labels(key: str, items: list[Any], intake: Intake) -> str | None:
+    if intake.predicting or may_be_nested(key.partition(".")[0], intake):
+        return None
+    are_words = all(isinstance(item, str) and not isinstance(item, _Fraction) for item in items)
+    return as_cell(items) if are_words else None
+
+
+def _blocks(
+    records: Iterator[_Record], lists: dict[str, None], labels: set[str], intake: Intake
+) -> Iterator[Block]:
     names: dict[str, str] = {}
     nested: dict[str, dict[int, str]] = {}
     lines: list[int] = []
@@ -194,8 +205,11 @@ def _blocks(records: Iterator[_Record], lists: dict[str, None], intake: Intake) 
                 characters += len(text)
         for key, value in _flattened(record, "", line, 0):
             if isinstance(value, list):
-                lists[key] = None
-                continue
+                if (value := _as_labels(key, value, intake)) is None:
+                    lists[key] = None
+                if value in (None, "[]"):
+                    continue
+                labels.add(clean_name(key) or "unnamed")
             if key not in names:
                 names[key] = clean_name(key) or "unnamed"
                 check_width(len(names))

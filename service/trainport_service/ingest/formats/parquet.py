@@ -15,6 +15,7 @@ from trainport_service.ingest.language.columns import may_be_nested
 from trainport_service.ingest.language.messages import as_json
 from trainport_service.ingest.limits import MAX_ROWS
 from trainport_service.ingest.tables import as_trained
+from trainport_service.ingest.tables.lists import MAX_ITEMS, as_cell
 from trainport_service.ingest.tables.raw import (
     Block,
     RawTable,
@@ -35,11 +36,15 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source, intake: Intake) -> Manifest:
     lists: dict[str, None] = {}
-    blocks = _blocks(source, lists, intake)
-    return store_table(RawTable(blocks, place="row", typed=True, list_columns=lists), intake)
+    labels: set[str] = set()
+    blocks = _blocks(source, lists, labels, intake)
+    table = RawTable(blocks, place="row", typed=True, list_columns=lists, label_columns=labels)
+    return store_table(table, intake)
 
 
-def _blocks(source: Source, lists: dict[str, None], intake: Intake) -> Iterator[Block]:
+def _blocks(
+    source: Source, lists: dict[str, None], labels: set[str], intake: Intake
+) -> Iterator[Block]:
     with (
         refusing_damage("The Parquet file"),
         pq.ParquetFile(source.path, buffer_size=2**16, pre_buffer=False) as file,
@@ -67,10 +72,29 @@ def _blocks(source: Source, lists: dict[str, None], intake: Intake) -> Iterator[
                 if (text := _as_text(column.combine_chunks())) is not None:
                     is_plain = as_trained.is_number(name, intake) and _is_fraction(column.type)
                     cells[name] = as_trained.with_plain_point(text) if is_plain else text
+                elif _may_be_labels(name, column, intake):
+                    cells[name] = _as_labels(column)
+                    labels.add(name)
+                    if cells[name].null_count > column.null_count:
+                        lists[name] = None
                 else:
                     lists[name] = None
             yield cleaned_block(np.arange(first_row, first_row + len(table)), cells, nested)
             first_row += len(table)
+
+
+def _may_be_labels(name: str, column: pa.ChunkedArray, intake: Intake) -> bool:
+    is_list = isinstance(column.type, pa.ListType | pa.LargeListType)
+    if not is_list or intake.predicting or may_be_nested(name.partition(".")[0], intake):
+        return False
+    kind = column.type.value_type
+    is_word = pa.types.is_integer(kind) or kind in (pa.string(), pa.large_string())
+    return is_word and (pc.min(pc.list_value_length(column)).as_py() or 0) <= MAX_ITEMS
+
+
+def _as_labels(column: pa.ChunkedArray) -> pa.Array:
+    rows = column.cast(pa.large_list(pa.large_string())).to_pylist()
+    return text_array([None if row is None else as_cell([*filter(None, row)]) for row in rows])
 
 
 def _as_json(column: pa.ChunkedArray) -> pa.Array:

@@ -60,6 +60,8 @@ class RawTable:
     """The columns whose fractions are shown as percentages. It grows as `blocks` is read."""
     list_columns: dict[str, None] = field(default_factory=dict)
     """The columns that had lists or binary values, in order. It grows likewise."""
+    label_columns: set[str] = field(default_factory=set)
+    """The columns whose lists were kept, as JSON. It grows likewise."""
 
 
 def text_array(cells: Sequence[str | None]) -> pa.Array:

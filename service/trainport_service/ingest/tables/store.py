@@ -50,6 +50,10 @@ def store_table(table: RawTable, intake: Intake) -> Manifest:
     plans = _plan(surveys, language, write, table, intake)
     spool.unlink()
     profiles = profile_table(path, {plan.name: plan.type for plan in _own(plans)}, table, intake)
+    profiles = [
+        column.model_copy(update={"lists": column.name in table.label_columns})
+        for column in profiles
+    ]
     return _describe(plans, profiles, rows, language, intake)
 
 
@@ -82,7 +86,7 @@ def _plan(
         del surveys[twin]
 
     def write(texts: set[str]) -> list[ColumnPlan]:
-        plans = plan_columns(surveys, texts, table, intake)
+        plans = plan_columns(surveys, texts | table.label_columns, table, intake)
         needed = [
             ColumnPlan(twins[plan.name], "text", declared=True, missing_words=frozenset())
             for plan in plans
@@ -153,7 +157,7 @@ def _describe(
         columns.append(column.model_copy(update=update))
     is_newer = language.with_messages or any(plan.spelling.needs_version_2 for plan in plans)
     return Manifest(
-        format_version=2 if is_newer else 1,
+        format_version=2 if is_newer or any(column.lists for column in columns) else 1,
         kind="table",
         layout=language.layout,
         rows=rows,

@@ -18,7 +18,7 @@ from trainport_worker.data.chats.template import Template, Unwritable
 from trainport_worker.data.chats.tokens import Sequence, TokenRows, tokenise
 from trainport_worker.data.dataset import Subset
 from trainport_worker.data.source import Data, DataSource
-from trainport_worker.data.split import split_rows
+from trainport_worker.data.split import split_keys, split_rows
 from trainport_worker.data.uploads import warn_of_twins
 from trainport_worker.runtime import hub
 from trainport_worker.runtime.errors import JobFailure
@@ -40,9 +40,8 @@ class Chats(DataSource):
         dataset = TokenDataset(self._tokens(files.dataset, inputs, template), hardware)
         usable = self._usable(dataset.rows, inputs, "rows")
         # All rows are split, so that max_length has no say in which of them validate.
-        train, validation = (
-            Subset(dataset, rows[usable[rows]]) for rows in split_rows(dataset.targets, self.spec)
-        )
+        sides = split_rows(dataset.targets, self.spec, split_keys(files.dataset, self.spec))
+        train, validation = (Subset(dataset, rows[usable[rows]]) for rows in sides)
         if files.validation:
             other = TokenDataset(self._tokens(files.validation, inputs, template), hardware)
             usable = self._usable(other.rows, inputs, "validation rows")
