@@ -74,7 +74,7 @@ def resolve(
     dataset = fit_image_size(data, model)
     check_size(model, data, dataset)
     defaults: dict[str, Any] = {"precision": "tf32"} | _usual(spec, model, data)
-    spec = _with_defaults(spec, defaults).model_copy(update={"task": task})
+    spec = _with_defaults(spec, defaults).model_copy(update={"task": task, "model": model})
     # An epoch has at least one step.
     epochs = spec.epochs or min(spec.max_steps or defaults["epochs"], MAX_EPOCHS)
     batch_size = spec.batch_size or defaults["batch_size"]
