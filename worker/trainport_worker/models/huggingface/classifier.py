@@ -54,11 +54,13 @@ class HubClassifier(HubModel):
         settings = {
             key: value
             for key, value in (metadata.config or {}).items()
-            if key not in ("label2id", "num_labels", "problem_type", "use_cache")
+            if key not in ("label2id", "num_labels", "problem_type")
         }
         config = hub.configure(settings | {"id2label": dict(enumerate(map(str, labels)))})
         if not isinstance(metadata.inputs, TokenInputs):
             return transformers.AutoModelForImageClassification, config
+        # A block that is computed again would add to a decoder's cache twice.
+        config.use_cache = config.get_text_config().use_cache = False
         # A decoder finds each row's last token by it, and a composite one looks in `text_config`.
         config.pad_token_id = config.get_text_config().pad_token_id = metadata.inputs.pad_id
         return transformers.AutoModelForSequenceClassification, config
