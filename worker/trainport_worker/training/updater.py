@@ -61,7 +61,10 @@ class Updater:
             weights = self._parameters[name]
             # Fused kernels walk raw memory, so state that is not laid out like its parameter
             # (channels-last, say) would be applied to the wrong weights, with no error.
-            like = torch.empty((), device=weights.device) if key == "step" else weights
+            like: Tensor = weights
+            if key == "step":  # Unless it is fused, the optimizer reads each one on the host.
+                is_fused = self._strategy.fuses_optimizer
+                like = torch.empty((), device=weights.device if is_fused else "cpu")
             self._optimizer.state[weights][key] = torch.empty_like(like).copy_(loaded(saved))
 
 
