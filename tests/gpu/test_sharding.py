@@ -1,11 +1,13 @@
 """`fsdp` and recomputation on GPUs, held to an unsharded run on one of them."""
 
 import pytest
+from torch import nn
 
 from tests.gpu.devices import two_gpus
 from tests.support.cluster import on
 from tests.support.hub import repository
 from tests.support.language import as_lines, orders, write_language_model
+from tests.support.own_code import own
 from tests.support.plain_loop import losses_of
 from tests.support.uploads import upload
 
@@ -36,6 +38,29 @@ def test_the_losses_are_those_of_one_device(gpus, job, devices, precision, lora)
     sharded = gpus.run(spec | on("fsdp", devices) | {"activation_checkpointing": True})
     tolerance = 1e-3 if precision == "fp32" else 0.03
     assert losses_of(sharded) == pytest.approx(losses_of(gpus.run(spec)), rel=tolerance)
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.GRU(width, 8, batch_first=True) for width in (1, 8))
+        self.head = nn.Linear(8, 3)
+
+    def forward(self, x):
+        x = x[..., None]
+        for layer in self.layers:
+            x, _ = layer(x)
+        return self.head(x[:, -1])
+
+
+@every_count
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_recurrent_layers_learn_as_on_one_device(gpus, job, devices, precision):
+    dataset = {"name": "synthetic", "samples": 64, "features": 3, "classes": 3}
+    spec = job | {"model": own(Recurrent), "dataset": dataset, "precision": precision}
+    spec |= {"optimizer": {"name": "adamw", "lr": 0.03}}
+    sharded = gpus.run(spec | on("fsdp", devices))
+    assert losses_of(sharded) == pytest.approx(losses_of(gpus.run(spec)), rel=0.03)
 
 
 @every_count

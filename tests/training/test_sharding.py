@@ -83,6 +83,49 @@ class Routed(nn.Module):
         return outputs
 
 
+class Discarding(nn.Module):
+    """Every pass runs both blocks, and only some use what the second gives."""
+
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(6, 3) for _ in range(2))
+
+    def forward(self, x):
+        first, second = (block(x) for block in self.blocks)
+        return first + second if (x[:, 0] > 0.5).any() else first
+
+
+class Borrowing(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(nn.Linear(6, 3), nn.Tanh())
+
+    def forward(self, x):
+        return self.blocks(x) + x @ self.blocks[0].weight.T
+
+
+class Flattening(nn.GRU):
+    """It moves its weights to new memory when asked to flatten them, as it would on a GPU."""
+
+    @torch.no_grad()
+    def flatten_parameters(self):
+        for weights in self._flat_weights:
+            weights.set_(weights.clone())
+
+
+class Recurrent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.recurrent, self.head = Flattening(1, 4, batch_first=True), nn.Linear(4, 3)
+
+    def forward(self, x):
+        return self.head(self.recurrent(x[..., None])[0][:, -1])
+
+
+def overwriting():
+    return nn.Sequential(nn.Linear(6, 6), nn.Sequential(nn.ReLU(inplace=True), nn.Linear(6, 3)))
+
+
 def resume(cluster, job_id, changes):
     cluster.call("POST", f"/v1/jobs/{job_id}/resume", json=changes)
     job = cluster.wait(job_id)
@@ -104,6 +147,28 @@ def test_ranks_that_run_different_blocks_are_told_how_to_go_on(cluster):
     assert_matches_plain_loop(cluster, job, build=lambda _: Routed(named=True))
 
 
+@pytest.mark.parametrize("model", [Discarding, Borrowing])
+def test_so_is_a_model_that_uses_a_block_unevenly_or_from_outside(cluster, model):
+    failed = cluster.wait(cluster.submit(SGD | on("fsdp", 2) | {"model": own(model)}))
+    assert failed["status"] == "failed"
+    assert "fsdp_blocks" in failed["error"]["message"]
+
+
+def test_a_recurrent_layer_goes_on_with_the_updated_weights(cluster):
+    job = cluster.run(SGD | on("fsdp", 2) | {"model": own(Recurrent, Flattening)})
+    assert_matches_plain_loop(cluster, job, build=lambda _: Recurrent())
+
+
+def test_one_deterministic_rank_sums_the_gradients_of_rarely_used_weights(cluster):
+    spec = SGD | on("fsdp", 1) | {"model": own(Awkward, Block), "deterministic": True}
+    assert_matches_plain_loop(cluster, cluster.run(spec), build=lambda _: Awkward())
+
+
+def test_a_job_may_leave_its_model_to_the_default(cluster):
+    reply = cluster.call("POST", "/v1/jobs?dry_run=true", json=SGD | SHARDED)
+    assert reply.json()["spec"]["model"]["name"] == "linear"
+
+
 @pytest.mark.parametrize("strategy", ["dp", "ddp", "fsdp"])
 def test_recomputing_changes_no_weight_despite_dropout_and_batch_norm(cluster, strategy):
     spec = VALIDATED | on(strategy, 2) | {"model": own(Awkward, Block, noisy=True)}
@@ -113,6 +178,11 @@ def test_recomputing_changes_no_weight_despite_dropout_and_batch_norm(cluster, s
     job = cluster.run(spec | {"activation_checkpointing": True})
     assert_same_result(cluster, job, cluster.run(spec))
     assert not job["warnings"]
+
+
+def test_a_block_that_overwrites_its_input_cannot_be_recomputed_and_hears_why(cluster):
+    spec = SGD | {"model": own(overwriting), "activation_checkpointing": True}
+    assert "inplace=False" in cluster.wait(cluster.submit(spec))["error"]["message"]
 
 
 def test_a_model_with_nothing_to_recompute_says_so(cluster):
@@ -213,14 +283,26 @@ def test_a_language_model_stored_in_bf16_trains_as_on_one_device(
         assert_same_result(cluster, cluster.run(heir | sharded), cluster.run(heir))
 
 
+@pytest.fixture(scope="module")
+def reviews(cluster):
+    rows = "".join(f"the {'film ' * (n % 4)}{w},{w}\n" for n in range(9) for w in ("good", "bad"))
+    return {"id": upload(cluster, f"text,y\n{rows}".encode()), "target": "y", "text": "text"}
+
+
+def test_a_decoder_as_a_classifier_is_recomputed_without_its_cache(cluster, reviews):
+    write_language_model(repository(cluster, "decoder"))
+    model = {"name": "huggingface", "repo": "tests/decoder"}
+    spec = SGD | {"model": model, "dataset": reviews, "epochs": 1}
+    job = cluster.run(spec | {"activation_checkpointing": True})
+    assert_same_result(cluster, job, cluster.run(spec))
+
+
 @pytest.mark.parametrize("options", [{}, {"lora": {"rank": 2}}, {"freeze": True}])
-def test_a_hub_classifier_gets_the_same_fresh_head_as_on_one_device(cluster, options):
+def test_a_hub_classifier_gets_the_same_fresh_head_as_on_one_device(cluster, reviews, options):
     write_bert(folder := repository(cluster, "sharded-bert"))
     in_bf16(folder, transformers.AutoModel)
-    rows = "".join(f"the {'film ' * (n % 4)}{w},{w}\n" for n in range(9) for w in ("good", "bad"))
-    dataset = {"id": upload(cluster, f"text,y\n{rows}".encode()), "target": "y", "text": "text"}
     model = {"name": "huggingface", "repo": "tests/sharded-bert"} | options
-    spec = SGD | {"model": model, "dataset": dataset, "epochs": 1}
+    spec = SGD | {"model": model, "dataset": reviews, "epochs": 1}
     job, single = cluster.run(spec | SHARDED), cluster.run(spec)
     torch.testing.assert_close(weights_of(cluster, job), weights_of(cluster, single), **TOLERANCE)
 

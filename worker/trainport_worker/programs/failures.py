@@ -52,7 +52,7 @@ def explain(error: BaseException, rank: int, scratch_dir: Path, *, training: boo
         message = f"The GPU of rank {rank} failed. See nvidia-smi. {summary}"
     else:
         code = "user_code" if blame.culprit(error) else "training_error"
-        message = _replica_advice(error) + summary
+        message = _advice(error) + summary
     details = blame.traceback(error.__cause__ or error if isinstance(error, JobFailure) else error)
     print(_storable(details), end="", file=sys.stderr)
     job_error = JobError(
@@ -72,11 +72,22 @@ def _gpu_fault(error: BaseException) -> str:
     )
 
 
-def _replica_advice(error: BaseException) -> str:
+def _advice(error: BaseException) -> str:
+    """For a model that passed its check, which is made on the plain module."""
     if isinstance(error, StopIteration) and " in replica " in str(error):
         return (
             "Under dp on GPUs a model's `parameters()` is empty. Take the device and the type from "
             "the input, or use ddp. "
+        )
+    if "mixed torch.Tensor and DTensor" in str(error):
+        return (
+            "Under fsdp a block's weights are whole only inside its `forward`. List the other "
+            "blocks as `self.fsdp_blocks = [...]`, or use ddp. "
+        )
+    if "modified by an inplace operation" in str(error):
+        return (
+            "Under activation_checkpointing a block's input must stay as it is. Use inplace=False "
+            "in the block's first layer, and `x = x + y` for `x += y`. "
         )
     return ""
 

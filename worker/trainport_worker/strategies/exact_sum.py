@@ -47,6 +47,7 @@ class ExactShardSum:
     """The same for one unit under FSDP, which calls it with each micro-batch's reduced fp64 shard.
 
     FSDP rounds that to fp32 and adds it to the gradient, so it gets zeros until the sum is whole.
+    Every call must bring the same parameters, which `Lockstep` sees to.
     """
 
     def __init__(self) -> None:
@@ -54,6 +55,9 @@ class ExactShardSum:
         self._sum: Tensor | None = None
 
     def __call__(self, reduced: Tensor) -> None:
+        if reduced.is_cuda:
+            # FSDP made it on another stream, which could hand it to the next block too soon.
+            reduced.record_stream(torch.cuda.current_stream(reduced.device))
         if self._sum is not None:
             reduced.add_(self._sum)
         self._sum = None if self.is_last else reduced.clone()

@@ -39,7 +39,7 @@ class FullySharded(Strategy):
     ) -> None:
         self._mesh = DeviceMesh.from_group(GroupMember.WORLD, hardware.device.type)  # type: ignore[arg-type]
         self._shard_sums: list[ExactShardSum] = []
-        self._lockstep = Lockstep(group) if model.may_skip_parameters and group.size > 1 else None
+        self._lockstep = Lockstep(group) if model.may_skip_parameters else None
         self._sharded: dict[nn.Parameter, DTensor] = {}
         super().__init__(model, request, hardware, group)
         self.needs_every_pass = True
@@ -58,10 +58,15 @@ class FullySharded(Strategy):
         for weights in whole:
             weights.data = weights.data.to(self.device, self.model.type_of(weights), copy=True)
         self._whole = set(whole)
+        for layer in _recurrent_layers(network):
+            # cuDNN would move the weights to a buffer of its own, which no later gather fills.
+            layer.flatten_parameters = lambda: None  # type: ignore[method-assign]
         units = _with_own_weights(find_blocks(network), network)
+        fewer_bits = AUTOCAST_TYPES[self.request.spec.precision]
         for block in units:
             block.register_forward_hook(_unviewed)
-            self._shard(block, AUTOCAST_TYPES[self.request.spec.precision])
+            # cuDNN wants a recurrent layer's matrices in the type of its biases.
+            self._shard(block, None if _recurrent_layers(block) else fewer_bits)
         # It has the embeddings, which autocast leaves in their own type too.
         self._root: Any = self._shard(root, None)
         register_fsdp_forward_method(root, "run")
@@ -206,6 +211,10 @@ def _with_own_weights(blocks: list[nn.Module], network: nn.Module) -> list[nn.Mo
     in_all = uses(network)
     found = ((block, uses(block)) for block in blocks)
     return [b for b, own in found if own and all(in_all[w] == n for w, n in own.items())]
+
+
+def _recurrent_layers(module: nn.Module) -> list[nn.RNNBase]:
+    return [layer for layer in module.modules() if isinstance(layer, nn.RNNBase)]
 
 
 def _unviewed(block: nn.Module, inputs: Any, outputs: Any) -> Any:
