@@ -57,7 +57,9 @@ def plain_metrics(ranked_for):
     for user, items in by_user(LATER).items():
         if user in seen and (wanted := items - seen[user]):
             top = [item for item in ranked_for(user) if item not in seen[user]][:10]
-            found = sum(1 / math.log2(2 + place) for place, each in enumerate(top) if each in wanted)
+            found = sum(
+                1 / math.log2(2 + place) for place, each in enumerate(top) if each in wanted
+            )
             gains.append(found / sum(1 / math.log2(2 + n) for n in range(min(10, len(wanted)))))
             recalls.append(len(wanted & set(top)) / len(wanted))
     return {
@@ -163,7 +165,9 @@ def test_sampled_rivals_do_not_depend_on_the_cut_or_the_ranks(cluster, job, data
     spec = SMALL | {"dataset": dataset, "epochs": 2, "optimizer": {"name": "sgd", "lr": 0.1}}
     sampled = spec | {"loss": {"negatives": 12}}
     whole = cluster.run(sampled)
-    assert_same_result(cluster, whole, cluster.run(sampled | on("ddp", 2) | {"micro_batch_size": 3}))
+    assert_same_result(
+        cluster, whole, cluster.run(sampled | on("ddp", 2) | {"micro_batch_size": 3})
+    )
     assert_same_result(cluster, whole, cluster.run(sampled | on("dp", 2)))
     assert whole["losses"] != cluster.run(spec)["losses"]
 
@@ -242,6 +246,14 @@ def test_a_repeated_pair_is_on_one_side_of_the_split(stored, tmp_path):
     assert len(data.train.dataset.log.items) == pairs - round(0.3 * pairs)
 
 
+def test_a_split_by_time_holds_out_the_pairs_that_first_occur_last(tmp_path):
+    rows = ["a,x,1", "a,y,2", "b,x,3", "b,z,4", "a,z,5", "a,x,6"]
+    stored = ingest("\n".join(["who,what,at", *rows]).encode(), tmp_path)
+    data, _ = loaded(stored, tmp_path, {"validation": 0.2, "split_by": {"time": "at"}})
+    history, _, wanted = data.validation.dataset.load(data.validation.indices, training=False)[0]
+    assert (history.tolist(), wanted.tolist()) == ([[1, 2]], [[3]])
+
+
 def test_the_loss_is_torchs_and_blocks_of_items_change_nothing(stored, tmp_path, monkeypatch):
     data, context = loaded(stored, tmp_path, {"validation": 0.3})
     task = TASKS["ranking"](data, context)
@@ -274,6 +286,7 @@ def test_the_loss_is_torchs_and_blocks_of_items_change_nothing(stored, tmp_path,
         (COLUMNS | {"min_target": 3}, {}, "dataset.min_target"),
         (COLUMNS | {"target": "plays", "min_target": 8}, {}, "dataset.min_target"),
         (COLUMNS | {"target": "what"}, {"task": "ranking"}, "dataset.target"),
+        (COLUMNS | {"split_by": {"group": "who"}}, {}, "dataset.split_by.group"),
         (COLUMNS | {"text": "what"}, {}, "dataset.text"),
         (COLUMNS, {"model": "matrix_factorization"}, "model.name"),
         (COLUMNS, {"loss": "mse"}, "loss.name"),

@@ -13,13 +13,14 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.clicks import clicks, items_in, recommend
 from tests.support.cluster import on
 from tests.support.hub import repository
 from tests.support.in_process import ingest, request_for
 from tests.support.language import as_lines, orders, plain_answer, preferences, write_language_model
 from tests.support.plain_loop import TOLERANCE, losses_of, weights_of
 from tests.support.tagged import as_jsonl, tagged
-from tests.support.uploads import predict, upload
+from tests.support.uploads import predict, to_csv, upload
 from trainport import catalogue, kinds
 from trainport.defaults.built_in import BUILT_IN
 from trainport.manifest import DataKind
@@ -76,6 +77,14 @@ def jobs(cluster, tmp_path_factory):
             content = as_jsonl(tagged(57))
             dataset = {"id": upload(cluster, content), "target": "tags", "validation": 0.2}
             return {"dataset": dataset, "model": MLP}, ingest(content, root), None
+        if target == "item":
+            content, columns = to_csv(clicks(57)), {"user": "who", "item": "what"}
+            job = {
+                "dataset": {"id": upload(cluster, content), "validation": 0.2} | columns,
+                "model": {"name": "item_autoencoder", "factors": 8},
+                "loss": {"negatives": 20},
+            }
+            return job, ingest(content, root), None
         content = as_lines(orders(57) if target == "text" else preferences(57))
         write_language_model(root / "tests" / target)
         shutil.copytree(root / "tests" / target, repository(cluster, target))
@@ -100,6 +109,8 @@ class PlainLoop:
         self.data = load_data(context)
         self.task = TASKS[self.data.task](self.data, context)
         self.model = initial_model(self.task.metadata, context)
+        if self.data.task == "ranking":
+            self.task.inspect(self.model)
         self.task.prepare(self.summarize)
 
     @torch.no_grad()
@@ -117,6 +128,7 @@ class PlainLoop:
             for places in epoch_order(len(subset), spec.seed, epoch).split(spec.batch_size):
                 optimizer.zero_grad()
                 loss, weight = self.loss(subset, subset.indices[places])
+                subset.dataset.step += 1
                 (loss / weight).backward()
                 torch.nn.utils.clip_grad_norm_(trained, spec.max_grad_norm)
                 optimizer.step()
@@ -159,6 +171,11 @@ def test_it_trains_validates_and_predicts_as_a_plain_loop_does(
         assert row["prediction"] == plain_answer(
             plain.model.module, plain.model.repository, chat, 5
         )
+    elif task == "ranking":
+        history, strengths = plain.data.train.dataset.whole.rows(torch.tensor([1]))
+        scores = plain.model.module(history, strengths)[0, 1:]
+        (answer,) = recommend(cluster, job, users=[0], exclude_seen=False)
+        assert items_in(answer) == [plain.data.inputs.items[n] for n in scores.topk(10).indices]
     else:
         inputs, _ = plain.task.load(validation.dataset, validation.indices, training=False)
         outputs = plain.model.as_called()(*inputs).detach()
@@ -199,4 +216,4 @@ def test_the_worker_has_a_class_for_exactly_what_is_declared():
     assert TASKS.keys() == kinds.TASKS.keys()
     assert STRATEGIES.keys() == kinds.STRATEGIES.keys()
     assert {name.partition(":")[0] for name in MODELS} == catalogue.MODELS.keys()
-    assert SOURCES.keys() == {*BUILT_IN, "custom", "chats", *DataKind.__args__}
+    assert SOURCES.keys() == {*BUILT_IN, "custom", "chats", "interactions", *DataKind.__args__}

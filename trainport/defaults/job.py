@@ -13,6 +13,7 @@ from trainport.defaults.loss import resolve_loss, task_implied_by
 from trainport.defaults.model import check_size, fit_image_size, resolve_model
 from trainport.defaults.parallel import merged, resolve_parallel
 from trainport.defaults.parts import Data, given, refuse_other_options
+from trainport.defaults.ranking import ranking_recipe, ranks_items, resolve_ranking
 from trainport.defaults.script import revise_script
 from trainport.defaults.uploads import resolve_upload
 from trainport.kinds import TASKS, TaskName, default_task, validation_metrics
@@ -55,7 +56,9 @@ def resolve(
     if parent:
         spec = inherit(spec, parent)
     manifests = manifests or {}
-    if spec.dataset.id and tunes_language(spec, upload := manifests[spec.dataset.id]):
+    if ranks_items(spec):
+        data = resolve_ranking(spec.dataset, manifests)
+    elif spec.dataset.id and tunes_language(spec, upload := manifests[spec.dataset.id]):
         data = resolve_language(spec, upload, manifests.get(str(spec.dataset.validation)))
     elif spec.dataset.id:
         if spec.model and spec.model.repo and upload.kind == "table" and not spec.dataset.target:
@@ -137,6 +140,8 @@ def _task(spec: JobSpec, data: Data) -> TaskName | None:
 def _usual(spec: JobSpec, model: ModelSpec, data: Data) -> dict[str, Any]:
     if data.target in ("text", "pair"):
         return recipe(spec, model, data)
+    if data.target == "item":
+        return ranking_recipe(spec, data)
     defaults = MODELS[model.name].defaults
     if model.lora:
         return defaults | {"optimizer": defaults["optimizer"] | {"lr": _LORA_CLASSIFIER_RATE}}

@@ -12,12 +12,13 @@ from trainport.defaults.parts import (
     choose_validation,
     refuse_other_options,
 )
+from trainport.defaults.splits import check_split
 from trainport.manifest import MAX_COUNTED_VALUES, Column, Manifest
 from trainport.refusal import Refusal
 from trainport.resources import JobWarning
 from trainport.spec import DatasetSpec, JobSpec
 
-_OPTIONS = (*COMMON_DATASET_OPTIONS, "user", "item", "target", "min_target")
+_OPTIONS = (*COMMON_DATASET_OPTIONS, "user", "item", "target", "min_target", "split_by")
 _USUAL_ROWS_PER_USER = 20
 _STEPS_PER_EPOCH = 10
 _BATCH_SIZES = 8, 1024
@@ -55,6 +56,12 @@ def resolve_ranking(dataset: DatasetSpec, manifests: Mapping[str, Manifest]) -> 
             "No user is in two rows, so nothing tells which items go together. Name the column "
             "of the users, or of the sessions or baskets.",
         )
+    if dataset.split_by and dataset.split_by.group in (user.name, item.name):
+        raise Refusal(
+            "dataset.split_by.group",
+            "Ranking is measured on users and items that training has too. Split by time, or by "
+            "another column such as the session.",
+        )
     _check_target(dataset, manifest)
     if other:
         for column in (user, item):
@@ -76,6 +83,7 @@ def resolve_ranking(dataset: DatasetSpec, manifests: Mapping[str, Manifest]) -> 
     if users >= MAX_COUNTED_VALUES:
         users = max(users, manifest.rows // _USUAL_ROWS_PER_USER)
     filled = dataset.model_copy(update={"validation": choose_validation(dataset, manifest.rows)})
+    warnings += check_split(filled, manifest)
     return Data(filled, "interactions", None, rows=users, warnings=warnings)
 
 

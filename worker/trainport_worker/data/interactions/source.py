@@ -17,7 +17,7 @@ from trainport_worker.data.dataset import Subset
 from trainport_worker.data.interactions.histories import HeldOut, Histories
 from trainport_worker.data.interactions.log import Log, Pairs
 from trainport_worker.data.source import Data, DataSource
-from trainport_worker.data.split import split_rows
+from trainport_worker.data.split import split_keys, split_rows
 from trainport_worker.data.tables import describe_columns, ratings, read_columns
 from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.messages import LocalDataset
@@ -25,6 +25,7 @@ from trainport_worker.runtime.once import made_once
 from trainport_worker.runtime.seeds import generator
 
 _COLD_SHARE_WORTH_A_WARNING = 0.1
+_SPLIT_KEY = ""  # No column has this name.
 
 
 class Interactions(DataSource):
@@ -64,15 +65,16 @@ class Interactions(DataSource):
         assert files.dataset is not None
         table = self._read(files.dataset)
         inputs = self._with_ids_of(table, self.context.inherited(InteractionInputs))
-        own = self._pairs(table, inputs)
+        own, keys = self._pairs(table, inputs)
         whole = own.plus(_log_in(files.weights).pairs()) if files.weights else own
-        train, held_out = self._split(own)
+        # By pairs and not by rows, or a repeat would be on both sides.
+        train, held_out = (own.take(rows) for rows in split_rows(own.strengths, self.spec, keys))
         # What `init_from` knew is trained on too, or its users would be forgotten.
         train, users = train.plus(whole.without(own)), len(inputs.users)
         if files.validation:
             other = self._read(files.validation)
             wider = self._with_ids_of(other, inputs)
-            held_out, users = self._pairs(other, wider).without(train), len(wider.users)
+            held_out, users = self._pairs(other, wider)[0].without(train), len(wider.users)
         held_out = held_out.take(held_out.strengths > 0)
         (folder / "inputs").write_text(inputs.model_dump_json(), encoding="utf-8")
         save_file(Log.of(whole, len(inputs.users)).state(), folder / "whole")
@@ -83,6 +85,8 @@ class Interactions(DataSource):
         dataset = self.spec.dataset
         user, item = input_columns(dataset)
         table = read_columns(upload, [user, item, *filter(None, [dataset.target])])
+        if (keys := split_keys(upload, self.spec)) is not None:
+            table = table.append_column(_SPLIT_KEY, pa.array(keys.numpy()))
         return table.filter(pc.and_(table[user].is_valid(), table[item].is_valid()))
 
     def _with_ids_of(self, table: pa.Table, known: InteractionInputs | None) -> InteractionInputs:
@@ -90,8 +94,8 @@ class Interactions(DataSource):
         found = ratings.inherit(known, table, context) if known else ratings.fit(table, context)
         return InteractionInputs(**dict(found) | {"kind": "interactions"})
 
-    def _pairs(self, table: pa.Table, inputs: InteractionInputs) -> Pairs:
-        """A pair's rows add up. The usual pair has a strength of 1, and thrice as much gives 2."""
+    def _pairs(self, table: pa.Table, inputs: InteractionInputs) -> tuple[Pairs, Tensor | None]:
+        """A pair's rows add up. With `split_by`, it also gets the earliest of their keys."""
         dataset = self.spec.dataset
         users, items = ratings.encode(table, inputs)
         amounts = np.ones(len(table))
@@ -105,12 +109,12 @@ class Interactions(DataSource):
         # Bounded, so that no absurd value overflows or vanishes in float32.
         strengths = np.log2(1 + np.clip(sums / usual, 1e-3, 1e6)) * (sums > 0)
         columns = keys >> 32, keys & 2**32 - 1, strengths.astype(np.float32)
-        return Pairs(*map(torch.from_numpy, columns))
-
-    def _split(self, pairs: Pairs) -> tuple[Pairs, Pairs]:
-        """By pairs and not by rows, or a repeat would be on both sides."""
-        train, held_out = split_rows(pairs.strengths, self.spec)
-        return pairs.take(train), pairs.take(held_out)
+        pairs = Pairs(*map(torch.from_numpy, columns))
+        if not dataset.split_by:
+            return pairs, None
+        earliest = np.full(len(keys), np.nan)
+        np.fmin.at(earliest, places, table[_SPLIT_KEY].to_numpy())
+        return pairs, torch.from_numpy(earliest)
 
     def _validated_users(self, counts: Tensor, liked: Tensor, known: Pairs) -> Tensor:
         """Those with a history to rank from, and something to find."""
