@@ -61,9 +61,7 @@ class ItemAutoencoder(nn.Module):
             sums = (self.encoder(history) * strengths.unsqueeze(2)).sum(1)
         else:
             table = self.encoder.weight
-            sums = F.embedding_bag(
-                history, table, mode="sum", per_sample_weights=strengths, padding_idx=0
-            )
+            sums = F.embedding_bag(history, table, mode="sum", per_sample_weights=strengths)
         return _TASTE_LENGTH * F.normalize(sums)
 
     def score(self, tastes: Tensor, items: Tensor) -> Tensor:
