@@ -83,6 +83,13 @@ _OWN_MODELS = [
         defaults=_defaults(epochs=2, batch_size=32, lr=0.00003),
     ),
     ModelInfo(
+        name="timm",
+        description="A classifier of images from timm, by its repository on Hugging Face.",
+        inputs=["images"],
+        options={"repo": None, "revision": "main", "freeze": False},
+        defaults=_defaults(epochs=5, batch_size=32, lr=0.0001),
+    ),
+    ModelInfo(
         name="custom",
         description="Your own torch.nn.Module, as source text or in a bundle.",
         inputs=["table", "arrays", "images", "text", "ratings", "custom"],
@@ -179,3 +186,4 @@ IMAGE_SETS = {
     "cifar10": ImageSet("CIFAR10", rows=50_000, classes=10, image_size=32),
     "cifar100": ImageSet("CIFAR100", rows=50_000, classes=100, image_size=32),
 }
+UNMIRRORED_SETS = ("mnist",)  # A mirrored digit is not that digit.

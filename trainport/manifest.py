@@ -9,7 +9,9 @@ Each kind of data is stored in one form, which is all that a worker has to under
 - `images`: `index.parquet` (`path`, `label`, `split`, `offset`, `size`) and `images.bin`, the
   encoded files end to end. A folder read in place has only the index, with a null `offset` and
   each `path` relative to the folder. `split` is `train` or `validation`. Beside that index,
-  `listing.json` has the path, size and time of each image that was in the folder.
+  `listing.json` has the path, size and time of each image that was in the folder. Images that came
+  with a table have `data.parquet` too, row for row with the index; without class folders their
+  `label` is null.
 - `arrays`: `x.npy` and `y.npy`, in C order and native byte order.
 """
 
@@ -207,10 +209,12 @@ class ImageFacts(Resource):
     """Whether no image is stored in colour."""
     levels: tuple[float, float] | None = None
     """The values that are black and white in its images of more than 8 bits."""
+    held_out_without_class: int = 0
+    """The held-out images that have only a table's labels."""
 
     @property
     def held_out_rows(self) -> int:
-        return sum(self.validation_counts.values())
+        return sum(self.validation_counts.values()) + self.held_out_without_class
 
 
 class ArrayFacts(Resource):
@@ -241,8 +245,8 @@ class Manifest(Resource):
     """All that is needed to check a job against a dataset without reading the data."""
 
     format_version: Literal[1, 2] = 1
-    """The version of the stored form: 2 with `format`, `lists`, `levels`, `fractions` or
-    `time_of_day`."""
+    """The version of the stored form: 2 with `format`, `lists`, `levels`, `fractions`,
+    `time_of_day`, or images with columns."""
     kind: DataKind
     """The kind of data."""
     layout: Layout | None = None

@@ -16,7 +16,7 @@ Size = Annotated[int, Field(ge=0, lt=2**60)]
 
 # With nf4, every 64 weights share a scale in fp32.
 _QUANTISED_BYTES = {"int8": 1, "nf4": 0.5 + 4 / 64}
-_OPTIMIZER_STATES = {"sgd": 0, "adam": 2, "adamw": 2}
+_OPTIMIZER_STATES = {"sgd": 0, "adam": 2, "adamw": 2, "muon": 0}
 # Norms and losses stay in fp32.
 _ACTIVATIONS_IN_16_BITS = 0.65
 # How much of the weights, and of the activations, is counted when a job is to be refused.

@@ -6,7 +6,7 @@ from pydantic import BaseModel, Field, field_serializer
 
 from trainport.language import ChatInputs
 from trainport.manifest import ColumnType, Spelling
-from trainport.spec import ModelSpec, TaskName
+from trainport.spec import Fit, ModelSpec, TaskName
 
 FORMAT_VERSION = 2
 
@@ -33,7 +33,12 @@ class ImageInputs(BaseModel):
     grey: bool = False
     """Whether colour is taken out first."""
     crop_size: int
-    """The side that an image's central square is resized to. Then it is scaled to `size`."""
+    """The side of the square that `fit` makes of an image. Then it is scaled to `size`."""
+    fit: Fit = "crop"
+    """`crop` keeps the central square; `pad` adds bars of the colour `mean`."""
+    crop_share: float = 1
+    """With `crop`, the share of the shorter side that is kept."""
+    interpolation: Literal["bilinear", "bicubic"] = "bilinear"
     levels: tuple[float, float] | None = None
     """The values that are black and white in an image of more than 8 bits."""
 
@@ -191,7 +196,7 @@ class ModelMetadata(BaseModel):
     spellings: dict[str, Spelling] = {}
     """How the training's file wrote the numbers and dates in those columns."""
     config: dict[str, Any] | None = None
-    """`huggingface`: the model's `config.json`."""
+    """`huggingface`, `timm`: the model's `config.json`."""
     inputs: Annotated[Inputs, Field(discriminator="kind")]
 
     @field_serializer("format_version")
@@ -199,7 +204,8 @@ class ModelMetadata(BaseModel):
         """A model that uses nothing of version 2 stays open to the release that reads only 1."""
         is_newer = any(spelling.needs_version_2 for spelling in self.spellings.values())
         if isinstance(self.inputs, ImageInputs):
-            is_newer = self.inputs.levels is not None
+            is_newer = self.inputs.levels is not None or self.inputs.fit != "crop"
+            is_newer |= self.model.name in ("fast_cnn", "timm")
         elif isinstance(self.inputs, ArrayInputs):
             is_newer = bool(self.inputs.constant)
         elif isinstance(self.inputs, TableInputs):

@@ -88,7 +88,7 @@ class WorkerOffer(Resource):
     torch_version: Name
     """The version of torch."""
     extras: Annotated[list[Name], Field(max_length=20)] = []
-    """The optional parts that are installed: `huggingface`, `llm`, `onnx`."""
+    """The optional parts that are installed: `huggingface`, `llm`, `onnx`, `timm`."""
     allows_code: bool = False
     """Whether it runs users' code."""
     problems: Annotated[list[WorkerProblem], Field(max_length=MAX_DEVICES + 1)] = []

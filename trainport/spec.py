@@ -33,6 +33,7 @@ MAX_SEED = 2**32 - 1  # torch's CPU generator reads only 32 bits of a seed.
 OptimizerName = Literal["sgd", "adam", "adamw"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Accelerator = Literal["cuda", "cpu"]
+Fit = Literal["crop", "pad", "stretch"]
 
 Name = Annotated[str, Field(min_length=1, max_length=200, pattern=r"^[^\x00-\x1f\x7f]*$")]
 Steps = Annotated[int, Field(ge=1, le=10**9)]
@@ -139,11 +140,15 @@ class ModelSpec(CodePart):
     """The network to train. A bare string is its `name`."""
 
     name: Name
-    """`linear`, `mlp`, `convnet`, `small_cnn`, a torchvision classifier such as `resnet18`,
-    `ngram_bag`, `matrix_factorization`, `item_autoencoder`, `huggingface` or `custom`.
-    `GET /v1/models` lists them."""
+    """`linear`, `mlp`, `convnet`, `small_cnn`, `fast_cnn`, a torchvision classifier such as
+    `resnet18`, `ngram_bag`, `matrix_factorization`, `item_autoencoder`, `huggingface`, `timm` or
+    `custom`. `GET /v1/models` lists them."""
     hidden: Annotated[list[Width], Field(min_length=1, max_length=64)] | None = OPTION
-    """`mlp`: the width of each hidden layer."""
+    """`mlp`: the width of each hidden layer. `fast_cnn`: that of each stage, which halves the
+    images' side."""
+    flip_average: bool | None = OPTION
+    """`fast_cnn`: answer with the mean for an image and its mirror image. By default true where
+    training mirrors the images."""
     dropout: Fraction | None = OPTION
     """`mlp`, `item_autoencoder`: the share that training drops of each hidden layer's outputs, or
     of a user's history, to find it from the rest."""
@@ -160,10 +165,11 @@ class ModelSpec(CodePart):
     freeze: bool | None = OPTION
     """A model that starts from trained weights: train only its head."""
     repo: Name | None = OPTION
-    """`huggingface`: a repository such as `distilbert/distilbert-base-uncased`, with safetensors
-    weights. Its own code is never run."""
+    """`huggingface`, `timm`: a repository such as `distilbert/distilbert-base-uncased` or
+    `timm/resnet18.a1_in1k`, with safetensors weights. Its own code is never run."""
     revision: Name | None = OPTION
-    """`huggingface`: the branch, tag or commit. Once the job starts, the commit that it names."""
+    """`huggingface`, `timm`: the branch, tag or commit. Once the job starts, the commit that it
+    names."""
     lora: LoraSpec | bool | None = OPTION
     """`huggingface`: true, or an adapter's settings. Without it every weight trains."""
     quantize: Literal["int8", "nf4"] | None = OPTION
@@ -174,7 +180,7 @@ class ModelSpec(CodePart):
     @property
     def extra(self) -> str | None:
         """The optional part of Trainport that a worker needs for it."""
-        return "llm" if self.lora else "huggingface" if self.repo else None
+        return "llm" if self.lora else self.name if self.repo else None
 
 
 class SplitSpec(Strict):
@@ -218,8 +224,9 @@ class DatasetSpec(CodePart):
     validation_args: Arguments | None = OPTION
     """`custom`: make the held-out part by calling the class again, with these on top of `args`."""
     target: ColumnName | None = OPTION
-    """Tables: the column to predict. Required, except for a language model and for `ranking`,
-    where it is a row's strength, such as plays; a row with none above 0 is seen but not liked."""
+    """Tables, and images with a table: the column to predict. Required, except for class folders,
+    a language model and `ranking`, where it is a row's strength, such as plays; a row with none
+    above 0 is seen but not liked."""
     min_target: float | None = OPTION
     """`ranking`: a row is liked if its target is at least this, and otherwise only seen."""
     label_separator: Annotated[str, Field(min_length=1, max_length=10)] | None = OPTION
@@ -264,7 +271,10 @@ class DatasetSpec(CodePart):
     """Images: the side, in pixels, of the square that the model sees. By default that of the
     model's trained weights, else the nearest to the images' own that suits the model."""
     augment: bool | None = OPTION
-    """Images: shift and mirror the training images at random (default false)."""
+    """Images: shift and mirror the training images at random. By default only for `fast_cnn`."""
+    fit: Fit | None = OPTION
+    """Uploaded images: how one that is not square becomes so. `crop`, the default, keeps its
+    centre; `pad` and `stretch` keep all of it."""
 
 
 class LossSpec(CodePart):
@@ -284,7 +294,8 @@ class LossSpec(CodePart):
     """`cross_entropy`: one weight for each class in order, weights by label (1 for the rest), or
     `balanced` to weigh each class by the inverse of its share of the training rows."""
     label_smoothing: Fraction | None = OPTION
-    """`cross_entropy`: the share of each target that is spread over all classes (default 0)."""
+    """`cross_entropy`: the share of each target that is spread over all classes (default 0;
+    for `fast_cnn`, 0.2)."""
     beta: Annotated[float, Field(gt=0, le=100)] | None = OPTION
     """`dpo`: how closely the model is held to what it was at the start (default 0.1)."""
     negatives: Annotated[int, Field(ge=1, le=10**8)] | None = OPTION
@@ -296,13 +307,14 @@ class OptimizerSpec(Part):
     """How the weights are updated. A bare string is its `name`."""
 
     name: OptimizerName | None = None
-    """A named optimizer has torch's defaults. With no name, the model's own optimizer is used."""
+    """A named optimizer has torch's defaults. With no name, the model's own optimizer is used.
+    `muon` orthogonalises the updates of hidden matrices and filters, and is else `adamw`."""
     lr: NonNegative | None = None
     """The learning rate; under a schedule, its peak."""
     momentum: Fraction | None = OPTION
-    """`sgd`: the momentum."""
+    """`sgd`, `muon`: the momentum."""
     weight_decay: NonNegative | None = None
-    """The L2 penalty; for `adamw`, the decoupled decay."""
+    """The L2 penalty; for `adamw` and `muon`, the decoupled decay."""
 
 
 class ScheduleSpec(Part):

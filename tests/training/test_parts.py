@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from trainport.defaults import resolve
 from trainport.metadata import ImageInputs
 from trainport.spec import JobSpec
-from trainport_worker.data.pixels import Normalizer, augment
+from trainport_worker.data.pixels import Augmentation, Normalizer, augment
 from trainport_worker.data.split import split_rows
 from trainport_worker.tasks.classification import classification_metrics
 
@@ -56,7 +56,7 @@ def test_augmentation_is_a_crop_of_the_padded_image(mirror):
     padded = F.pad(image.permute(2, 0, 1), [1] * 4, mode="reflect").permute(1, 2, 0)
     crops = [padded[top : top + 8, left : left + 8] for top in range(3) for left in range(3)]
     crops += [crop.flip(1) for crop in crops if mirror]
-    made = augment(image.expand(300, -1, -1, -1), mirror=mirror)
+    made = augment(image.expand(300, -1, -1, -1), Augmentation(mirror=mirror))
     assert torch.equal(made.unique(dim=0), torch.stack(crops).unique(dim=0))
 
 

@@ -65,6 +65,11 @@ def print_dataset(client: Client, dataset: Dataset) -> None:
 
 def first_spec(dataset: Dataset) -> dict[str, Any]:
     fields = {"id": dataset.id}
+    if dataset.kind == "images":
+        if dataset.columns and not dataset.classes:
+            labels = [column for column in dataset.columns if not column.identifier]
+            fields["target"] = _likely_target(labels or dataset.columns).name
+        return {"dataset": fields}
     if dataset.layout or [column.name.lower() for column in dataset.columns] == ["text"]:
         model = {"name": "huggingface", "repo": FIRST_LANGUAGE_MODEL, "lora": True}
         return {"model": model, "dataset": fields}

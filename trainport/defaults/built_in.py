@@ -52,5 +52,5 @@ def _image_set(dataset: DatasetSpec, name: str) -> Data:
     refuse_other_options("dataset", dataset, options, name)
     known = IMAGE_SETS[name]
     validation = choose_validation(dataset, known.rows, has_held_out=True)
-    filled = dataset.model_copy(update={"validation": validation, "augment": bool(dataset.augment)})
+    filled = dataset.model_copy(update={"validation": validation})
     return Data(filled, "images", range(known.classes), known.image_size)

@@ -15,6 +15,7 @@ _FREE_MODEL_OPTIONS = (
     "revision",
     "dropout",
     "freeze",
+    "flip_average",
     "regularization",
     "code",
     "bundle",
@@ -34,6 +35,7 @@ def inherit(spec: JobSpec, parent: ResolvedSpec) -> JobSpec:
         names = ["target", *(_INPUTS if own.keys().isdisjoint([*_INPUTS, "exclude"]) else [])]
         if own.get("target", theirs.get("target")) == theirs.get("target"):
             names.append("min_target")
+    names += ["fit"] * bool(spec.dataset.id)
     inherited = {name: theirs[name] for name in names if name in theirs and name not in own}
     same_source = (spec.dataset.id, spec.dataset.name) == (parent.dataset.id, parent.dataset.name)
     # A custom dataset's held-out part depends on arguments that the job states for itself.
@@ -76,6 +78,8 @@ def check_lineage(spec: ResolvedSpec, parent: ResolvedSpec) -> None:
     if {spec.dataset.scale_target, parent.dataset.scale_target} == {True, False}:
         wanted = str(parent.dataset.scale_target).lower()
         raise Refusal("dataset.scale_target", f"The weights of init_from need {wanted}. Give that.")
+    if spec.dataset.fit and spec.dataset.fit != (fit := parent.dataset.fit or "crop"):
+        raise _differs("dataset.fit", fit)
     for name in () if _is_language(spec) else _INPUTS:
         if getattr(spec.dataset, name) != getattr(parent.dataset, name):
             raise _differs(f"dataset.{name}", getattr(parent.dataset, name))

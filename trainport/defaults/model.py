@@ -1,4 +1,4 @@
-"""Completes a job's `model`, and fits the size of its images to it."""
+"""Completes a job's `model`, and fits its images to it."""
 
 import math
 from itertools import pairwise
@@ -8,6 +8,7 @@ from trainport.catalogue import (
     MODELS,
     PRETRAINED_IMAGE_SIZES,
     TORCHVISION_MODELS,
+    UNMIRRORED_SETS,
     USUAL_IMAGE_SIZE,
 )
 from trainport.defaults.custom import resolve_code
@@ -19,6 +20,10 @@ from trainport.spec import DatasetSpec, LoraSpec, ModelSpec
 # Photographs are scaled down to this for the small models, which gain nothing from more.
 _LARGEST_DEFAULT_FOR_SMALL_MODELS = 64
 MAX_DENSE_PARAMETERS = 2**32
+_EXAMPLE_REPOS = {
+    "huggingface": "distilbert/distilbert-base-uncased",
+    "timm": "timm/resnet18.a1_in1k",
+}
 
 
 def resolve_model(model: ModelSpec | None, data: Data, *, inherits_weights: bool) -> ModelSpec:
@@ -35,7 +40,9 @@ def resolve_model(model: ModelSpec | None, data: Data, *, inherits_weights: bool
     info = MODELS.get(model.name)
     if info is None:
         advice = suggest(model.name, MODELS)
-        if "/" in model.name or not advice.startswith("Did you mean"):
+        if model.name.startswith("timm/"):
+            advice = f'For this one, give {{"name": "timm", "repo": "{model.name}"}}.'
+        elif "/" in model.name or not advice.startswith("Did you mean"):
             advice += (
                 ' For one from the Hugging Face Hub, give {"name": "huggingface", "repo": ...}.'
             )
@@ -43,7 +50,7 @@ def resolve_model(model: ModelSpec | None, data: Data, *, inherits_weights: bool
     if not _takes(info, data):
         fitting = [other.name for other in MODELS.values() if _takes(other, data)]
         problem = f"takes {' or '.join(info.inputs)}, and this dataset gives {data.kind}."
-        if len(data.row_shape) > 1 and info.inputs == ["images"]:
+        if len(data.row_shape) > 1 and info.min_image_size:
             problem = _wanted_shape(info, data)
         raise Refusal("model.name", f"{info.name} {problem} {suggest('', fitting)}")
     refuse_other_options("model", model, ["name", *info.options], info.name)
@@ -51,12 +58,36 @@ def resolve_model(model: ModelSpec | None, data: Data, *, inherits_weights: bool
     if model.name == "custom":
         return resolve_code("model", model)
     if "repo" in info.options and not model.repo:
-        raise Refusal(
-            "model.repo", "Name a repository, such as distilbert/distilbert-base-uncased."
-        )
+        raise Refusal("model.repo", f"Name a repository, such as {_EXAMPLE_REPOS[model.name]}.")
+    if model.name == "huggingface" and str(model.repo).startswith("timm/"):
+        raise Refusal("model.name", "This repository is one of timm's. Set this to timm.")
+    if "flip_average" in info.options:
+        model = _with_stages(model, data)
     if model.freeze and model.weights == "none" and not inherits_weights:
         raise Refusal("model.freeze", "This would keep random weights. Give model.weights too.")
     return _with_adapter(model, is_language=is_language)
+
+
+def _with_stages(model: ModelSpec, data: Data) -> ModelSpec:
+    side, stages = (
+        fit_image_size(data, model).image_size or data.image_size,
+        len(model.hidden or ()),
+    )
+    if side and side <= 2**stages:
+        raise Refusal(
+            "model.hidden",
+            f"Each of the {stages} stages halves the images, so they need a side above "
+            f"{2**stages}, and have {side}. Give fewer stages, or a larger dataset.image_size.",
+        )
+    if model.flip_average is not None:
+        return model
+    is_mirrored = _is_augmented(data, model) and data.spec.name not in UNMIRRORED_SETS
+    return model.model_copy(update={"flip_average": is_mirrored})
+
+
+def _is_augmented(data: Data, model: ModelSpec) -> bool:
+    usual = MODELS[model.name].defaults.get("dataset", {}).get("augment", False)
+    return data.kind == "images" and (usual if data.spec.augment is None else data.spec.augment)
 
 
 def _with_adapter(model: ModelSpec, *, is_language: bool) -> ModelSpec:
@@ -75,8 +106,10 @@ def _with_adapter(model: ModelSpec, *, is_language: bool) -> ModelSpec:
 
 def fit_image_size(data: Data, model: ModelSpec) -> DatasetSpec:
     dataset, info = data.spec, MODELS[model.name]
-    # The size of a huggingface model is in its repository, which only the worker reads.
-    if data.kind != "images" or data.image_size is None or model.repo:
+    if data.kind != "images" or data.image_size is None:
+        return dataset
+    dataset = dataset.model_copy(update={"augment": _is_augmented(data, model)})
+    if model.repo:  # Its size is in its repository, which only the worker reads.
         return dataset
     if dataset.image_size:
         if not _fits(info, dataset.image_size):
@@ -114,7 +147,9 @@ def check_size(model: ModelSpec, data: Data, dataset: DatasetSpec) -> None:
 
 def _takes(info: ModelInfo, data: Data) -> bool:
     if data.kind == "custom":
-        return "images" in info.inputs and info.name != "huggingface"
+        return "images" in info.inputs and "repo" not in info.options
+    if "repo" in info.options:  # Its preprocessing is for pixels.
+        return data.kind in info.inputs
     if data.kind == "arrays" and data.image_size and info.inputs == ["images"]:
         has_channels = data.row_shape[0] == 3 or info.name not in TORCHVISION_MODELS
         return has_channels and _fits(info, data.image_size)

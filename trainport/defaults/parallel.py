@@ -46,6 +46,8 @@ def why_not(strategy: Strategy, job: JobSpec) -> str | None:
     kind = STRATEGIES[strategy]
     if kind.cuts_rows and job.task and TASKS[job.task].is_language:
         return "gives each device some rows of a tensor, and text is packed into a single row"
+    if kind.shards and job.optimizer.name == "muon":
+        return "gives each device some rows of a matrix, and muon needs the whole of its gradient"
     refused = (wish for wish in kind.refuses if attrgetter(wish)(job))
     return next((f"cannot run with `{wish}`" for wish in refused), None)
 

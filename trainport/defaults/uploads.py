@@ -6,12 +6,19 @@ from dataclasses import replace
 from trainport.defaults.columns import choose_columns, find_column, input_columns
 from trainport.defaults.parts import (
     COMMON_DATASET_OPTIONS,
+    TARGET_OPTIONS,
     Data,
     choose_validation,
     refuse_other_options,
 )
 from trainport.defaults.splits import check_split
-from trainport.defaults.targets import check_labels, check_same_type, resolve_target, target_classes
+from trainport.defaults.targets import (
+    ResolvedTarget,
+    check_labels,
+    check_same_type,
+    resolve_target,
+    target_classes,
+)
 from trainport.kinds import TASKS, TaskName, default_task
 from trainport.manifest import Manifest
 from trainport.refusal import Refusal
@@ -44,7 +51,7 @@ def _by_kind(
             f"That upload is of the kind {other.kind}. Give one of the kind {manifest.kind}.",
         )
     if manifest.kind == "images":
-        return _images(dataset, manifest, other)
+        return _images(dataset, task, manifest, other)
     return (_table if manifest.kind == "table" else _arrays)(dataset, task, manifest, other)
 
 
@@ -88,16 +95,30 @@ def _arrays(
     return Data(filled, "arrays", classes, row_shape=shape)
 
 
-def _images(dataset: DatasetSpec, manifest: Manifest, other: Manifest | None) -> Data:
-    options = [*COMMON_DATASET_OPTIONS, "image_size", "augment"]
-    refuse_other_options("dataset", dataset, options, "images")
+def _images(
+    dataset: DatasetSpec, task: TaskName | None, manifest: Manifest, other: Manifest | None
+) -> Data:
+    options = [*COMMON_DATASET_OPTIONS, "image_size", "augment", "fit"]
+    if manifest.columns:
+        refuse_other_options("dataset", dataset, [*options, *TARGET_OPTIONS], "images")
+    else:
+        refuse_other_options("dataset", dataset, options, "images without a table")
     facts = manifest.images
     assert facts is not None
-    if other:
-        check_labels(manifest.classes, other.classes)
-    rows = manifest.rows - facts.held_out_rows
+    if dataset.target or dataset.label_separator or not manifest.classes:
+        target = resolve_target(dataset, task, manifest, other)
+    else:
+        if other:
+            check_labels(manifest.classes, other.classes)
+        target = ResolvedTarget(dataset, "class", manifest.classes, manifest.rows, [])
+    rows = min(target.rows, manifest.rows - facts.held_out_rows)
     validation = choose_validation(dataset, rows, has_held_out=facts.held_out_rows > 0)
-    filled = dataset.model_copy(update={"validation": validation, "augment": bool(dataset.augment)})
-    cropped = [warning for warning in manifest.warnings if warning.code == "images_cropped"]
-    size = min(facts.width, facts.height)
-    return Data(filled, "images", manifest.classes, size, warnings=cropped)
+    told = ["images_cropped"] * (not dataset.fit) + ["folders_and_table"] * (not dataset.target)
+    return Data(
+        target.dataset.model_copy(update={"validation": validation}),
+        "images",
+        target.classes,
+        min(facts.width, facts.height),
+        warnings=target.warnings + [each for each in manifest.warnings if each.code in told],
+        target_kind=target.kind,
+    )

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from trainport.refusal import Refusal
 from trainport.spec import MAX_CLASSES
+from trainport_service.ingest.image_names import count_wrappers
 from trainport_service.ingest.intake import Intake, listed, shown
 from trainport_service.ingest.members import Member
 
@@ -18,7 +19,10 @@ _SPLIT_WORDS = {
 }
 # Unlike "train", "valid" and "test tube", these are hardly ever classes.
 _HELD_OUT_NAME = re.compile(rf"(?i)(test(ing)?|val(idation)?|测试集?|验证集?)[\W_]?{_FILLER}?\d*")
-_LAYOUT_ADVICE = "Put each class in a folder of its own, such as cats/1.jpg and dogs/2.jpg."
+_LAYOUT_ADVICE = (
+    "Put each class in a folder of its own, such as cats/1.jpg and dogs/2.jpg, or add a table with "
+    "each image's file name and label."
+)
 
 
 class Placed(NamedTuple):
@@ -74,6 +78,26 @@ def place_images(members: list[Member], intake: Intake) -> list[Placed]:
     for name, unused in folders.items():
         summary = "Left out folders that are neither the training nor the validation classes"
         intake.warn("unused_folders", summary, f"{shown(name)} ({len(unused):,} images)")
+    return placed
+
+
+def place_without_classes(members: list[Member], intake: Intake) -> list[Placed]:
+    """For images that a table labels. Folders count only as the training and the held-out part."""
+    members = sorted(members, key=lambda member: member.path)
+    folders = [member.path.split("/")[:-1] for member in members]
+    wrappers = count_wrappers([member.path for member in members])
+    splits = [next(filter(None, map(_split_of, each[wrappers:])), None) for each in folders]
+    present = set(splits)
+    held_out = next((split for split in ("validation", "test") if split in present), "")
+    placed = []
+    for member, split in zip(members, splits, strict=True):
+        if "train" not in present or split in ("train", None):
+            placed.append(Placed(member, None, "train"))
+        elif split == held_out:
+            placed.append(Placed(member, None, "validation"))
+        else:
+            summary = "Left out the test images, as there are others to validate on"
+            intake.warn("unused_folders", summary, shown(member.path))
     return placed
 
 

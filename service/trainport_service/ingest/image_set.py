@@ -19,8 +19,15 @@ from trainport.images import (
 )
 from trainport.manifest import IMAGES_FILE, INDEX_FILE, ImageFacts, Manifest
 from trainport.refusal import Refusal
-from trainport_service.ingest.image_layout import Placed, check_classes, natural_order, place_images
+from trainport_service.ingest.image_layout import (
+    Placed,
+    check_classes,
+    natural_order,
+    place_images,
+    place_without_classes,
+)
 from trainport_service.ingest.intake import Intake, shown
+from trainport_service.ingest.label_table import LabelTable, read_label_table
 from trainport_service.ingest.limits import MAX_IMAGE_BYTES
 from trainport_service.ingest.members import Member
 
@@ -40,12 +47,16 @@ _QUANTILES = (0, 0.001, 0.999, 1)
 _FEW_LEVELS = 16
 
 
-def store_images(members: list[Member], intake: Intake, *, in_place: bool = False) -> Manifest:
+def store_images(
+    members: list[Member], others: list[Member], intake: Intake, *, in_place: bool = False
+) -> Manifest:
     if intake.predicting:
-        placed = [Placed(member, None, "train") for member in members]
+        placed, table = [Placed(member, None, "train") for member in members], None
     else:
-        placed = place_images(members, intake)
-        check_classes(placed)
+        placed, table = _label(members, others, intake)
+    for other in others:
+        if table is None or other.path != table.path:
+            intake.warn("other_files", "Skipped files that are not images", shown(other.path))
     kept: list[Placed] = []
     headers: list[ImageHeader] = []
     offsets: list[int | None] = []
@@ -68,7 +79,7 @@ def store_images(members: list[Member], intake: Intake, *, in_place: bool = Fals
             if pack:
                 pack.write(data)
     if not intake.predicting:
-        _check_what_is_left(kept, unreadable)
+        _check_what_is_left(kept, unreadable, has_classes=placed[0].label is not None)
         _warn_of_cropping(headers, intake)
         if all_dark and not deep_quantiles:
             intake.warn(
@@ -86,15 +97,57 @@ def store_images(members: list[Member], intake: Intake, *, in_place: bool = Fals
         height=median_low(header.height for header in headers),
         grey=all(header.grey for header in headers),
         levels=_levels(np.array(deep_quantiles), intake) if deep_quantiles else None,
+        held_out_without_class=sum(each.split != "train" and not each.label for each in kept),
     )
     classes = list(facts.train_counts) or None
     return Manifest(
-        format_version=2 if facts.levels else 1,
+        format_version=2 if facts.levels or table else 1,
         kind="images",
         rows=len(kept),
+        columns=table.store([image.member for image in kept], intake) if table else [],
         classes=classes,
         images=facts,
     )
+
+
+def _label(
+    images: list[Member], others: list[Member], intake: Intake
+) -> tuple[list[Placed], LabelTable | None]:
+    """Class folders come first: with them, a table adds columns and changes nothing else."""
+    others = [each for each in others if not (each.is_paperwork() or intake.is_for_member)]
+    try:
+        with intake.trial():
+            placed = place_images(images, intake)
+            check_classes(placed)
+    except Refusal:
+        if not (table := read_label_table(others, images, intake)):
+            raise
+        _warn_of_images_without_row(images, table, "Left out images that have no row", intake)
+        return place_without_classes(list(table.rows), intake), table
+    try:
+        with intake.trial():
+            table = read_label_table(others, images, intake)
+    except Refusal as refusal:
+        summary = "The folders are the classes, and no table is used"
+        intake.warn("unused_table", f"{summary}. {refusal.message}")
+        return placed, None
+    if table:
+        intake.warn(
+            "folders_and_table",
+            f"The folders are the classes, unless dataset.target names a column of "
+            f"{shown(table.path)}.",
+        )
+        summary = "A job with dataset.target leaves out the images that have no row"
+        _warn_of_images_without_row([each.member for each in placed], table, summary, intake)
+    return placed, table
+
+
+def _warn_of_images_without_row(
+    images: list[Member], table: LabelTable, summary: str, intake: Intake
+) -> None:
+    for image in images:
+        if image not in table.rows:
+            intake.warn("images_without_row", summary, shown(image.path))
 
 
 def _levels(quantiles: np.ndarray, intake: Intake) -> tuple[float, float]:
@@ -123,12 +176,21 @@ def _warn_of_cropping(headers: list[ImageHeader], intake: Intake) -> None:
         intake.warn(
             "images_cropped",
             f"A model sees only an image's central square. That crops {mean(much):.0%}, on "
-            f"average, off {len(much):,} of the {len(lost):,} images. If their edges matter, pad "
-            "them to squares.",
+            f"average, off {len(much):,} of the {len(lost):,} images. If their edges matter, set "
+            "dataset.fit to pad or stretch.",
         )
 
 
-def _check_what_is_left(kept: list[Placed], unreadable: list[str]) -> None:
+def _check_what_is_left(kept: list[Placed], unreadable: list[str], *, has_classes: bool) -> None:
+    if not has_classes:
+        if sum(image.split == "train" for image in kept) < 2:
+            cause = f" One cannot be read: {unreadable[0]}." if unreadable else ""
+            raise Refusal(
+                "file",
+                f"Fewer than two images that have a row are left to train on.{cause} Check the "
+                "images, and their names in the table.",
+            )
+        return
     try:
         check_classes(kept)
     except Refusal:

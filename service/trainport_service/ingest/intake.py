@@ -1,6 +1,7 @@
 """What every reader is handed: the request, a place to write, and a place for warnings."""
 
 import errno
+import tempfile
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -81,6 +82,7 @@ class Intake:
         self.options = request.options
         self.predicting = request.purpose == "prediction"
         self.scratch = scratch
+        self.is_for_member = False
         self._unpacked_files = 0
         self._warnings: dict[str, _Warning] = {}
 
@@ -95,6 +97,17 @@ class Intake:
         source = self.request.source
         allowed = max(FREE_EXPANSION_BYTES, MAX_EXPANSION * source.stat().st_size)
         return MAX_BYTES if source.is_dir() else min(MAX_BYTES, allowed)
+
+    def for_member(self, *, header: bool | None) -> "Intake":
+        """For a file of an archive that is read beside the others, with a folder of its own."""
+        options = self.options.model_copy(update={"header": header})
+        request = self.request.model_copy(update={"options": options})
+        inner = Intake(request, Path(tempfile.mkdtemp(dir=self.scratch)))
+        inner.is_for_member = True
+        return inner
+
+    def adopt_warnings(self, other: "Intake") -> None:
+        self._warnings |= other._warnings
 
     def warn(self, code: str, summary: str, example: str | None = None) -> None:
         """Warnings of one code become one: the summary, then the first few examples."""

@@ -14,6 +14,7 @@ _IMAGE_START = re.compile(
     re.DOTALL,
 )
 _START_BYTES = 256
+_PAPERWORK = re.compile(r"(?i)(^|/)(readme|licen[cs]e|citation)[^/]*$|\.(md|pdf|names|html?)$")
 
 
 def starts_as_image(head: bytes) -> bool:
@@ -29,6 +30,9 @@ class Member:
     def read(self, size: int) -> bytes:
         with refusing_damage(shown(self.path)), self.open() as file:
             return file.read(size)
+
+    def is_paperwork(self) -> bool:
+        return bool(_PAPERWORK.search(self.path))
 
     def is_image(self) -> bool:
         """The name counts too, so that a broken image is reported as one."""

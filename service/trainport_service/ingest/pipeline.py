@@ -55,7 +55,7 @@ def ingest(request: IngestRequest, scratch: Path) -> Manifest:
         raise Refusal("file", f"{shown(request.filename)} is not a file or folder. Check the path.")
     intake = Intake(request, scratch)
     try:
-        manifest = _read(request.source, intake)
+        manifest = read_any(request.source, intake)
     except PermissionError as error:
         raise Refusal(
             "file",
@@ -71,7 +71,7 @@ def ingest(request: IngestRequest, scratch: Path) -> Manifest:
     return manifest.model_copy(update={"files": files, "warnings": intake.warnings()})
 
 
-def _read(path: Path, intake: Intake) -> Manifest:
+def read_any(path: Path, intake: Intake) -> Manifest:
     for _ in range(MAX_PACKING_DEPTH + 1):
         with ExitStack() as stack:
             source = _open(path, intake, stack)

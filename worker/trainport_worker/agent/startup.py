@@ -42,6 +42,7 @@ _EXTRAS = {
     "huggingface": ["transformers"],
     "llm": ["transformers", "peft", "bitsandbytes"],
     "onnx": ["onnx", "onnxscript", "onnxruntime"],
+    "timm": ["timm"],
 }
 
 

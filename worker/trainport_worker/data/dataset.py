@@ -52,6 +52,9 @@ class Store:
 class Feed(ABC):
     """Makes a model's arguments for some rows at once, in training and in prediction alike."""
 
+    epoch = 1
+    """See `Dataset.epoch`."""
+
     @abstractmethod
     def take(self, indices: Tensor, *, training: bool) -> tuple[Tensor, ...]:
         """`indices` are on the CPU, and the result is on the device.
@@ -107,11 +110,15 @@ class FeedDataset(Dataset):
     def targets(self) -> Tensor:
         return self._cpu_targets
 
+    def replace_feed(self, feed: Feed) -> None:
+        self._feed = feed
+
     def replace_targets(self, targets: Tensor) -> None:
         """For a task that learns them in another form. Call it before the first `load`."""
         self._cpu_targets = targets
 
     def load(self, indices: Tensor, *, training: bool) -> Batch:
+        self._feed.epoch = self.epoch
         return Batch(self._feed.take(indices, training=training), self._targets.take(indices))
 
     def prefetch(self, upcoming: Iterator[Tensor], *, training: bool) -> None:

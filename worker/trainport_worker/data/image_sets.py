@@ -13,7 +13,7 @@ from filelock import FileLock
 from trainport.catalogue import IMAGE_SETS
 from trainport.metadata import ImageInputs, Label
 from trainport_worker.data.dataset import FeedDataset, Store, Subset, mapped
-from trainport_worker.data.pixels import PixelFeed, image_inputs
+from trainport_worker.data.pixels import Augmentation, PixelFeed, image_inputs
 from trainport_worker.data.source import Data, DataSource
 from trainport_worker.data.split import split_rows
 from trainport_worker.runtime.errors import JobFailure, bounded_silence, is_disk_full
@@ -40,11 +40,9 @@ class ImageSets(DataSource):
         return Data(inputs, train, validation, str(self.spec.task), classes)
 
     def _dataset(self, part: str, inputs: ImageInputs) -> FeedDataset:
-        asked, hardware = self.spec.dataset, self.context.hardware
+        hardware = self.context.hardware
         pixels = Store(mapped(self._cached(part, "pixels")), hardware)
-        # A mirrored digit is not that digit.
-        augmented, mirror = bool(asked.augment), asked.name != "mnist"
-        feed = PixelFeed(pixels.take, inputs, hardware, augmented=augmented, mirror=mirror)
+        feed = PixelFeed(pixels.take, inputs, hardware, Augmentation.of(self.spec))
         return FeedDataset(feed, mapped(self._cached(part, "labels")), hardware)
 
     def _cached(self, part: str, array: str) -> Path:

@@ -1,6 +1,7 @@
 """Uploaded images: decoded once into the cache or, if they would not fit, as they are needed."""
 
 import hashlib
+import math
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,10 +17,10 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from trainport.images import BadImage, decode_image
-from trainport.manifest import IMAGES_FILE, INDEX_FILE
-from trainport.metadata import ImageInputs, Inputs
+from trainport.manifest import IMAGES_FILE, INDEX_FILE, TABLE_FILE
+from trainport.metadata import ImageInputs, Inputs, Label
 from trainport_worker.data.dataset import Feed, ReadAhead, Store, mapped
-from trainport_worker.data.pixels import PixelFeed, image_inputs
+from trainport_worker.data.pixels import Augmentation, PixelFeed, image_inputs
 from trainport_worker.data.uploads import Upload
 from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.hardware import Hardware
@@ -73,6 +74,9 @@ class Decoder:
         threads = min(len(os.sched_getaffinity(0)), _MAX_DECODING_THREADS)
         self._threads = ThreadPoolExecutor(threads, thread_name_prefix="decode")
         self.shape = (len(self._files), inputs.crop_size, inputs.crop_size, 1 if inputs.grey else 3)
+        ignored = {"channels", "size", "std"} | ({"mean"} if inputs.fit != "pad" else set())
+        self.recipe = inputs.model_dump(exclude=ignored)
+        """All that the decoded pixels depend on."""
 
     def begin(self, rows: list[int]) -> Iterator[np.ndarray]:
         return self._threads.map(self._decode, rows)
@@ -86,19 +90,37 @@ class Decoder:
                 file.write(np.stack(list(self.begin(indices.tolist()))).data)
 
     def _decode(self, row: int) -> np.ndarray:
-        size = self._inputs.crop_size
+        size = math.ceil(self._inputs.crop_size / self._inputs.crop_share)
         with self._files.blaming(row):
             image = decode_image(self._files.read(row), size, self._inputs.levels)
-        square = ImageOps.fit(image, (size, size), Image.Resampling.BILINEAR)
+        square = _square(image, self._inputs)
         return np.atleast_3d(np.asarray(square.convert("L") if self._inputs.grey else square))
+
+
+def _square(image: Image.Image, inputs: ImageInputs) -> Image.Image:
+    side, method = inputs.crop_size, Image.Resampling[inputs.interpolation.upper()]
+    if inputs.fit == "stretch":
+        return image.resize((side, side), method)
+    if inputs.fit == "crop":
+        margin = (1 - inputs.crop_share) / 2
+        return ImageOps.fit(image, (side, side), method, bleed=margin)
+    # Not `ImageOps.pad`, which fails on a strip that would be thinner than a pixel.
+    width, height = (max(1, round(each * side / max(image.size))) for each in image.size)
+    colour = tuple(round(255 * mean) for mean in (inputs.mean * 3)[:3])
+    square = Image.new("RGB", (side, side), colour)
+    square.paste(image.resize((width, height), method), ((side - width) // 2, (side - height) // 2))
+    return square
 
 
 class StreamingFeed(PixelFeed):
     def __init__(
-        self, decoder: Decoder, inputs: ImageInputs, hardware: Hardware, *, augmented: bool = False
+        self,
+        decoder: Decoder,
+        inputs: ImageInputs,
+        hardware: Hardware,
+        augmentation: Augmentation | None = None,
     ) -> None:
-        super().__init__(self._take_decoded, inputs, hardware, augmented=augmented)
-        self._hardware = hardware
+        super().__init__(self._take_decoded, inputs, hardware, augmentation)
         self._ahead = {
             training: ReadAhead(decoder.begin, _MICRO_BATCHES_AHEAD) for training in (True, False)
         }
@@ -120,7 +142,21 @@ class Images(Upload):
     names = ("images",)
 
     def read_targets(self, upload: LocalDataset) -> pa.ChunkedArray:
-        return _index_column(upload, "label")
+        if not (target := self.spec.dataset.target):
+            return _index_column(upload, "label")
+        with pq.ParquetFile(upload.files[TABLE_FILE]) as file:
+            return file.read([target])[target]
+
+    def _encoded_targets(
+        self, upload: LocalDataset, classes: list[Label] | None
+    ) -> tuple[Tensor, Tensor]:
+        targets, labelled = super()._encoded_targets(upload, classes)
+        # An empty cell says that an image has no labels, and a missing row says nothing.
+        if self._has_several_labels:
+            with pq.ParquetFile(upload.files[TABLE_FILE]) as file:
+                filled = [column.is_valid().to_numpy() for column in file.read().columns]
+            labelled = torch.from_numpy(np.any(filled, axis=0))
+        return targets, labelled
 
     def held_out(self, upload: LocalDataset) -> Tensor:
         return torch.from_numpy(_index_column(upload, "split").to_numpy() == "validation")
@@ -149,22 +185,16 @@ class Images(Upload):
             self.context.request.cache,
             self.context.hardware,
         )
-        decoder, augmented = Decoder(upload, inputs), bool(self.spec.dataset.augment)
+        decoder, augmentation = Decoder(upload, inputs), Augmentation.of(self.spec)
         size_bytes = int(np.prod(decoder.shape))
         room_bytes = min(cache.limit_bytes - manifest.size_bytes, psutil.virtual_memory().total)
         if size_bytes > room_bytes // 2:
             print(f"Decoded, the images would take {size_bytes:,} bytes, so they are streamed.")
-            return StreamingFeed(decoder, inputs, hardware, augmented=augmented)
-        identity = (
-            manifest.files,
-            manifest.fingerprint,
-            decoder.shape,
-            inputs.levels,
-            _CACHE_VERSION,
-        )
+            return StreamingFeed(decoder, inputs, hardware, augmentation)
+        identity = manifest.files, manifest.fingerprint, decoder.recipe, _CACHE_VERSION
         key = f"decoded-{hashlib.sha256(repr(identity).encode()).hexdigest()}"
         pixels = Store(mapped(cache.obtain(key, size_bytes, decoder.write_all)), hardware)
-        return PixelFeed(pixels.take, inputs, hardware, augmented=augmented)
+        return PixelFeed(pixels.take, inputs, hardware, augmentation)
 
     @staticmethod
     def prediction_feed(upload: LocalDataset, inputs: Inputs, hardware: Hardware) -> Feed:

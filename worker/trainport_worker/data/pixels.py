@@ -2,21 +2,45 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torchvision.models import get_model_weights
 
-from trainport.catalogue import INCEPTION_MODELS, TORCHVISION_MODELS, USUAL_IMAGE_SIZE
+from trainport.catalogue import (
+    INCEPTION_MODELS,
+    TORCHVISION_MODELS,
+    UNMIRRORED_SETS,
+    USUAL_IMAGE_SIZE,
+)
 from trainport.metadata import ImageInputs
+from trainport.spec import ResolvedSpec
 from trainport_worker.data.dataset import Feed
 from trainport_worker.runtime import hub
 from trainport_worker.runtime.context import Context
+from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.hardware import Hardware
 
-_SHIFT_SHARE = 1 / 8
+
+@dataclass(frozen=True)
+class Augmentation:
+    shift_share: float = 1 / 8
+    mirror: bool = True
+    alternates: bool = False
+    """Each image is mirrored in every other epoch, so that two epochs show both its sides."""
+
+    @classmethod
+    def of(cls, spec: ResolvedSpec) -> Self | None:
+        if not spec.dataset.augment:
+            return None
+        mirror = spec.dataset.name not in UNMIRRORED_SETS
+        # A run of a few epochs has no time to learn from large shifts.
+        is_brief = spec.model.name == "fast_cnn"
+        return cls(1 / 16, mirror, alternates=True) if is_brief else cls(mirror=mirror)
 
 
 class Normalizer:
@@ -35,7 +59,7 @@ class Normalizer:
             images = images.mean(3, keepdim=True)
         if images.shape[1] != size:
             images = F.interpolate(
-                images.permute(0, 3, 1, 2), size, mode="bilinear", antialias=True
+                images.permute(0, 3, 1, 2), size, mode=self._inputs.interpolation, antialias=True
             )
             images = images.permute(0, 2, 3, 1)
         lines = images.expand(-1, -1, -1, channels).reshape(-1, size * channels)
@@ -43,15 +67,16 @@ class Normalizer:
         return lines.view(-1, size, size, channels).permute(0, 3, 1, 2)
 
 
-def augment(pixels: Tensor, *, mirror: bool) -> Tensor:
-    """Shift each image by up to an eighth, reflecting its edges, and mirror half of them."""
+def augment(pixels: Tensor, how: Augmentation, turns: Tensor | None = None) -> Tensor:
+    """Shift each image, reflecting its edges, and mirror half: those with odd `turns`, or any."""
     count, size, _, channels = pixels.shape
-    device, reach = pixels.device, max(1, int(size * _SHIFT_SHARE))
+    device, reach = pixels.device, max(1, int(size * how.shift_share))
     shifts = torch.randint(-reach, reach + 1, (2, count, 1), device=device)
     shifted = (torch.arange(size, device=device) + shifts).abs()
     lines, columns = (size - 1) - (size - 1 - shifted).abs()
-    if mirror:
-        columns = torch.where(torch.rand(count, 1, device=device) < 0.5, columns.flip(1), columns)
+    if how.mirror:
+        chosen = torch.rand(count, device=device) < 0.5 if turns is None else turns % 2 == 1
+        columns = torch.where(chosen.unsqueeze(1), columns.flip(1), columns)
     lines = lines + size * torch.arange(count, device=device).unsqueeze(1)
     sources = (size * lines.unsqueeze(2) + columns.unsqueeze(1)).flatten()
     return pixels.reshape(-1, channels).index_select(0, sources).view(pixels.shape)
@@ -65,19 +90,18 @@ class PixelFeed(Feed):
         take_pixels: Callable[[Tensor], Tensor],
         inputs: ImageInputs,
         hardware: Hardware,
-        *,
-        augmented: bool = False,
-        mirror: bool = True,
+        augmentation: Augmentation | None = None,
     ) -> None:
         self._take_pixels = take_pixels
         self._normalize = Normalizer(inputs, hardware.device)
-        self._augmented = augmented
-        self._mirror = mirror
+        self._hardware = hardware
+        self._augmentation = augmentation
 
     def take(self, indices: Tensor, *, training: bool) -> tuple[Tensor, ...]:
         pixels = self._take_pixels(indices)
-        if training and self._augmented:
-            pixels = augment(pixels, mirror=self._mirror)
+        if training and (how := self._augmentation):
+            turns = self._hardware.upload(indices + self.epoch) if how.alternates else None
+            pixels = augment(pixels, how, turns)
         return (self._normalize(pixels),)
 
 
@@ -89,6 +113,8 @@ def image_inputs(
         return inherited
     model, size = context.spec.model, context.spec.dataset.image_size
     grey = len(mean) == 1
+    if model.name == "timm":
+        return _timm_inputs(context, grey=grey, stored_size=stored_size)
     if model.name == "huggingface":
         usual_size, mean, std = _hub_settings(context.repository)
         size = size or usual_size
@@ -98,8 +124,39 @@ def image_inputs(
         mean, std = mean * 3, std * 3
     assert size is not None
     return ImageInputs(
-        channels=len(mean), size=size, crop_size=stored_size or size, mean=mean, std=std, grey=grey
+        channels=len(mean),
+        size=size,
+        crop_size=stored_size or size,
+        fit=context.spec.dataset.fit or "crop",
+        mean=mean,
+        std=std,
+        grey=grey,
     )
+
+
+def _timm_inputs(context: Context, *, grey: bool, stored_size: int | None) -> ImageInputs:
+    asked, config = context.spec.dataset, hub.read_config(context.repository)
+    with hub.explained("read the preprocessing in the repository's config.json"):
+        settings = config.get("pretrained_cfg", config)
+        channels, height, width = settings["input_size"]
+        size = asked.image_size or max(height, width)
+        if settings.get("fixed_input_size") and (height, width) != (size, size):
+            mend = "Remove dataset.image_size" if height == width else "Choose a model for squares"
+            message = f"{context.spec.model.repo} takes only images of {width} by {height}. {mend}."
+            raise JobFailure("invalid_model", message)
+        fit = asked.fit or ("stretch" if settings.get("crop_mode") == "squash" else "crop")
+        return ImageInputs(
+            channels=channels,
+            size=size,
+            crop_size=stored_size or size,
+            fit=fit,
+            # A built-in set is scaled whole, and rows to predict for must be too.
+            crop_share=1 if stored_size else min(1, settings.get("crop_pct") or 1),
+            interpolation="bilinear" if settings["interpolation"] == "bilinear" else "bicubic",
+            mean=settings["mean"],
+            std=settings["std"],
+            grey=grey or channels == 1,
+        )
 
 
 def _hub_settings(folder: Path) -> tuple[int, list[float], list[float]]:

@@ -69,7 +69,7 @@ class Upload(DataSource):
         )
         train_rows, validation_rows = (candidates[rows] for rows in sides)
         if self.spec.dataset.validation == "held_out":
-            validation_rows = held_out.nonzero().flatten()
+            validation_rows = (labelled & held_out).nonzero().flatten()
         inputs = self.fit(upload, train_rows)
         dataset = FeedDataset(self.training_feed(upload, inputs), targets, hardware)
         train, validation = Subset(dataset, train_rows), Subset(dataset, validation_rows)

@@ -39,7 +39,15 @@ def initial_model(metadata: ModelMetadata, context: Context, *, sharded: bool = 
         load_first_weights(model, context)
     if metadata.model.freeze:
         model.freeze()
+        _clear_new_head(model)
     return model
+
+
+def _clear_new_head(model: Model) -> None:
+    """Training would never undo its draws in the directions that the training rows do not span."""
+    name, head = model.head()
+    if isinstance(head, nn.Linear) and f"{name}.weight" in model.drawn:
+        nn.init.zeros_(head.weight)
 
 
 def build_model(metadata: ModelMetadata) -> nn.Module:

@@ -80,7 +80,13 @@ def _load(
         for name in own.keys() & trained.keys()
         if is_lazy(own[name]) or trained[name].shape == own[name].shape
     }
-    in_head = {name for name in own if name.rpartition(".")[0] in (head, "")}
+    # What lies in no layer is taken for the head's, unless it is like a ViT's class token.
+    loose = {
+        name for name in own if "." not in name and (is_lazy(own[name]) or own[name].dim() < 3)
+    }
+    is_published = bool(model.metadata.model.repo)
+    in_head = {name for name in own if name.rpartition(".")[0] == head}
+    in_head |= set() if is_published else loose
     optional = {name for name in own if name.endswith(".num_batches_tracked")}
     if new_head or (may_lack_head and not in_head <= fitting):
         fitting, optional = fitting - in_head, optional | in_head
@@ -90,5 +96,6 @@ def _load(
             f"The weights do not fit this model and data: they lack {some(unfit)}, or have other "
             "shapes there. Give weights of the same architecture.",
         )
+    model.drawn = own.keys() - fitting
     model.start_from(own | {name: trained[name] for name in fitting})
     return sorted(trained.keys() - own.keys())

@@ -10,7 +10,9 @@ from torch import Tensor, nn
 
 from trainport.defaults.parts import some
 from trainport.metadata import ModelMetadata
+from trainport_worker.models.frozen import Frozen
 from trainport_worker.models.small_maps import spare_padding
+from trainport_worker.runtime import hub
 from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.registry import Kind
@@ -18,6 +20,7 @@ from trainport_worker.runtime.seeds import seed_python
 from trainport_worker.runtime.workspace import Workspace
 
 CPU = torch.device("cpu")
+_TABLES = nn.Embedding | nn.EmbeddingBag
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ class Model(Kind, ABC):
     may_skip_parameters = False
     """Whether a forward pass may leave some of the trained parameters unused."""
     runs_users_code = False
+    drawn: Collection[str] = ()
+    """Of a model that starts from trained weights, the names of those that start at random."""
+    hidden_rms: float | None = None
+    """The size that Muon holds the hidden matrices at, where only their direction counts."""
 
     def __init__(self, metadata: ModelMetadata, setting: Setting) -> None:
         self.metadata = metadata
@@ -66,9 +73,13 @@ class Model(Kind, ABC):
         """Published weights to start from."""
         return None
 
+    def fit_to_data(self, sample: Callable[[int], tuple[Tensor, ...]]) -> bool:
+        """Set a fresh model's buffers from the inputs of so many rows, and say if it did."""
+        return False
+
     def as_called(self) -> nn.Module:
         """The module as one that takes a batch's inputs as positional tensors."""
-        return self.module
+        return Frozen(self.module) if self.metadata.model.freeze else self.module
 
     def place(self, device: torch.device, *, channels_last: bool) -> None:
         layout = torch.channels_last if channels_last else torch.preserve_format
@@ -93,6 +104,16 @@ class Model(Kind, ABC):
     def decays(self, name: str) -> bool:
         """Whether weight decay applies to this trained parameter."""
         return True
+
+    def hidden_matrices(self) -> set[str]:
+        """The names of the matrices and filters that are neither embeddings nor the head's."""
+        tables = [layer for layer in self.module.modules() if isinstance(layer, _TABLES)]
+        others = {weights for layer in (self.head()[1], *tables) for weights in layer.parameters()}
+        return {
+            name
+            for name, weights in self.module.named_parameters()
+            if weights.dim() > 1 and len(weights) > 1 and weights not in others
+        }
 
     def saved_state(self) -> dict[str, Tensor]:
         """What checkpoints and artifacts hold."""
@@ -132,3 +153,16 @@ class Model(Kind, ABC):
     def reseed(self) -> None:
         torch.default_generator.manual_seed(self.setting.seed)
         seed_python(self.setting.seed)
+
+
+class PublishedModel(Model):
+    """One from `model.repo`. Its metadata records the commit and the `config.json`."""
+
+    @classmethod
+    def describe(cls, metadata: ModelMetadata, context: Context) -> None:
+        if parent := context.parent:
+            metadata.config, revision = parent.config, parent.model.revision
+        else:
+            metadata.config = hub.read_config(context.repository)
+            revision = hub.commit_of(context.repository) or metadata.model.revision
+        metadata.model = metadata.model.model_copy(update={"revision": revision})

@@ -153,7 +153,7 @@ def _blank_images(context: Context) -> Data:
     inputs = image_inputs(context, [0.0] * channels, [1.0] * channels, stored_size=known.image_size)
     side, count = known.image_size, max(_MAX_ROWS, known.classes)
     pixels = torch.zeros(count, side, side, channels, dtype=torch.uint8)
-    feed = PixelFeed(pixels.__getitem__, inputs, hardware, augmented=False, mirror=False)
+    feed = PixelFeed(pixels.__getitem__, inputs, hardware)
     rows = Subset(
         FeedDataset(feed, torch.arange(count) % known.classes, hardware), torch.arange(count)
     )

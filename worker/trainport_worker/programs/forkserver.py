@@ -55,7 +55,7 @@ def _preload_hub() -> None:
     cuda = sys.modules["torch"].cuda
     modules = ["transformers.models.auto.modeling_auto", "transformers.modeling_utils", "peft"]
     # Where there is a GPU, bitsandbytes asks CUDA about it at once.
-    for module in modules + ["bitsandbytes"] * (not cuda.is_available()):
+    for module in [*modules, "timm", *["bitsandbytes"] * (not cuda.is_available())]:
         with suppress(Exception):  # The job that needs it will meet the same error, and report it.
             importlib.import_module(module)
     if cuda.is_initialized():  # No fork could use CUDA now, so begin again without these.

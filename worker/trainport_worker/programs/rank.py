@@ -4,6 +4,7 @@ import importlib
 import socket
 import warnings
 from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from trainport.memory_guess import may_be_large
 from trainport.protocol import Exited
 from trainport.resources import JobError
 from trainport_worker.data import load_data
+from trainport_worker.data.dataset import Subset
 from trainport_worker.models import initial_model
 from trainport_worker.models.blocks import recompute_in_backward
 from trainport_worker.programs.check import check_code
@@ -24,8 +26,10 @@ from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.errors import Diverged
 from trainport_worker.runtime.hardware import CudaHardware, Hardware
 from trainport_worker.runtime.messages import SUCCEEDED, Beat, Finished, RankRequest
+from trainport_worker.runtime.seeds import generator
 from trainport_worker.strategies import STRATEGIES
 from trainport_worker.tasks import TASKS
+from trainport_worker.tasks.task import Task
 from trainport_worker.training.check_in import CheckIn
 from trainport_worker.training.loop import Loop, Stopped
 from trainport_worker.training.reporter import Reporter
@@ -76,6 +80,9 @@ def _prepare(request: RankRequest, channel: Channel) -> Loop:
         strategy = STRATEGIES[request.strategy](model, request, hardware, group)
     with channel.busy():
         strategy.inspect(lambda: task.inspect(model))
+        is_fresh = not (request.files.checkpoint or request.files.weights)
+        if is_fresh and model.fit_to_data(partial(_sample, task, data.train, spec.seed)):
+            group.copy_from_leader_(model.module.buffers())  # Machines may round differently.
     updater = Updater(strategy, spec)
 
     saver = Saver(task, strategy, updater, request, channel)
@@ -108,6 +115,11 @@ def _prepare(request: RankRequest, channel: Channel) -> Loop:
         length=length,
         stop_after_epoch=request.stop_after_epoch,
     )
+
+
+def _sample(task: Task, rows: Subset, seed: int, count: int) -> tuple[torch.Tensor, ...]:
+    picked = rows.indices[torch.randperm(len(rows), generator=generator(seed, "sample"))[:count]]
+    return task.load(rows.dataset, picked, training=False).inputs
 
 
 def _open_devices(request: RankRequest, channel: Channel, *, sharded: bool) -> Hardware:

@@ -31,8 +31,10 @@ class Context:
 
     @cached_property
     def repository(self) -> Path:
-        """The files of a `huggingface` model, perhaps without its weights."""
-        return hub.locate(self.spec.model, self.request.data_root, weights=False)
+        """The files of `model.repo`, perhaps without its weights."""
+        folder = hub.locate(self.spec.model, self.request.data_root, weights=False)
+        hub.check_library(self.spec.model, folder)
+        return folder
 
     @property
     def has_new_target(self) -> bool:

@@ -25,7 +25,7 @@ def require(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        extra = "llm" if module in ("peft", "bitsandbytes") else "huggingface"
+        extra = {"peft": "llm", "bitsandbytes": "llm", "timm": "timm"}.get(module, "huggingface")
         raise JobFailure(
             "invalid_model",
             f"This worker lacks the {extra} extra. Run `pip install 'trainport[{extra}]'` in its "
@@ -66,6 +66,16 @@ def read_config(folder: Path) -> dict[str, Any]:
             (folder / "config.json").read_bytes(), object_hook=_trusted
         )
     return config
+
+
+def check_library(model: ModelSpec, folder: Path) -> None:
+    """timm and transformers both keep a `config.json`, and neither reads the other's."""
+    config = read_config(folder)
+    name = "timm" if "architecture" in config else "huggingface"
+    if name != model.name and ("model_type" in config) != (name == "timm"):
+        library = "timm" if name == "timm" else "transformers"
+        message = f"{model.repo} is a model for {library}. Set model.name to {name}."
+        raise JobFailure("invalid_model", message)
 
 
 def configure(settings: dict[str, Any]) -> Any:

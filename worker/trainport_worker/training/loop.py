@@ -18,6 +18,7 @@ from trainport_worker.strategies.strategy import Strategy
 from trainport_worker.tasks.task import Task
 from trainport_worker.training.check_in import CheckIn
 from trainport_worker.training.evaluation import Evaluation, evaluate
+from trainport_worker.training.features import keep_features
 from trainport_worker.training.gradients import Gradients, LocalSums
 from trainport_worker.training.reporter import Reporter
 from trainport_worker.training.saver import Saver
@@ -51,6 +52,9 @@ class Loop:
 
     def run(self) -> None:
         state = self.state
+        # A run of one pass has nothing to gain, but a longer one may resume it.
+        if self.length.epochs > 1 or self.spec.deterministic:
+            keep_features(self.data, self.task, self.strategy, self._evaluate)
         self.task.prepare(lambda subset: self._evaluate(subset).summaries)
         while state.current.batches or not self._is_over():
             if self.stop_after_epoch and state.epochs_done >= self.stop_after_epoch:
@@ -138,14 +142,14 @@ class Loop:
                 self.reporter.point(record)
         return record
 
-    def _evaluate(self, subset: Subset) -> Evaluation:
+    def _evaluate(self, subset: Subset, task: Task | None = None) -> Evaluation:
         def check_in_if_due() -> None:
             if self.check_in.count_step(LocalSums()):
                 self._meet(training=False)
 
         # With no activations to keep, twice the rows take less memory than in training.
         rows = 2 * self._gradients.micro_batch_size
-        return evaluate(subset, self.task, self.strategy, rows, check_in_if_due)
+        return evaluate(subset, task or self.task, self.strategy, rows, check_in_if_due)
 
     def _meet(self, *, training: bool, is_point: bool = False) -> None:
         """Every rank must enter. It waits for the device."""

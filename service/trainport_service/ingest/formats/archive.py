@@ -1,4 +1,4 @@
-"""A zip, a tar or a folder: images in class folders, or one file in another format."""
+"""A zip, a tar or a folder: images with their labels, or one file in another format."""
 
 import json
 import os
@@ -26,7 +26,6 @@ from trainport_service.ingest.members import Member
 _UTF8_NAME_FLAG = 0x800
 _ZIP_TAIL_BYTES = 98  # The three end records of a zip64 without a comment.
 _ZIP64_END = re.compile(rb"PK\x06\x06.{28}(?P<members>.{8}).{16}PK\x06\x07", re.DOTALL)
-_PAPERWORK = re.compile(r"(?i)(^|/)(readme|licen[cs]e|citation)[^/]*$|\.(md|pdf|names|html?)$")
 _Item = TypeVar("_Item")
 
 
@@ -98,11 +97,9 @@ def _read_members(
     images, others = list[Member](), list[Member]()
     for member in members:
         (images if member.is_image() else others).append(member)
-    data = [member for member in others if not _PAPERWORK.search(member.path)]
+    data = [member for member in others if not member.is_paperwork()]
     if images:
-        for member in others:
-            intake.warn("other_files", "Skipped files that are not images", shown(member.path))
-        manifest = store_images(images, intake, in_place=listing is not None)
+        manifest = store_images(images, others, intake, in_place=listing is not None)
         if listing is None:
             return manifest
         skipped = {member.path for member in others}

@@ -13,4 +13,4 @@ def recognises(source: Source) -> bool:
 def read(source: Source, intake: Intake) -> Manifest:
     name = intake.request.filename.replace("\\", "/").rpartition("/")[2]
     member = Member(name, source.path.stat().st_size, lambda: source.path.open("rb"))
-    return store_images([member], intake)
+    return store_images([member], [], intake)

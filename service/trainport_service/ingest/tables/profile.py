@@ -39,7 +39,7 @@ def profile_table(
             columns.append(profile_column(name, kind, chunks, unnamed_index=is_index))
     for column in columns:
         _warn_of_near_twins(column, intake)
-    return _within_budget(columns)
+    return within_budget(columns)
 
 
 def _chunks(file: pq.ParquetFile, column: int) -> Iterator[pa.ChunkedArray]:
@@ -119,7 +119,7 @@ def _warn_of_near_twins(column: Column, intake: Intake) -> None:
             intake.warn("similar_categories", summary, example)
 
 
-def _within_budget(columns: list[Column]) -> list[Column]:
+def within_budget(columns: list[Column]) -> list[Column]:
     """Keep the manifest small by listing the values of the columns that have the fewest."""
     sizes = {each.name: sum(len(str(value)) + 8 for value in each.values or ()) for each in columns}
     unlisted, total = set(), 0

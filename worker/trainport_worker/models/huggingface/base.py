@@ -10,12 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from trainport.defaults.parts import some
-from trainport.metadata import ModelMetadata
 from trainport.spec import LoraSpec
 from trainport_worker.models.huggingface.mapped import StoredWeights, initialize
-from trainport_worker.models.model import Model
+from trainport_worker.models.model import PublishedModel
 from trainport_worker.runtime import hub
-from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.precision import AUTOCAST_TYPES
 
@@ -23,21 +21,12 @@ from trainport_worker.runtime.precision import AUTOCAST_TYPES
 _MAX_FRESH_SHARE = 0.5
 
 
-class HubModel(Model):
+class HubModel(PublishedModel):
     """With an adapter, the frozen weights are named by repository and commit, and never saved."""
 
     may_skip_parameters = True
     adapter: Any = None
     """PEFT's wrapper. Its layers are put into `module` itself, which is what gets called."""
-
-    @classmethod
-    def describe(cls, metadata: ModelMetadata, context: Context) -> None:
-        if parent := context.parent:
-            metadata.config, revision = parent.config, parent.model.revision
-        else:
-            metadata.config = hub.read_config(context.repository)
-            revision = hub.commit_of(context.repository) or metadata.model.revision
-        metadata.model = metadata.model.model_copy(update={"revision": revision})
 
     @abstractmethod
     def architecture(self) -> tuple[Any, Any]:
@@ -83,7 +72,7 @@ class HubModel(Model):
             # bitsandbytes would repack these at the first validation, into a form with no gradient.
             if hasattr(layer, "support_avx512bf16_for_cpu"):
                 layer.support_avx512bf16_for_cpu = False
-        fresh = self._account_for_weights(model, loading)
+        self.drawn = fresh = self._account_for_weights(model, loading)
         if stored:
             stored.keep_other_types(model)
         if not spec.quantize:

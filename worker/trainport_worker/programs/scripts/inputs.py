@@ -50,7 +50,12 @@ def lay_out_dataset(request: ScriptRequest) -> Path:
     folder = request.scratch_dir / "dataset"
     folder.mkdir()
     if upload and upload.manifest.kind == "images":
-        _write_images(upload, folder)
+        names = _write_images(upload, folder)
+        if TABLE_FILE in upload.files:
+            with pyarrow.parquet.ParquetFile(upload.files[TABLE_FILE]) as file:
+                table = file.read(use_threads=False).append_column("trainport_path", [names])
+            pyarrow.parquet.write_table(table, folder / TABLE_FILE)
+            _write_csv(folder / TABLE_FILE)
     elif upload:
         for name, path in upload.files.items():
             (folder / name).symlink_to(path.resolve())
@@ -68,15 +73,18 @@ def _write_csv(parquet: Path) -> None:
             writer.write_batch(batch)
 
 
-def _write_images(upload: LocalDataset, folder: Path) -> None:
+def _write_images(upload: LocalDataset, folder: Path) -> list[str]:
     """As `ImageFolder` reads them. Files are numbered, since a class may have two of one name."""
     with pyarrow.parquet.ParquetFile(upload.files[INDEX_FILE]) as index:
         rows = index.read(use_threads=False).to_pylist()
+    names = []
     with upload.files[IMAGES_FILE].open("rb") as images:
         for number, row in enumerate(rows):
-            label = str(row["label"]).replace("/", "_")
+            label = str(row["label"] or "images").replace("/", "_")
             home = folder / row["split"] / (label if label.strip(".") else f"_{label}")
             home.mkdir(parents=True, exist_ok=True)
             images.seek(row["offset"])
             name = f"{number:07}-{PurePosixPath(row['path']).name[-60:]}"
             (home / name).write_bytes(images.read(row["size"]))
+            names.append(str((home / name).relative_to(folder)))
+    return names

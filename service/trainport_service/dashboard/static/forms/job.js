@@ -44,7 +44,7 @@ export class JobForm extends Form {
     const isUpload = source.startsWith("ds_");
     this.set(["dataset", "id"], isUpload ? source : undefined);
     this.set(["dataset", "name"], (!isUpload && source) || undefined);
-    if (this.#columns.length && !this.value.script) this.#suggest();
+    if (this.#columns.length && !this.#upload.classes && !this.value.script) this.#suggest();
     this.draw();
   }
 
@@ -79,6 +79,7 @@ export class JobForm extends Form {
       trains && [
         this.choice("Model", "model.name", "to suit the data", models),
         "repo" in (this.#model?.options ?? {}) && h("div.fields.whole", { "data-key": "hub" }, this.#hubOptions()),
+        "freeze" in (this.#model?.options ?? {}) && !this.#isLanguage && this.toggle("Train only the head", "model.freeze", true),
         h("div.fields.whole", { "data-key": "data" }, this.#datasetOptions()),
         this.number("Epochs", "epochs", epochs),
         this.number("Most steps", "max_steps", "no limit"),
@@ -136,7 +137,7 @@ export class JobForm extends Form {
 
   /** As the service decides it. */
   get #isLanguage() {
-    if (!this.#columns.length) return false;
+    if (!this.#columns.length || this.#upload.kind === "images") return false;
     if (this.value.task) return isLanguageTask(this.value.task);
     const isTexts = this.#columns.length === 1 && this.#columns[0].name === "text";
     if (LANGUAGE_COLUMNS.some((role) => this.get(["dataset", role]))) return true;
@@ -158,6 +159,7 @@ export class JobForm extends Form {
   }
 
   #hubOptions() {
+    if (!("lora" in this.#model.options)) return this.text("Repository", "model.repo", { placeholder: "timm/resnet18.a1_in1k" });
     const lora = this.get(["model", "lora"]) ?? false;
     // An adapter with more settings than these controls have is shown as JSON.
     const isPlain = typeof lora === "boolean" || (isObject(lora) && Object.keys(lora).every((name) => name === "rank" && typeof lora.rank !== "object"));
@@ -186,6 +188,17 @@ export class JobForm extends Form {
     ];
   }
 
+  #imageOptions(columns) {
+    return [
+      columns.length > 0 && [
+        this.choice("Column to predict", "dataset.target", this.#upload.classes ? "none: the folders" : "choose one", columns),
+        this.choice("Task", "task", "from the target"),
+      ],
+      this.choice("Images that are not square", "dataset.fit", "default: crop"),
+      this.number("Most training rows", "dataset.limit", "all"),
+    ];
+  }
+
   #datasetChoice() {
     const key = this.value.dataset?.id ? "id" : "name";
     const given = this.value.dataset?.[key];
@@ -208,6 +221,7 @@ export class JobForm extends Form {
   #datasetOptions() {
     const columns = this.#columns.map(({ name }) => name);
     if (this.#isLanguage) return this.#languageOptions(columns);
+    if (this.#upload?.kind === "images") return this.#imageOptions(columns);
     if (columns.length && this.#isRanking) {
       return [
         this.choice("User column", "dataset.user", "choose one", columns),
@@ -249,12 +263,14 @@ export class JobForm extends Form {
     if (option === "features" && !Array.isArray(value)) return name === "synthetic";
     const { task } = this.value;
     const hasColumns = [value].flat().every((wanted) => this.#columns.some((column) => column.name === wanted));
+    if (option === "fit") return upload?.kind === "images";
+    if (upload?.kind === "images" && option !== "target" && ["text", ...TABLE_COLUMNS, ...LANGUAGE_COLUMNS].includes(option)) return false;
     if (option === "text") return hasColumns;
     if (TABLE_COLUMNS.includes(option)) return hasColumns && !isLanguageTask(task);
     if (LANGUAGE_COLUMNS.includes(option)) return hasColumns && (!task || isLanguageTask(task));
     if (option === "max_length" || option === "too_long") return this.#isLanguage;
     if (option === "image_size" || option === "augment") return isImageSet || upload?.kind === "images";
-    if (option === "scale_target") return Boolean(upload) && upload.kind !== "images";
+    if (option === "scale_target") return upload?.kind === "arrays" || this.#columns.length > 0;
     return this.schema.at(["dataset", option]).takenBy?.includes(name) ?? true;
   }
 }
