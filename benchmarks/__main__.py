@@ -14,7 +14,7 @@ from benchmarks.works import WORKS
 
 GROUPS = {
     "training": ["first_loss", "throughput", "loader", "accuracy", "halving", "language"],
-    "applications": ["ranking"],
+    "applications": ["ranking", "fast_recipe", "frozen", "record"],
     "big": ["sharding", "resharding", "memory"],
     "service": ["tiny_jobs", "load", "streams", "scale", "idle", "shape_error", "serving"],
     "others": ["checkpoints", "recovery", "preemption", "scheduling", "upload", "transfers"],
@@ -85,7 +85,7 @@ def parse_arguments() -> argparse.Namespace:
         help=f"`accuracy`: only this; may be repeated (default: {', '.join(accuracy.LIGHT)})",
     )
     add("--tuning", choices=language.CASES, action="append", help="`language`: only this")
-    add("--rows", type=count, help="`language`: only the first so many rows")
+    add("--rows", type=count, help="`language`, `frozen`: only so many rows")
     add("--layout", choices=language.LAYOUTS["sft"], help="`language`: TRL's layout of batches")
     options = parser.parse_args()
     for name in set(options.names) - {*BENCHMARKS, *GROUPS}:

@@ -120,14 +120,14 @@ def _with_weights(
 ) -> dict[str, Any]:
     """They are fetched here, so that no download is timed."""
     if case.weights:
-        with (_download(case.weights) / "model.safetensors").open("rb") as file:
+        with (download(case.weights) / "model.safetensors").open("rb") as file:
             stored = cluster.call("POST", "/v1/files", files={"file": file}).json()
         return model | {"weights": stored["id"]}
-    shutil.copytree(_download(model["repo"]), data_root / model["repo"])
+    shutil.copytree(download(model["repo"]), data_root / model["repo"])
     return model
 
 
-def _download(repo: str) -> Path:
+def download(repo: str) -> Path:
     try:
         from huggingface_hub import snapshot_download
 

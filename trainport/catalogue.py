@@ -35,6 +35,21 @@ _OWN_MODELS = [
         min_image_size=8,
     ),
     ModelInfo(
+        name="fast_cnn",
+        description="For small images: six convolutions over whitened patches, trained with Muon.",
+        inputs=["images"],
+        options={"hidden": [64, 128, 256], "flip_average": None},
+        defaults={
+            "epochs": 10,
+            "batch_size": 256,
+            "optimizer": {"name": "muon", "lr": 0.04, "momentum": 0.7, "weight_decay": 0.0},
+            "schedule": {"name": "cosine"},
+            "loss": {"label_smoothing": 0.2},
+            "dataset": {"augment": True},
+        },
+        min_image_size=9,
+    ),
+    ModelInfo(
         name="convnet",
         description="The network of the DataParallel tutorials, pooled to fit any image size.",
         inputs=["images"],

@@ -30,7 +30,7 @@ MAX_FEATURES = 20_000
 MAX_CODE_CHARACTERS = 200_000
 MAX_SEED = 2**32 - 1  # torch's CPU generator reads only 32 bits of a seed.
 
-OptimizerName = Literal["sgd", "adam", "adamw"]
+OptimizerName = Literal["sgd", "adam", "adamw", "muon"]
 Precision = Literal["fp32", "tf32", "bf16", "fp16"]
 Accelerator = Literal["cuda", "cpu"]
 Fit = Literal["crop", "pad", "stretch"]

@@ -46,6 +46,7 @@ CHECKS = [
     Check("serving", f"{BENCH} serving --trials 2", share=9),
     Check("memory", f"{BENCH} memory", share=12),
     Check("first_loss", f"{BENCH} first_loss --trials 2", share=3),
+    Check("record", f"{BENCH} record", share=9),
     Check("ddp", f"{TRAIN} --ranks 2 --work small_cnn", share=6, gpus=2),
 ]
 
@@ -119,6 +120,7 @@ def parse_arguments():
     add("--output", type=Path, default=Path("gpu-report.md"), help="default: %(default)s")
     add("--budget", type=int, default=BUDGET_SECONDS, help="seconds (default: %(default)s)")
     add("--rehearse", action="store_true", help="on CPU slots and at tiny sizes")
+    add("--datasets-dir", type=Path, help="a torchvision root with CIFAR-10, for `record`")
     add("--wheels", type=Path, help="a folder from `make gpu-wheels`, for packages that are absent")
     return parser.parse_args()
 
@@ -164,7 +166,10 @@ def main():
         else:
             fitting = [check for check in checks if options.rehearse or check.gpus <= gpus]
             outcomes = {check.name: f"left out: it needs {check.gpus} GPUs" for check in checks}
-            outcomes |= report.run_checks(fitting, " --quick --trials 1" * options.rehearse)
+            more = " --quick --trials 1" * options.rehearse
+            if options.datasets_dir:
+                more += f" --datasets-dir {shlex.quote(str(options.datasets_dir.absolute()))}"
+            outcomes |= report.run_checks(fitting, more)
     findings = [
         line.strip()
         for line in options.output.read_text(errors="replace").splitlines()

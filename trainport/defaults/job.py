@@ -24,6 +24,7 @@ from trainport.script_spec import AnyResolved, ResolvedScriptJob
 from trainport.spec import (
     MAX_EPOCHS,
     JobSpec,
+    LossSpec,
     ModelSpec,
     OptimizerSpec,
     ResolvedSpec,
@@ -33,11 +34,17 @@ from trainport.spec import (
 
 DETERMINISTIC_MICRO_BATCHES = 8
 _LORA_CLASSIFIER_RATE = 3e-4
+_FROZEN = {
+    "batch_size": 32,
+    "optimizer": {"name": "adamw", "lr": 0.001, "weight_decay": 0.01},
+    "schedule": {"name": "cosine"},
+}
 
 _TORCH_OPTIMIZERS: dict[str, dict[str, Any]] = {
     "sgd": {"lr": 0.001, "momentum": 0.0, "weight_decay": 0.0},
     "adam": {"lr": 0.001, "weight_decay": 0.0},
     "adamw": {"lr": 0.001, "weight_decay": 0.01},
+    "muon": {"lr": 0.001, "momentum": 0.95, "weight_decay": 0.1},
 }
 
 
@@ -82,11 +89,13 @@ def resolve(
     epochs = spec.epochs or min(spec.max_steps or defaults["epochs"], MAX_EPOCHS)
     batch_size = spec.batch_size or defaults["batch_size"]
     _check_validations(spec, data)
+    optimizer = _optimizer(spec.optimizer, defaults["optimizer"])
+    spec = spec.model_copy(update={"optimizer": OptimizerSpec(**optimizer)})
     filled = {
         "dataset": dataset,
         "model": model,
-        "loss": resolve_loss(spec.loss, task, data.classes).model_dump(),
-        "optimizer": _optimizer(spec.optimizer, defaults["optimizer"]),
+        "loss": _loss(spec, data, defaults.get("loss", {})).model_dump(),
+        "optimizer": optimizer,
         "schedule": _schedule(spec, epochs),
         "parallel": resolve_parallel(spec.parallel, spec),
         "epochs": epochs,
@@ -143,6 +152,10 @@ def _usual(spec: JobSpec, model: ModelSpec, data: Data) -> dict[str, Any]:
     if data.target == "item":
         return ranking_recipe(spec, data)
     defaults = MODELS[model.name].defaults
+    if model.freeze:
+        # Unless the rows vary, the backbone runs only once, and an epoch costs next to nothing.
+        varies = data.spec.augment or data.kind == "custom"
+        return _FROZEN | {"epochs": 10 if varies else 30}
     if model.lora:
         return defaults | {"optimizer": defaults["optimizer"] | {"lr": _LORA_CLASSIFIER_RATE}}
     return defaults
@@ -157,8 +170,17 @@ def _with_defaults(spec: JobSpec, defaults: dict[str, Any]) -> JobSpec:
     return spec.model_copy(update=unset)
 
 
+def _loss(spec: JobSpec, data: Data, usual: dict[str, Any]) -> LossSpec:
+    loss = resolve_loss(spec.loss, spec.task, data.classes)
+    unset = (usual.keys() & given(loss).keys()) - given(spec.loss).keys()
+    return loss.model_copy(update={name: usual[name] for name in unset})
+
+
 def _optimizer(optimizer: OptimizerSpec, usual: dict[str, Any]) -> dict[str, Any]:
-    base = {"name": optimizer.name} | _TORCH_OPTIMIZERS[optimizer.name] if optimizer.name else usual
+    base = usual
+    # A model that comes with muon was made for its settings.
+    if optimizer.name and not optimizer.name == usual["name"] == "muon":
+        base = {"name": optimizer.name} | _TORCH_OPTIMIZERS[optimizer.name]
     refuse_other_options("optimizer", optimizer, base, base["name"])
     return base | given(optimizer)
 

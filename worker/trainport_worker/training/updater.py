@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from trainport.spec import ResolvedOptimizer, ResolvedSpec
 from trainport_worker.strategies.strategy import Strategy
+from trainport_worker.training.muon import Muon
 from trainport_worker.training.tensor_files import Writable, loaded
 
 Groups = list[dict[str, Any]]
@@ -17,15 +18,16 @@ class Updater:
     def __init__(self, strategy: Strategy, spec: ResolvedSpec) -> None:
         self._strategy = strategy
         self._parameters = strategy.trained
-        decayed: dict[bool, list[nn.Parameter]] = {}
+        model, decay = strategy.model, spec.optimizer.weight_decay
+        hidden = model.hidden_matrices() if spec.optimizer.name == "muon" else set()
+        alike: dict[tuple[bool, bool], list[nn.Parameter]] = {}
         for name, weights in self._parameters.items():
-            decayed.setdefault(strategy.model.decays(name), []).append(weights)
+            alike.setdefault((model.decays(name), name in hidden), []).append(weights)
         groups = [
-            {"params": parameters, "weight_decay": spec.optimizer.weight_decay * decays}
-            for decays, parameters in decayed.items()
+            {"params": parameters, "weight_decay": decay * decays, "is_hidden": is_hidden}
+            for (decays, is_hidden), parameters in alike.items()
         ]
-        make = _OPTIMIZERS[spec.optimizer.name]
-        self._optimizer = make(groups, spec.optimizer, strategy.fuses_optimizer)
+        self._optimizer = _OPTIMIZERS[spec.optimizer.name](groups, spec.optimizer, strategy)
         self._max_grad_norm = spec.max_grad_norm
         self.scaler = strategy.grad_scaler(enabled=spec.precision == "fp16")
         # It sets itself up at its first loss, and a rank may be dealt none before its first step.
@@ -68,8 +70,8 @@ class Updater:
             self._optimizer.state[weights][key] = torch.empty_like(like).copy_(loaded(saved))
 
 
-def _sgd(groups: Groups, spec: ResolvedOptimizer, fused: bool) -> torch.optim.Optimizer:
-    sgd = torch.optim.SGD(groups, spec.lr, spec.momentum or 0, fused=fused)
+def _sgd(groups: Groups, spec: ResolvedOptimizer, on: Strategy) -> torch.optim.Optimizer:
+    sgd = torch.optim.SGD(groups, spec.lr, spec.momentum or 0, fused=on.fuses_optimizer)
     if spec.momentum:
         # Left to itself, fused SGD keeps uninitialised memory as momentum if the scaler skips the
         # first step, and raises if one parameter's first gradient comes later than the others'.
@@ -78,8 +80,15 @@ def _sgd(groups: Groups, spec: ResolvedOptimizer, fused: bool) -> torch.optim.Op
     return sgd
 
 
-_OPTIMIZERS: dict[str, Callable[[Groups, ResolvedOptimizer, bool], torch.optim.Optimizer]] = {
+def _muon(groups: Groups, spec: ResolvedOptimizer, on: Strategy) -> torch.optim.Optimizer:
+    is_coarse = on.request.spec.precision == "bf16" and on.device.type == "cuda"
+    dtype = torch.bfloat16 if is_coarse else torch.float32
+    return Muon(groups, spec.lr, spec.momentum or 0, on.model.hidden_rms, dtype)
+
+
+_OPTIMIZERS: dict[str, Callable[[Groups, ResolvedOptimizer, Strategy], torch.optim.Optimizer]] = {
     "sgd": _sgd,
-    "adam": lambda groups, spec, fused: torch.optim.Adam(groups, spec.lr, fused=fused),
-    "adamw": lambda groups, spec, fused: torch.optim.AdamW(groups, spec.lr, fused=fused),
+    "adam": lambda groups, spec, on: torch.optim.Adam(groups, spec.lr, fused=on.fuses_optimizer),
+    "adamw": lambda groups, spec, on: torch.optim.AdamW(groups, spec.lr, fused=on.fuses_optimizer),
+    "muon": _muon,
 }
