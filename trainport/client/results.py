@@ -155,14 +155,14 @@ def _model_path(model: str, action: str) -> str:
 
 def _fetch(connection: Connection, source: str, held: float, file: BinaryIO, outage: Outage) -> str:
     """Goes on where a connection broke, and returns the SHA-256 of what came."""
-    digest, etag = hashlib.sha256(), None
+    digest, etag = hashlib.sha256(), ""
     while True:
         rest = {"Range": f"bytes={file.tell()}-", "If-Range": etag} if etag and file.tell() else {}
         try:
             with connection.open("GET", source, held_seconds=held, headers=rest) as reply:
                 goes_on = reply.status_code == httpx.codes.PARTIAL_CONTENT
                 if not goes_on:
-                    digest, etag = hashlib.sha256(), reply.headers.get("ETag")
+                    digest, etag = hashlib.sha256(), reply.headers.get("ETag", "")
                     file.truncate(file.seek(0))
                 for chunk in reply.iter_bytes():
                     digest.update(chunk)
