@@ -122,7 +122,11 @@ class PlainLoop:
         """Each epoch's loss."""
         spec, subset, trained = self.spec, self.data.train, self.model.trained_parameters().values()
         options = spec.optimizer.model_dump(exclude={"name"})
-        optimizer = torch.optim.SGD(trained, **options)
+        groups = [
+            {"params": weights, "weight_decay": options["weight_decay"] * self.model.decays(name)}
+            for name, weights in self.model.trained_parameters().items()
+        ]
+        optimizer = torch.optim.SGD(groups, **options)
         for epoch in range(1, spec.epochs + 1):
             total = weights = 0
             for places in epoch_order(len(subset), spec.seed, epoch).split(spec.batch_size):
