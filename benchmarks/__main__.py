@@ -14,7 +14,7 @@ from benchmarks.works import WORKS
 
 GROUPS = {
     "training": ["first_loss", "throughput", "loader", "accuracy", "halving", "language"],
-    "applications": ["ranking", "fast_recipe", "frozen", "record"],
+    "applications": ["report", "ranking", "fast_recipe", "frozen", "record"],
     "big": ["sharding", "resharding", "memory"],
     "service": ["tiny_jobs", "load", "streams", "scale", "idle", "shape_error", "serving"],
     "others": ["checkpoints", "recovery", "preemption", "scheduling", "upload", "transfers"],

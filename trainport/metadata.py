@@ -185,6 +185,9 @@ class ModelMetadata(BaseModel):
     raw_outputs: bool = False
     """The outputs are neither scores of classes nor one number, and are predicted as they are."""
     target: TargetScale = TargetScale()
+    target_means: list[float] | None = None
+    """Over the training rows: each class's or label's share, or the mean number. A report's
+    baseline comes from these."""
     job_id: str | None = None
     epoch: int | None = None
     """The epoch that `model.safetensors` is from."""

@@ -286,16 +286,17 @@ class WorkerCall(Resource):
 
     id: str
     """Names the worker call in its writes."""
-    kind: Literal["export", "merge", "check", "estimate"]
+    kind: Literal["export", "merge", "check", "estimate", "evaluate"]
     """What to do."""
     metadata: StoredFile | None = None
     """The job's `model.json`."""
     weights: StoredFile | None = None
-    """The job's `model.safetensors`."""
+    """The job's `model.safetensors`. `evaluate`: those that a language model's job began with."""
     bundles: dict[str, StoredFile] = {}
     """The archive of a custom model's code, by its id."""
     job: JobInputs | None = None
-    """`check`, `estimate`: the job. The result is a `DryRun` or a `MemoryProfile` in JSON."""
+    """`check`, `estimate`: the job. The result is a `DryRun` or a `MemoryProfile` in JSON.
+    `evaluate`: one with the rows as its dataset and the model as its `init_from`; a `Report`."""
 
 
 class SyncReply(Resource):

@@ -29,6 +29,7 @@ ADMITTED = {
     r"POST /v1/workers/sync": WORKERS,
     r"\w+ /v1/workers/(assignments|calls)/.*": {"worker"},
     r"POST /v1/(jobs|datasets|files|webhook-secret/rotate|jobs/\{job_id\}/predict)": USERS,
+    r"POST /v1/jobs/\{job_id\}/evaluate": USERS,
     r"\w+ /v1/workers/links/.*": WORKERS,
     r"POST /v1/endpoints/\{name\}/predict": USERS,
     r"POST /v1/(jobs|endpoints)/\{\w+\}/recommend": USERS,

@@ -106,8 +106,8 @@ def test_texts_get_several_labels(cluster, model):
         for row in tagged(200)
     ]
     dataset = {"id": upload(cluster, as_jsonl(rows)), "target": "tags", "text": "note"}
-    rate = 0.2 if model == "ngram_bag" else 0.01
-    training = {"epochs": 10, "batch_size": 16, "optimizer": {"lr": rate}, "seed": 1}
+    rate = 0.2 if model == "ngram_bag" else 0.005
+    training = {"epochs": 30, "batch_size": 16, "optimizer": {"lr": rate}, "seed": 1}
     job = cluster.run({"dataset": dataset, "model": model} | training)
     (row,) = predict(cluster, job, [f"{filler} {words[0]} {words[2]}"])
     assert sorted(row["prediction"]) == ["big", "round"]

@@ -32,6 +32,8 @@ COMMANDS = {
     "Data": ["data.upload", "data.datasets", "data.files"],
     "Results": [
         "results.logs",
+        "reports.report",
+        "reports.evaluate",
         "predicting.predict",
         "recommending.recommend",
         "results.download",

@@ -5,12 +5,15 @@ from trainport.client.data import DataCalls
 from trainport.client.endpoints import EndpointCalls
 from trainport.client.groups import GroupCalls
 from trainport.client.jobs import JobCalls
+from trainport.client.reports import ReportCalls
 from trainport.client.results import ResultCalls
 
 __all__ = ["Client"]
 
 
-class Client(JobCalls, GroupCalls, DataCalls, ResultCalls, EndpointCalls, ClusterCalls):
+class Client(
+    JobCalls, GroupCalls, DataCalls, ResultCalls, ReportCalls, EndpointCalls, ClusterCalls
+):
     """A connection to a Trainport service, at `url`, else `TRAINPORT_URL`, else the default.
 
     It calls with `api_key`, else `TRAINPORT_API_KEY`, else none.

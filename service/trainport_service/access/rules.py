@@ -31,6 +31,7 @@ _USERS_MAY = {
     "POST /v1/jobs/{job_id}/resume",
     "POST /v1/jobs/{job_id}/predict",
     "POST /v1/jobs/{job_id}/recommend",
+    "POST /v1/jobs/{job_id}/evaluate",
     "DELETE /v1/jobs/{job_id}",
     "PUT /v1/endpoints/{name}",
     "POST /v1/endpoints/{name}/predict",

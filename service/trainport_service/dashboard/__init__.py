@@ -23,7 +23,7 @@ _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
-    "img-src 'self'",
+    "img-src 'self' data:",  # A report carries its pictures.
     "connect-src 'self'",
     "base-uri 'none'",
     "form-action 'none'",

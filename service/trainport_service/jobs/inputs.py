@@ -131,7 +131,7 @@ def _look_up(
     manifests: dict[str, Manifest] = {}
     for field, input_id in _named(spec).items():
         if field in _ROLES:
-            manifests[input_id] = _manifest(session, root, field, input_id)
+            manifests[input_id] = manifest_of(session, root, field, input_id)
         else:
             _check_file(session, storage, field, input_id)
     return manifests
@@ -276,11 +276,11 @@ def _first_gone(session: Session, spec: AnyResolved) -> tuple[str, str] | None:
 
 
 def _unknown(field: str, input_id: str) -> Refusal:
-    kind = "dataset" if field in _ROLES else "file"
+    kind = "dataset" if input_id.startswith("ds_") else "file"
     return Refusal(field, f"There is no {kind} {input_id}. GET /v1/{kind}s lists the {kind}s.")
 
 
-def _manifest(session: Session, root: Path | None, field: str, dataset_id: str) -> Manifest:
+def manifest_of(session: Session, root: Path | None, field: str, dataset_id: str) -> Manifest:
     row = session.get(DatasetRow, dataset_id)
     if row is None:
         raise _unknown(field, dataset_id)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
-from trainport.protocol import JobInputs, WorkerCall, WorkerOffer
+from trainport.protocol import JobInputs, StoredFile, WorkerCall, WorkerOffer
 from trainport.resources import JobError, Resource
 from trainport.spec import ResolvedSpec
 from trainport_service.cluster import workers
@@ -48,6 +48,7 @@ async def ask_about_job(
     needs: Needs,
     seconds: float,
     shape: type[Answer],
+    weights: Upload | None = None,
 ) -> Answer | JobError:
     """For the calls that take a job and its inputs. `job_id` is None for a dry run."""
     storage = service.store.storage
@@ -56,10 +57,17 @@ async def ask_about_job(
     def pin(folder: Path) -> None:
         for (role, name), file_id in located.file_ids.items():
             storage.link(file_id, folder / f"{role}.{name}")
+        if weights:
+            storage.link(weights.file_id, folder / "weights")
 
     def describe(call_id: str, url: str) -> WorkerCall:
         fields = located.describe(lambda role: f"{url}/{role}.")
-        return WorkerCall(id=call_id, kind=needs.kind, job=JobInputs(spec=spec, **fields))
+        job, file = JobInputs(spec=spec, **fields), None
+        if weights:
+            file = StoredFile(
+                url=f"{url}/weights", sha256=weights.sha256, size_bytes=weights.size_bytes
+            )
+        return WorkerCall(id=call_id, kind=needs.kind, job=job, weights=file)
 
     async with storage.scratch() as folder:
         await asyncio.to_thread(pin, folder)

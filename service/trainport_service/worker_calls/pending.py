@@ -19,7 +19,7 @@ from trainport_service.storage import Upload
 
 _ANSWERS_REMEMBERED = 1000
 # Each has places of its own, so that slow code holds up nobody's exports.
-_APART = {"check": 1, "estimate": 2}
+_APART = {"check": 1, "estimate": 2, "evaluate": 3}
 
 Boot = tuple[str, str, int]
 
@@ -30,7 +30,7 @@ def boot_of(offer: WorkerOffer) -> Boot:
 
 @dataclass(frozen=True)
 class Needs:
-    kind: Literal["predict", "export", "merge", "check", "estimate"]
+    kind: Literal["predict", "export", "merge", "check", "estimate", "evaluate"]
     extras: frozenset[str]
     """What the worker must have installed."""
     code: bool = False

@@ -16,6 +16,7 @@ from trainport_worker.agent.probes import probe_disk
 from trainport_worker.agent.replies import Refused, Revoked
 from trainport_worker.runtime.messages import (
     EstimateRequest,
+    EvaluationRequest,
     Finished,
     JobRequest,
     ModelRequest,
@@ -25,6 +26,7 @@ from trainport_worker.runtime.messages import (
 CALL_ENTRY = "trainport_worker.programs.calls:main"
 CHECK_ENTRY = "trainport_worker.programs.calls:main_of_check"
 ESTIMATE_ENTRY = "trainport_worker.programs.calls:main_of_estimate"
+EVALUATION_ENTRY = "trainport_worker.programs.calls:main_of_evaluation"
 RESULT = "result"
 _OUTPUT_BYTES_SHOWN = 500
 
@@ -66,6 +68,10 @@ async def _run(
             request = await _check_request(call.job, context, scratch, fetch)
             if call.kind == "estimate":
                 entry, request = ESTIMATE_ENTRY, _for_own_devices(request, context)
+            elif call.kind == "evaluate":
+                first = await fetch.file(call.weights) if call.weights else None
+                entry = EVALUATION_ENTRY
+                request = EvaluationRequest(**dict(request), first_weights=first)
             model, runs_code = request.spec.model, request.spec.runs_code
         else:
             entry, request = CALL_ENTRY, await _model_request(call, context, scratch, fetch)
@@ -99,6 +105,7 @@ async def _model_request(
 ) -> ModelRequest:
     assert call.kind != "check"
     assert call.kind != "estimate"
+    assert call.kind != "evaluate"
     assert call.metadata
     assert call.weights
     return ModelRequest(

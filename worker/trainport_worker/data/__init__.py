@@ -33,13 +33,17 @@ _ROWS_AT_ONCE = {
 
 
 def load_data(context: Context) -> Data:
+    return source_of(context).load()
+
+
+def source_of(context: Context) -> DataSource:
     upload, task = context.request.files.dataset, context.spec.task
     name = upload.manifest.kind if upload else str(context.spec.dataset.name)
     if task and TASKS[task].is_language:
         name = "chats"
     elif task == "ranking":
         name = "interactions"
-    return SOURCES[name](context).load()
+    return SOURCES[name](context)
 
 
 def batches_to_predict(

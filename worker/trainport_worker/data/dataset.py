@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 
 from trainport_worker.runtime.hardware import Hardware
+from trainport_worker.runtime.seeds import generator
 
 Begun = TypeVar("Begun")
+_TARGETS_AT_ONCE = 2**14
 
 
 class TokenCounts(NamedTuple):
@@ -90,6 +92,9 @@ class Dataset(ABC):
     @abstractmethod
     def prefetch(self, upcoming: Iterator[Tensor], *, training: bool) -> None:
         """These will be loaded next, in this order. A slow dataset may begin on some of them."""
+
+    def targets_of(self, indices: Tensor) -> Tensor:
+        return self.targets[indices]
 
     def count_tokens(self, indices: Tensor) -> TokenCounts | None:
         """None unless the rows are text for a language model."""
@@ -168,3 +173,13 @@ class Subset:
 
     def __len__(self) -> int:
         return len(self.indices)
+
+    def sample(self, count: int) -> "Subset":
+        """At most so many of the rows, and always the same ones."""
+        order = torch.randperm(len(self), generator=generator(0, "sample"))
+        return Subset(self.dataset, self.indices[order[:count]])
+
+    def targets(self) -> Iterator[Tensor]:
+        """On the CPU, some rows at a time."""
+        for indices in self.indices.split(_TARGETS_AT_ONCE):
+            yield self.dataset.targets_of(indices)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from trainport.kinds import TaskName
 from trainport.language import Preview
 from trainport.manifest import ColumnType, Spelling
-from trainport.metadata import Inputs, Label
+from trainport.metadata import Inputs, Label, ModelMetadata
 from trainport_worker.data.dataset import Subset
 from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.registry import Kind
@@ -30,6 +30,8 @@ class Data:
     columns: dict[str, ColumnType] = field(default_factory=dict)
     spellings: dict[str, Spelling] = field(default_factory=dict)
     preview: Callable[[], Preview] | None = None
+    trained: ModelMetadata | None = None
+    """Of a finished model that is only to be scored on `validation`. Nothing is then fitted."""
 
 
 class DataSource(Kind, ABC):
@@ -42,3 +44,7 @@ class DataSource(Kind, ABC):
     @abstractmethod
     def load(self) -> Data:
         """Every rank calls it, and must get the same rows."""
+
+    def evaluation(self, trained: ModelMetadata) -> Data:
+        """All the rows that have a target, as that model reads them."""
+        raise NotImplementedError

@@ -8,14 +8,18 @@ import pyarrow.compute as pc
 import torch
 from torch import Tensor
 
+from trainport.defaults.parts import some
 from trainport.defaults.targets import target_classes
 from trainport.kinds import TASKS
-from trainport.metadata import Inputs, Label
+from trainport.labels import all_labels
+from trainport.metadata import Inputs, Label, ModelMetadata
+from trainport.spec import MAX_CLASSES
 from trainport_worker.data.dataset import Feed, FeedDataset, Subset
 from trainport_worker.data.labels import encode_labels, find_labels
 from trainport_worker.data.source import Data, DataSource
 from trainport_worker.data.split import split_keys, split_rows
 from trainport_worker.runtime.context import Context
+from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.hardware import Hardware
 from trainport_worker.runtime.messages import LocalDataset
 from trainport_worker.runtime.once import made_once
@@ -83,6 +87,39 @@ class Upload(DataSource):
                 lambda _: self._warn_of_twins(upload, train, other or upload, validation),
             )
         return Data(inputs, train, validation, self.spec.task, classes)
+
+    def evaluation(self, trained: ModelMetadata) -> Data:
+        upload, hardware = self.context.request.files.dataset, self.context.hardware
+        assert upload is not None
+        if trained.classes:
+            trained.classes = [*trained.classes, *self._unseen(upload, trained.classes)]
+        names: list[Label] | None = trained.classes and [str(each) for each in trained.classes]
+        targets, labelled = self._encoded_targets(upload, names)
+        if missing := int((~labelled).sum()):
+            message = f"{missing:,} rows have no target and are left out."
+            self.context.warn("rows_without_target", message)
+        feed = self.prediction_feed(upload, trained.inputs, hardware)
+        rows = Subset(FeedDataset(feed, targets, hardware), labelled.nonzero().flatten())
+        return Data(trained.inputs, rows, rows, trained.task, trained.classes, trained=trained)
+
+    def _unseen(self, upload: LocalDataset, classes: list[Label]) -> list[Label]:
+        cells = self.read_targets(upload).unique().drop_null().cast(pa.large_string()).to_pylist()
+        separator, known = self.spec.dataset.label_separator, set(map(str, classes))
+        labels = all_labels(cells, separator) if self._has_several_labels else sorted(cells)
+        unseen: list[Label] = [label for label in labels if str(label) not in known]
+        if unseen and (len(unseen) == len(labels) or len(unseen) > MAX_CLASSES):
+            raise JobFailure(
+                "invalid_data",
+                f"It has the labels {some(unseen)}, and the model knows {some(classes)}. Spell "
+                "them as in training.",
+            )
+        if unseen:
+            self.context.warn(
+                "unseen_labels",
+                f"Training never had {some(unseen)}, so the model cannot predict them, and they "
+                "count as mistakes. If they are misspelt, correct them.",
+            )
+        return unseen
 
     @property
     def _has_several_labels(self) -> bool:

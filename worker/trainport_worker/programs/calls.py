@@ -11,6 +11,7 @@ from trainport_worker.models import model_kind
 from trainport_worker.models.model import Setting
 from trainport_worker.programs.check import dry_run
 from trainport_worker.programs.estimate import profile
+from trainport_worker.programs.evaluate import evaluate_upload
 from trainport_worker.programs.export import export_merged, export_onnx
 from trainport_worker.programs.failures import explain
 from trainport_worker.programs.trained import (
@@ -22,7 +23,13 @@ from trainport_worker.programs.trained import (
     seed_of,
 )
 from trainport_worker.runtime.channel import Channel
-from trainport_worker.runtime.messages import SUCCEEDED, EstimateRequest, JobRequest, ModelRequest
+from trainport_worker.runtime.messages import (
+    SUCCEEDED,
+    EstimateRequest,
+    EvaluationRequest,
+    JobRequest,
+    ModelRequest,
+)
 from trainport_worker.runtime.workspace import Workspace
 
 _USES = {"export": export_onnx, "merge": export_merged}
@@ -49,6 +56,14 @@ def main_of_estimate(agent: socket.socket) -> None:
     with _reported(channel, request.scratch_dir, request.threads):
         cap_memory(MEMORY_BYTES)
         (request.scratch_dir / "result").write_text(profile(request).model_dump_json(), "utf-8")
+
+
+def main_of_evaluation(agent: socket.socket) -> None:
+    channel = Channel(agent)
+    request = EvaluationRequest.model_validate_json(channel.read_line())
+    with _reported(channel, request.scratch_dir, request.threads):
+        report = evaluate_upload(request)
+        (request.scratch_dir / "result").write_text(report.model_dump_json(), "utf-8")
 
 
 @contextmanager

@@ -85,7 +85,7 @@ def _prepare(request: RankRequest, channel: Channel) -> Loop:
             group.copy_from_leader_(model.module.buffers())  # Machines may round differently.
     updater = Updater(strategy, spec)
 
-    saver = Saver(task, strategy, updater, request, channel)
+    saver = Saver(task, data, strategy, updater, request, channel)
     state = RunState(epochs=spec.epochs, max_steps=spec.max_steps)
     if request.files.checkpoint:
         with channel.busy():

@@ -70,6 +70,11 @@ class EstimateRequest(JobRequest):
     has_bf16: bool
 
 
+class EvaluationRequest(JobRequest):
+    first_weights: Path | None
+    """Those that a language model's job started from, unless they were the repository's."""
+
+
 class Network(BaseModel):
     """Where the ranks of other workers reach this one's."""
 

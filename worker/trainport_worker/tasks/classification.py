@@ -9,9 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainport.metadata import ModelMetadata
-from trainport_worker.data.dataset import Dataset
+from trainport.reports import Baseline, Findings
+from trainport_worker.data.dataset import Dataset, Subset
 from trainport_worker.data.source import Data
 from trainport_worker.runtime.context import Context
+from trainport_worker.tasks.findings import class_scores, confusion, worst_rows
 from trainport_worker.tasks.task import Task
 
 
@@ -43,17 +45,58 @@ class Classification(Task):
         return self._cpu_weights[dataset.targets[indices]].sum(dtype=torch.float64).item()
 
     def summarize(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        if self.metadata.outputs > 2:
-            answers = outputs.argmax(1)
-        elif self.metadata.outputs == 2:
-            answers = outputs.select(1, 1) - outputs.select(1, 0)
-        else:
-            answers = outputs.flatten()
-        return torch.stack([answers.float(), targets.flatten().float()], dim=1)
+        """The answer, the target, the row's plain loss, and the answer's probability."""
+        scores, labels = outputs.float().reshape(len(outputs), -1), targets.reshape(-1, 1).long()
+        if self.metadata.outputs == 1:
+            scores = F.pad(scores, (1, 0))
+        answers = scores.argmax(1) if scores.shape[1] > 2 else scores[:, 1] - scores[:, 0]
+        logs = scores.log_softmax(1)
+        columns = answers, labels[:, 0], -logs.gather(1, labels)[:, 0], logs.amax(1).exp()
+        return torch.stack([column.float() for column in columns], dim=1)
 
     def metrics(self, summaries: Tensor) -> dict[str, float]:
-        answers, targets = summaries.T
-        return classification_metrics(answers, targets, max(2, self.metadata.outputs))
+        return classification_metrics(summaries[:, 0], summaries[:, 1], self._count)
+
+    def fit_baseline(self, train: Subset) -> None:
+        labels = torch.cat([*train.targets()]).flatten().long()
+        counts = labels.bincount(minlength=self._count)
+        self.metadata.target_means = (counts.double() / len(labels)).tolist()
+
+    def findings(self, validation: Subset, summaries: Tensor) -> Findings:
+        labels, count = self.metadata.classes or [], self._count
+        answers, targets, losses, probabilities = summaries.T
+        predicted, actual = _chosen(answers, count), targets.long()
+        counts = (
+            rows.bincount(minlength=count)
+            for rows in (actual[predicted == actual], predicted, actual)
+        )
+        baseline = None
+        if shares := self.metadata.target_means:
+            usual = shares.index(max(shares))
+            baseline = Baseline(
+                description="always the most frequent class in training",
+                prediction=labels[usual],
+                metrics=classification_metrics(torch.full_like(answers, usual), targets, count),
+            )
+        return Findings(
+            baseline=baseline,
+            classes=class_scores(labels, *counts),
+            confusion=confusion(labels, predicted, actual),
+            worst=[
+                row.model_copy(
+                    update={
+                        "actual": labels[actual[place]],
+                        "prediction": labels[predicted[place]],
+                        "probability": probabilities[place].item(),
+                    }
+                )
+                for place, row in worst_rows(validation, losses)
+            ],
+        )
+
+    @property
+    def _count(self) -> int:
+        return max(2, self.metadata.outputs)
 
     @staticmethod
     def predictions(outputs: Tensor, metadata: ModelMetadata) -> Iterator[dict[str, Any]]:
@@ -82,7 +125,7 @@ class Classification(Task):
 def classification_metrics(answers: Tensor, targets: Tensor, classes: int) -> dict[str, float]:
     """`answers` are the predicted classes, or for two classes the second one's logit."""
     targets = targets.long()
-    predicted = (answers > 0 if classes == 2 else answers).long()
+    predicted = _chosen(answers, classes)
     hits = targets[predicted == targets].bincount(minlength=classes).double()
     mentions = targets.bincount(minlength=classes) + predicted.bincount(minlength=classes)
     metrics = {
@@ -93,6 +136,10 @@ def classification_metrics(answers: Tensor, targets: Tensor, classes: int) -> di
     if classes == 2:
         metrics["val_auc"] = _area_under_roc(answers, targets)
     return metrics
+
+
+def _chosen(answers: Tensor, classes: int) -> Tensor:
+    return (answers > 0 if classes == 2 else answers).long()
 
 
 def _area_under_roc(scores: Tensor, targets: Tensor) -> float:

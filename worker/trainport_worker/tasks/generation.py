@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor
 
+from trainport.reports import Findings
 from trainport_worker.data.chats.dataset import TokenTargets
-from trainport_worker.data.dataset import Dataset
+from trainport_worker.data.dataset import Dataset, Subset
 from trainport_worker.models.huggingface.scoring import Scores
+from trainport_worker.tasks.findings import worst_rows
 from trainport_worker.tasks.language import LanguageTask
 
 _SHARE_THAT_MUST_END = 0.1
@@ -33,6 +35,11 @@ class Generation(LanguageTask):
             "val_perplexity": (-log_probability / tokens).exp().item(),
             "val_token_accuracy": (hits / tokens).item(),
         }
+
+    def findings(self, validation: Subset, summaries: Tensor) -> Findings:
+        """No baseline, as scoring the untuned model would hold up the first step."""
+        losses = -summaries[:, 0] / summaries[:, 2]
+        return Findings(worst=[row for _, row in worst_rows(validation, losses)])
 
     def conclude(self) -> None:
         if self._share_ended < _SHARE_THAT_MUST_END and not self.inputs.whole_texts:

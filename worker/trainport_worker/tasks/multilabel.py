@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainport.metadata import ModelMetadata
-from trainport_worker.data.dataset import Batch, Dataset
+from trainport.metadata import Label, ModelMetadata
+from trainport.reports import Baseline, Findings
+from trainport_worker.data.dataset import Batch, Dataset, Subset
 from trainport_worker.data.source import Data
 from trainport_worker.runtime.context import Context
+from trainport_worker.tasks.findings import class_scores, worst_rows
 from trainport_worker.tasks.task import Task
 
 # What a summary says of each label, as a sum of these.
@@ -41,6 +43,37 @@ class Multilabel(Task):
 
     def metrics(self, summaries: Tensor) -> dict[str, float]:
         return _metrics(*_unpacked(summaries))
+
+    def fit_baseline(self, train: Subset) -> None:
+        counts = torch.stack([(part > 0.5).sum(0) for part in train.targets()]).sum(0)
+        self.metadata.target_means = (counts.double() / len(train)).tolist()
+
+    def findings(self, validation: Subset, summaries: Tensor) -> Findings:
+        labels, (predicted, actual) = self.metadata.classes or [], _unpacked(summaries)
+
+        def named(chosen: Tensor) -> list[Label]:
+            return [labels[place] for place in chosen.nonzero().flatten().tolist()]
+
+        baseline = None
+        if shares := self.metadata.target_means:
+            order = torch.tensor(shares).argsort(descending=True, stable=True)
+            usual = torch.isin(torch.arange(len(labels)), order[: max(1, round(sum(shares)))])
+            baseline = Baseline(
+                description="always the most frequent labels in training, as many as a row has",
+                prediction=named(usual),
+                metrics=_metrics(usual.expand_as(actual), actual),
+            )
+        counts = (each.sum(0) for each in (predicted & actual, predicted, actual))
+        return Findings(
+            baseline=baseline,
+            classes=class_scores(labels, *counts),
+            worst=[
+                row.model_copy(
+                    update={"actual": named(actual[place]), "prediction": named(predicted[place])}
+                )
+                for place, row in worst_rows(validation, summaries[:, 0])
+            ],
+        )
 
     @staticmethod
     def predictions(outputs: Tensor, metadata: ModelMetadata) -> Iterator[dict[str, Any]]:

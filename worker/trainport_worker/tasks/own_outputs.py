@@ -12,10 +12,12 @@ from torch.utils._pytree import tree_leaves, tree_map
 
 from trainport.kinds import TASKS
 from trainport.metadata import ModelMetadata
-from trainport_worker.data.dataset import Batch, Dataset
+from trainport.reports import Findings
+from trainport_worker.data.dataset import Batch, Dataset, Subset
 from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.tasks import regression
+from trainport_worker.tasks.findings import worst_rows
 from trainport_worker.tasks.task import Task
 
 Losses = Callable[[Any, Any], Any]
@@ -49,11 +51,21 @@ class OwnOutputs(Task):
 
     def summarize(self, outputs: Any, targets: Any) -> Tensor:
         if self.metadata.raw_outputs:
-            return torch.empty(len(tree_leaves(targets)[0]), 0)
+            losses: Tensor = self._losses(outputs, targets)
+            return losses.reshape(-1, 1).float()
         return self._named.summarize(outputs, targets)
 
     def metrics(self, summaries: Tensor) -> dict[str, float]:
         return {} if self.metadata.raw_outputs else self._named.metrics(summaries)
+
+    def fit_baseline(self, train: Subset) -> None:
+        if not self.metadata.raw_outputs:
+            self._named.fit_baseline(train)
+
+    def findings(self, validation: Subset, summaries: Tensor) -> Findings:
+        if self.metadata.raw_outputs:
+            return Findings(worst=[row for _, row in worst_rows(validation, summaries[:, 0])])
+        return self._named.findings(validation, summaries)
 
     @staticmethod
     def predictions(outputs: Any, metadata: ModelMetadata) -> Iterator[dict[str, Any]]:

@@ -11,12 +11,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from trainport.reports import Baseline, Findings
 from trainport_worker.data.chats.dataset import TokenTargets
 from trainport_worker.data.dataset import Batch, Dataset, Subset
 from trainport_worker.data.source import Data
 from trainport_worker.models.huggingface.scoring import Scores
 from trainport_worker.models.model import Model
 from trainport_worker.runtime.context import Context
+from trainport_worker.tasks.findings import worst_rows
 from trainport_worker.tasks.language import LanguageTask
 
 
@@ -78,6 +80,16 @@ class Preference(LanguageTask):
             "val_reward_accuracy": (margins > 0).double().mean().item(),
             "val_reward_margin": margins.mean().item(),
         }
+
+    def findings(self, validation: Subset, summaries: Tensor) -> Findings:
+        chance = {"val_reward_accuracy": 0.5, "val_reward_margin": 0.0}
+        losses = -F.logsigmoid(self._margins(summaries))
+        return Findings(
+            baseline=Baseline(
+                description="no preference, with ties left to chance", metrics=chance
+            ),
+            worst=[row for _, row in worst_rows(validation, losses)],
+        )
 
     def _margins(self, log_ratios: Tensor) -> Tensor:
         return self._beta * (log_ratios[:, 0] - log_ratios[:, 1])

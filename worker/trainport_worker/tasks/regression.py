@@ -11,9 +11,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from trainport.metadata import ModelMetadata, TargetScale
-from trainport_worker.data.dataset import FeedDataset
+from trainport.reports import Baseline, Findings, Residuals
+from trainport_worker.data.dataset import Dataset, FeedDataset, Subset
 from trainport_worker.data.source import Data
 from trainport_worker.runtime.context import Context
+from trainport_worker.tasks.findings import worst_rows
 from trainport_worker.tasks.task import Task
 
 LOSSES: dict[str, Callable[..., Tensor]] = {
@@ -22,6 +24,8 @@ LOSSES: dict[str, Callable[..., Tensor]] = {
     "huber": F.huber_loss,
 }
 
+_BINS = 30
+_ROWS_PLOTTED = 500
 _MAX_SHIFT = 3
 _MAX_STRETCH = 10
 _EDGE = 0.1
@@ -38,11 +42,15 @@ class Regression(Task):
     def __init__(self, data: Data, context: Context) -> None:
         super().__init__(data, context)
         self.metadata.outputs = data.target_size
+        self._as_written: dict[Dataset, Tensor] = {}
         if context.spec.dataset.id:
-            targets = data.train.dataset.targets[data.train.indices]
-            self.metadata.target = scale = _fit_scale(targets, context)
+            if not data.trained:
+                targets = data.train.dataset.targets[data.train.indices]
+                self.metadata.target = _fit_scale(targets, context)
+            scale = self.metadata.target
             for dataset in {data.train.dataset, data.validation.dataset}:
                 assert isinstance(dataset, FeedDataset)
+                self._as_written[dataset] = dataset.targets
                 dataset.replace_targets(((dataset.targets - scale.mean) / scale.std).float())
 
     def loss_sum(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -54,19 +62,69 @@ class Regression(Task):
         return torch.stack([outputs.flatten().float(), targets.flatten().float()], dim=1)
 
     def metrics(self, summaries: Tensor) -> dict[str, float]:
-        errors, std = summaries[:, 0].double() - summaries[:, 1], self.metadata.target.std
-        return {
-            "val_rmse": errors.square().mean().sqrt().item() * std,
-            "val_mae": errors.abs().mean().item() * std,
-        }
+        scale = self.metadata.target
+        actual = summaries[:, 1].double() * scale.std + scale.mean
+        return _metrics(actual - _predicted(summaries[:, 0], scale))
+
+    def fit_baseline(self, train: Subset) -> None:
+        written = self._as_written.get(train.dataset)
+        targets = torch.cat([*train.targets()]) if written is None else written[train.indices]
+        self.metadata.target_means = [targets.double().numpy().mean().item()]
+
+    def findings(self, validation: Subset, summaries: Tensor) -> Findings:
+        written = self._as_written.get(validation.dataset)
+        actual = summaries[:, 1].double() if written is None else written[validation.indices]
+        predicted = _predicted(summaries[:, 0], self.metadata.target)
+        baseline = None
+        if means := self.metadata.target_means:
+            baseline = Baseline(
+                description="always the mean in training",
+                prediction=means[0],
+                metrics=_metrics(actual - means[0]),
+            )
+        return Findings(
+            baseline=baseline,
+            residuals=_residuals(actual.numpy(), predicted.numpy()),
+            worst=[
+                row.model_copy(
+                    update={"actual": actual[place].item(), "prediction": predicted[place].item()}
+                )
+                for place, row in worst_rows(validation, (actual - predicted).abs())
+            ],
+        )
 
     @staticmethod
     def predictions(outputs: Tensor, metadata: ModelMetadata) -> Iterator[dict[str, Any]]:
         """An input so extreme that the model overflows gets null."""
-        scale = metadata.target
-        values = outputs.double().flatten() * scale.std + scale.mean
-        for value in values.clamp(*scale.bounds or (-math.inf, math.inf)).tolist():
+        for value in _predicted(outputs, metadata.target).tolist():
             yield {"prediction": value if abs(value) < _UNBOUNDED else None}
+
+
+def _predicted(outputs: Tensor, scale: TargetScale) -> Tensor:
+    values = outputs.double().flatten() * scale.std + scale.mean
+    return values.clamp(*scale.bounds or (-math.inf, math.inf))
+
+
+def _metrics(errors: Tensor) -> dict[str, float]:
+    return {"val_rmse": errors.square().mean().sqrt().item(), "val_mae": errors.abs().mean().item()}
+
+
+def _residuals(actual: np.ndarray, predicted: np.ndarray) -> Residuals | None:
+    """None if the model overflows."""
+    residuals = actual - predicted
+    if not np.isfinite(residuals).all():
+        return None
+    reach = abs(residuals).max() or 1
+    counts, edges = np.histogram(residuals, _BINS, (-reach, reach))
+    every = math.ceil(len(actual) / _ROWS_PLOTTED)
+    return Residuals(
+        mean=residuals.mean(),
+        std=residuals.std(),
+        r2=1 - np.square(residuals).mean() / actual.var() if actual.var() else None,
+        edges=edges.tolist(),
+        counts=counts.tolist(),
+        sample=np.stack([actual, predicted], axis=1)[::every].tolist(),
+    )
 
 
 def _fit_scale(targets: Tensor, context: Context) -> TargetScale:

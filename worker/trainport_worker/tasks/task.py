@@ -8,6 +8,7 @@ from torch import Tensor
 
 from trainport.kinds import TASKS
 from trainport.metadata import ModelMetadata
+from trainport.reports import Findings
 from trainport_worker.data.dataset import Batch, Dataset, Subset
 from trainport_worker.data.source import Data
 from trainport_worker.models.model import Model
@@ -26,7 +27,7 @@ class Task(Kind, ABC):
 
     def __init__(self, data: Data, context: Context) -> None:
         self.loss_name = context.spec.loss.name or TASKS[data.task].losses[0]
-        self.metadata = ModelMetadata(
+        self.metadata = data.trained or ModelMetadata(
             model=context.spec.model,
             task=data.task,
             outputs=1,
@@ -64,6 +65,13 @@ class Task(Kind, ABC):
     @abstractmethod
     def metrics(self, summaries: Tensor) -> dict[str, float]:
         """From the summaries of all validation rows, on the CPU. Never averaged over ranks."""
+
+    def fit_baseline(self, train: Subset) -> None:
+        """Set `metadata.target_means`, if `findings` needs them. Only rank 0 is asked."""
+
+    def findings(self, validation: Subset, summaries: Tensor) -> Findings:
+        """What a report says beyond the metrics. Only rank 0 is asked, and it has no model."""
+        return Findings()
 
     @staticmethod
     def predictions(outputs: Any, metadata: ModelMetadata) -> Iterator[dict[str, Any]]:

@@ -3,7 +3,7 @@
 A tensor is its pieces in all the parts, joined along the first axis. A sharded run writes a part
 for each rank, and what all ranks have alike is only in the first. Other runs write one part.
 No random state is stored, because every draw is seeded from the job's seed and the step.
-Version 1 has one part, no tensors of the task, and fewer fields of the state.
+Version 1 has one part, no tensors of the task, no report, and fewer fields of the state.
 """
 
 import json
@@ -37,6 +37,8 @@ class Checkpoint:
     """As `parameter name/key`."""
     scaler: dict[str, Any]
     task: Writable
+    report: str = ""
+    """On the best weights, as JSON. Empty if there is none."""
 
     def write(self, path: Path) -> None:
         sections = {
@@ -54,6 +56,7 @@ class Checkpoint:
             "format_version": str(FORMAT_VERSION),
             "state": self.state.model_dump_json(),
             "scaler": json.dumps(self.scaler),
+            "report": self.report,
         }
         write_tensors(path, tensors, header)
 
@@ -86,6 +89,7 @@ class Checkpoint:
             optimizer=sections["optimizer"],
             task=sections["task"],
             scaler=json.loads(headers[0]["scaler"]),
+            report=headers[0].get("report", ""),
         )
 
 

@@ -137,7 +137,7 @@ class Loop:
         if state.validated_step < state.step:
             state.take_validation(record, self.spec)
             if self.saver.takes_part and state.best_step == state.step:
-                self.saver.keep_as_best()
+                self.saver.keep_as_best(found, record, state.step)
             if self._is_leader and (state.grad_norm is not None or self._is_over()):
                 self.reporter.point(record)
         return record

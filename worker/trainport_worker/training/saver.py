@@ -14,12 +14,17 @@ import torch
 from torch import Tensor
 
 from trainport.kinds import STRATEGIES
+from trainport.reports import REPORT_FILE
+from trainport.resources import Epoch
+from trainport_worker.data.source import Data
 from trainport_worker.runtime.channel import Channel
 from trainport_worker.runtime.errors import Diverged, is_disk_full
 from trainport_worker.runtime.messages import CheckpointWritten, RankRequest
 from trainport_worker.strategies.strategy import Strategy
 from trainport_worker.tasks.task import Task
+from trainport_worker.training.best_report import BestReport
 from trainport_worker.training.checkpoint import Checkpoint
+from trainport_worker.training.evaluation import Evaluation
 from trainport_worker.training.state import RunState
 from trainport_worker.training.tensor_files import (
     Deferred,
@@ -41,6 +46,7 @@ class Saver:
     def __init__(
         self,
         task: Task,
+        data: Data,
         strategy: Strategy,
         updater: Updater,
         request: RankRequest,
@@ -58,6 +64,7 @@ class Saver:
         size_bytes = sum(weights.nbytes for weights in strategy.trained.values())
         self._copies = strategy.device.type != "cpu" or size_bytes <= MAX_COPIED_BYTES
         self._best_weights: Writable = {}
+        self._report = BestReport(task, data, request, channel) if self._group.is_leader else None
         self._numbers = itertools.count()
         self._writer = ThreadPoolExecutor(1, thread_name_prefix="checkpoint")
         self._writing: Future[None] | None = None
@@ -78,10 +85,14 @@ class Saver:
         self._task.load_state(_all_loaded(checkpoint.task))
         if checkpoint.state.best_epoch and self.takes_part:
             self._keep(checkpoint.best_weights or checkpoint.weights)
+        if self._report:
+            self._report.restore(checkpoint.report)
         return checkpoint.state
 
-    def keep_as_best(self) -> None:
+    def keep_as_best(self, found: Evaluation, record: Epoch, step: int) -> None:
         self._keep(self._strategy.weights())
+        if self._report:
+            self._report.take(found, record, step)
 
     def save_checkpoint(self, state: RunState) -> None:
         """Training waits for a copy and not for the disk, or else in `release_weights`."""
@@ -99,6 +110,7 @@ class Saver:
             optimizer=optimizer,
             task=self._task.state() if self._group.is_leader else {},
             scaler=self._updater.scaler.state_dict(),
+            report=self._report.as_json() if self._report else "",
         )
         self._part = self._folder / f"checkpoint-{next(self._numbers)}-{self._group.rank}"
         self._writing = self._writer.submit(self._write, checkpoint, self._part)
@@ -128,6 +140,9 @@ class Saver:
             self._group.sum_(torch.zeros(1))
         if not (paths and self._group.is_leader):
             return []
+        if self._report and (report := self._report.as_json()):
+            paths.append(self._folder / REPORT_FILE)
+            paths[-1].write_text(report, encoding="utf-8")
         return [*paths, *self._strategy.model.companions(paths[0]), self._write_metadata(state)]
 
     def _keep(self, weights: Writable) -> None:

@@ -9,6 +9,7 @@ import { experimentsPage } from "./pages/experiments.js";
 import { jobPage } from "./pages/job.js";
 import { jobsPage } from "./pages/jobs.js";
 import { overlayPage } from "./pages/overlay.js";
+import { reportPage } from "./pages/report.js";
 import { submitPage } from "./pages/submit.js";
 import { sweepPage } from "./pages/sweep.js";
 import { trialPage } from "./pages/trial.js";
@@ -20,6 +21,7 @@ import { empty, prose } from "./widgets.js";
 const ROUTES = [
   [/^\/?(?:jobs)?$/, jobsPage, "jobs"],
   [/^\/jobs\/(\w+)$/, jobPage, "jobs"],
+  [/^\/jobs\/(\w+)\/report$/, reportPage, "jobs"],
   [/^\/overlay$/, overlayPage, "jobs"],
   [/^\/experiments$/, experimentsPage, "experiments"],
   [/^\/comparisons\/(\w+)$/, comparisonPage, "experiments"],

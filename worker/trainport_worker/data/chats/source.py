@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -13,6 +14,7 @@ import torch
 from trainport.defaults.language import language_columns
 from trainport.language import ChatInputs, Preview, Span
 from trainport.manifest import TABLE_FILE
+from trainport.metadata import ModelMetadata
 from trainport_worker.data.chats.dataset import TokenDataset
 from trainport_worker.data.chats.template import Template, Unwritable
 from trainport_worker.data.chats.tokens import Sequence, TokenRows, tokenise
@@ -63,6 +65,11 @@ class Chats(DataSource):
             has_fixed_shapes=False,
             preview=partial(_preview, dataset.rows, train, template, inputs.max_length),
         )
+
+    def evaluation(self, trained: ModelMetadata) -> Data:
+        data = self.load()
+        # A task tries the model on a training row or two.
+        return replace(data, train=data.train.sample(2), validation=data.train, trained=trained)
 
     def _fit(self, upload: LocalDataset) -> tuple[ChatInputs, Template]:
         asked, model = self.spec.dataset, self.spec.model

@@ -54,6 +54,11 @@ class CustomDataset(Dataset):
         found = [tensors_of(self._take(rows, training=False)[1])[0].clone() for rows in everything]
         return torch.cat([targets.flatten() for targets in found]).long()
 
+    def targets_of(self, indices: Tensor) -> Tensor:
+        """This reads those rows, few enough at a time for large ones."""
+        parts = (self._take(rows, training=False)[1] for rows in indices.split(_SAMPLE_ROWS))
+        return torch.cat([tensors_of(part)[0].clone() for part in parts])
+
     def prefetch(self, upcoming: Iterator[Tensor], *, training: bool) -> None:
         if self._loaders:
             begin = partial(self._begin, self._loaders, self._epoch_for(training))

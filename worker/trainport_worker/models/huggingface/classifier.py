@@ -56,6 +56,8 @@ class HubClassifier(HubModel):
             for key, value in (metadata.config or {}).items()
             if key not in ("label2id", "num_labels", "problem_type")
         }
+        if metadata.task == "multilabel":  # A pipeline then takes each label's sigmoid.
+            settings["problem_type"] = "multi_label_classification"
         config = hub.configure(settings | {"id2label": dict(enumerate(map(str, labels)))})
         if not isinstance(metadata.inputs, TokenInputs):
             return transformers.AutoModelForImageClassification, config

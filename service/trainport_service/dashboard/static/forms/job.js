@@ -235,6 +235,8 @@ export class JobForm extends Form {
         this.choice("Column to predict", "dataset.target", "choose one", columns),
         this.choice("Text column", "dataset.text", "none", columns),
         this.choice("Task", "task", "from the target"),
+        this.choice("Validate on the latest", "dataset.split_by.time", "no: on random rows", columns),
+        this.choice("Keep together", "dataset.split_by.group", "no groups", columns),
       ];
     }
     if (this.value.dataset?.name !== "synthetic") return this.number("Most training rows", "dataset.limit", "all");
@@ -266,6 +268,8 @@ export class JobForm extends Form {
     if (option === "fit") return upload?.kind === "images";
     if (upload?.kind === "images" && option !== "target" && ["text", ...TABLE_COLUMNS, ...LANGUAGE_COLUMNS].includes(option)) return false;
     if (option === "text") return hasColumns;
+    if (option === "split_by") return this.#columns.some(({ name }) => name === (value?.time ?? value?.group));
+    if (option === "label_separator") return this.#columns.length > 0 && (!task || task === "multilabel");
     if (TABLE_COLUMNS.includes(option)) return hasColumns && !isLanguageTask(task);
     if (LANGUAGE_COLUMNS.includes(option)) return hasColumns && (!task || isLanguageTask(task));
     if (option === "max_length" || option === "too_long") return this.#isLanguage;

@@ -88,6 +88,7 @@ function header(job, artifacts, refresh) {
       !isActive(job) && status !== "succeeded" && action("Resume", () => send("resume"), { "data-key": "pause" }),
       (spec.max_steps ? !isActive(job) : status === "succeeded" && !spec.script) && action("Train longer", extend),
     ],
+    hasModel && h("a.button", { href: `#/jobs/${id}/report` }, "Report"),
     hasModel && [h("a.button", { href: `#/try?job=${id}` }, "Try it"), serveButton(job)],
     maySubmit(spec) && h("a.button", { href: `#/submit?from=${id}` }, "Run again"),
     mayChange(job) &&
@@ -169,6 +170,7 @@ function purposesOf(job) {
     [WEIGHTS, best ? `Best weights: ${isCurrent ? `${best.place}, ` : ""}the lowest validation loss` : "Last weights, as no validation chose the best"],
     ["last.safetensors", "Last weights"],
     ["model.json", "Model metadata: its inputs and outputs"],
+    ["report.json", `How good ${WEIGHTS} is on the validation rows`],
     [ONNX, `The weights of ${WEIGHTS}, as ONNX`],
     ["adapter_model.safetensors", `The LoRA adapter of ${WEIGHTS}, as PEFT loads it`],
     ["adapter_config.json", "The adapter's settings, for PEFT"],
