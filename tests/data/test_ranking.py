@@ -77,7 +77,15 @@ def test_the_metrics_are_those_of_a_plain_ranking_by_the_kept_weights(cluster, j
     assert job["spec"]["task"] == "ranking"
     assert job["best"]["metrics"] == pytest.approx(plain_metrics(ranked_for), abs=1e-6)
     counts = Counter(item for items in by_user(TRAIN).values() for item in items)
-    popularity = plain_metrics(lambda _: [item for item, _ in counts.most_common()])
+    items = dict.fromkeys(row["what"] for row in TRAIN)
+    popularity = plain_metrics(lambda _: sorted(items, key=counts.get, reverse=True))
+    path, later = f"/v1/jobs/{job['id']}", {"dataset": job["spec"]["dataset"]["validation"]}
+    for reply in (
+        cluster.call("GET", f"{path}/report"),
+        cluster.call("POST", f"{path}/evaluate", json=later),
+    ):
+        assert reply.json()["metrics"] == pytest.approx(job["best"]["metrics"], abs=1e-6)
+        assert reply.json()["baseline"]["metrics"] == pytest.approx(popularity, abs=1e-6)
     assert job["best"]["metrics"]["val_ndcg_at_10"] > 2 * popularity["val_ndcg_at_10"]
 
 

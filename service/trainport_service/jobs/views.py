@@ -86,7 +86,8 @@ def artifact(session: Session, job_id: str, name: str) -> ArtifactRow:
 def _best_step(point: StepPoint | None, best: Epoch | None, task: str | None) -> StepPoint | None:
     if point is None or point.val_loss is None or best is None or best.val_loss is None:
         return point
-    return point if best_of([point, best], best_by(task)) is point else None
+    both: list[Epoch | StepPoint | None] = [point, best]
+    return point if best_of(both, best_by(task)) is point else None
 
 
 def _jobs(session: Session, outlook: Outlook, rows: Sequence[Row[Any]]) -> list[Job]:

@@ -27,10 +27,10 @@ from trainport_service.tables import InheritedRow, JobRow
 from trainport_service.worker_calls.asking import ask_about_job
 from trainport_service.worker_calls.pending import Needs
 
-EVALUATED = ("class", "labels", "number", "text", "pair")
+EVALUATED = ("class", "labels", "number", "text", "pair", "item")
 """The kinds of target whose data sources have an `evaluation`."""
 _READING = {
-    *("target", "label_separator", "features", "text", "user", "item"),
+    *("target", "label_separator", "features", "text", "user", "item", "min_target"),
     *("prompt", "completion", "chosen", "rejected", "max_length", "too_long"),
 }
 
@@ -101,6 +101,8 @@ def _spec_for(
     if kind.is_language:
         return spec.model_copy(update={"dataset": resolve_language(spec, manifest, None).spec})
     _check_inputs(metadata, manifest, dataset.target)
+    if kind.target == "item" and not dataset.target:
+        return spec
     column = _target_column(dataset, manifest, metadata)
     if column and kind.target == "labels" and not (dataset.label_separator or column.lists):
         found = separators_in([str(value) for value in column.values or ()]) or ["|"]
@@ -150,8 +152,8 @@ def _target_column(
         check_holds_labels(column, "dataset")
     elif not column.distinct:
         raise Refusal("dataset", f"Its column {quoted(column.name)} is empty. Fill in the targets.")
-    elif column.lists or (kind == "number" and column.type != "number"):
-        wanted = "a number" if kind == "number" else "one class"
+    elif column.lists or (kind != "class" and column.type != "number"):
+        wanted = "one class" if kind == "class" else "a number"
         raise Refusal(
             "dataset",
             f"The model predicts {wanted}, which the column {quoted(column.name)} does not hold. "

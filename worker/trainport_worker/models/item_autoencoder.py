@@ -74,7 +74,7 @@ class ItemAutoencoder(nn.Module):
             return score_all(tastes, self.decoder.weight, self.bias.weight[:, 0], excluded)
         items, corrections = sample
         scores = F.linear(tastes, self.decoder(items), self.bias(items)[:, 0] + corrections)
-        return iter([(items, _without(excluded, items, scores))])
+        return iter([(items, excluding(excluded, items, scores))])
 
 
 def score_all(queries: Tensor, table: Tensor, bias: Tensor, excluded: Tensor) -> Iterator[Block]:
@@ -84,7 +84,7 @@ def score_all(queries: Tensor, table: Tensor, bias: Tensor, excluded: Tensor) ->
         stop = min(start + size, len(table))
         items = torch.arange(start, stop, device=table.device)
         scores = F.linear(queries, table[start:stop], bias[start:stop])
-        yield items, _without(excluded, items, scores)
+        yield items, excluding(excluded, items, scores)
 
 
 def best_of(blocks: Iterable[Block], count: int) -> tuple[Tensor, Tensor]:
@@ -100,7 +100,7 @@ def best_of(blocks: Iterable[Block], count: int) -> tuple[Tensor, Tensor]:
     return torch.cat(items, 1).gather(1, top.indices), top.values
 
 
-def _without(excluded: Tensor, sorted_items: Tensor, scores: Tensor) -> Tensor:
+def excluding(excluded: Tensor, sorted_items: Tensor, scores: Tensor) -> Tensor:
     places = torch.searchsorted(sorted_items, excluded).clamp(max=len(sorted_items) - 1)
     return scores.float().scatter_add_(1, places, (sorted_items[places] == excluded) * EXCLUDED)
 

@@ -1,5 +1,6 @@
 """Reads a table of users and items as distinct pairs, and splits those."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from trainport.defaults.columns import input_columns
-from trainport.metadata import InteractionInputs
+from trainport.metadata import InteractionInputs, ModelMetadata
 from trainport.ranking import LOG_PREFIX, MAX_VALIDATED_USERS
 from trainport_worker.data.dataset import Subset
 from trainport_worker.data.interactions.histories import HeldOut, Histories
@@ -38,7 +39,29 @@ class Interactions(DataSource):
         whole, train, held_out = (
             Log.from_state(load_file(folder / name)) for name in ("whole", "train", "held_out")
         )
-        items, liked = len(inputs.items), train.liked_by_each_user()
+        data = self._data(
+            inputs, whole, train, held_out, validates=bool(self.spec.dataset.validation)
+        )
+        describe_columns(data, context)
+        return data
+
+    def evaluation(self, trained: ModelMetadata) -> Data:
+        """The upload's new pairs are to be found from the histories that the model has."""
+        files, inputs = self.context.request.files, trained.inputs
+        assert files.dataset is not None
+        assert files.weights is not None
+        assert isinstance(inputs, InteractionInputs)
+        whole = _log_in(files.weights)
+        pairs, users = self._pairs_in(files.dataset, inputs)
+        seen = whole.pairs()
+        held_out = Log.of(pairs.take(pairs.strengths > 0).without(seen), users)
+        data = self._data(inputs, whole, Log.of(seen, users), held_out, validates=True)
+        return replace(data, trained=trained)
+
+    def _data(
+        self, inputs: InteractionInputs, whole: Log, train: Log, held_out: Log, *, validates: bool
+    ) -> Data:
+        context, items, liked = self.context, len(inputs.items), train.liked_by_each_user()
         learners = (liked > 1).nonzero().flatten()
         if not len(learners):
             raise JobFailure(
@@ -49,16 +72,14 @@ class Interactions(DataSource):
             )
         wanted, counts = held_out.pairs(), held_out.starts.diff()
         known = wanted.take(wanted.items <= items)
-        scored = self._validated_users(counts, liked, known)
-        data = Data(
+        scored = self._validated_users(counts, liked, known) if validates else learners[:0]
+        return Data(
             inputs,
             Subset(Histories(train, whole, items, context), learners),
             Subset(HeldOut(train, Log.of(known, len(inputs.users)), counts, context), scored),
             str(self.spec.task),
             has_fixed_shapes=False,
         )
-        describe_columns(data, context)
-        return data
 
     def _prepare(self, folder: Path) -> None:
         files = self.context.request.files
@@ -72,14 +93,19 @@ class Interactions(DataSource):
         # What `init_from` knew is trained on too, or its users would be forgotten.
         train, users = train.plus(whole.without(own)), len(inputs.users)
         if files.validation:
-            other = self._read(files.validation)
-            wider = self._with_ids_of(other, inputs)
-            held_out, users = self._pairs(other, wider)[0].without(train), len(wider.users)
+            other, users = self._pairs_in(files.validation, inputs)
+            held_out = other.without(train)
         held_out = held_out.take(held_out.strengths > 0)
         (folder / "inputs").write_text(inputs.model_dump_json(), encoding="utf-8")
         save_file(Log.of(whole, len(inputs.users)).state(), folder / "whole")
         save_file(Log.of(train, users).state(), folder / "train")
         save_file(Log.of(held_out, users).state(), folder / "held_out")
+
+    def _pairs_in(self, upload: LocalDataset, inputs: InteractionInputs) -> tuple[Pairs, int]:
+        """With the number of users. New users and items get places after the known ones."""
+        table = self._read(upload)
+        wider = self._with_ids_of(table, inputs)
+        return self._pairs(table, wider)[0], len(wider.users)
 
     def _read(self, upload: LocalDataset) -> pa.Table:
         dataset = self.spec.dataset
@@ -120,7 +146,7 @@ class Interactions(DataSource):
         """Those with a history to rank from, and something to find."""
         users = ((counts > 0) & (liked > 0)).nonzero().flatten()
         reachable, total = int((liked[known.users] > 0).sum()), int(counts.sum())
-        if self.spec.dataset.validation and not reachable:
+        if not reachable:
             raise JobFailure(
                 "invalid_data",
                 "No validation pair is a new, liked item for a user who also trains, so nothing "
