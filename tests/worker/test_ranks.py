@@ -200,7 +200,8 @@ def test_out_of_memory_halves_the_micro_batches_until_they_fit(cluster, limit_ra
     job = cluster.wait(
         cluster.submit(TINY_JOB | {"model": {"name": "mlp", "hidden": [65536, 60000]}})
     )
-    assert (job["error"]["code"], job["attempt"]) == ("out_of_memory", 1)
+    assert job["error"]["code"] == "out_of_memory"
+    assert job["attempt"] <= 1  # Its estimate refuses it, unless the machine is a large one.
     assert "smaller model" in job["error"]["message"]
 
 
