@@ -159,7 +159,7 @@ def vision_model(name):
 )
 def test_a_head_takes_features_only_where_that_gives_the_same_outputs(make, layers):
     model, inputs = make()
-    frozen = Frozen(model).train()
+    frozen = Frozen(model)
     trained = {n.rpartition(".")[0] for n, w in model.named_parameters() if w.requires_grad}
     wanted = frozen(inputs)
     with frozen.giving_features(trained):

@@ -34,6 +34,7 @@ class Frozen(nn.Module):
         """The trained layers in their order, each with what follows it. Empty unless that is all
         there is between a row's features and its outputs."""
         self._recording: threading.local | None = None
+        self.eval()
 
     def train(self, mode: bool = True) -> Self:
         return super().train(False)

@@ -5,6 +5,7 @@ number of ranks, and so gets the same.
 """
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -25,19 +26,23 @@ def keep_features(
     data: Data, task: Task, strategy: Strategy, evaluate: Callable[[Subset, Task], Evaluation]
 ) -> None:
     """Where that is possible, the data and the model go over to features. Every rank must enter."""
-    frozen = next((each for each in strategy.module.modules() if isinstance(each, Frozen)), None)
+    # On CPU slots, each thread of dp has its own.
+    replicas = [each for each in strategy.module.modules() if isinstance(each, Frozen)]
     subsets = [subset for subset in (data.train, data.validation) if subset]
     # A user's own dataset may draw anew at each call.
     is_fixed = all(isinstance(subset.dataset, FeedDataset) for subset in subsets)
-    if frozen is None or not is_fixed or strategy.request.spec.dataset.augment:
+    if not replicas or not is_fixed or strategy.request.spec.dataset.augment:
         return
-    with frozen.giving_features({name.rpartition(".")[0] for name in strategy.trained}):
+    trained, head = {name.rpartition(".")[0] for name in strategy.trained}, replicas[0].head
+    with ExitStack() as stack:
+        for replica in replicas:
+            stack.enter_context(replica.giving_features(trained))
         first = task.load(data.train.dataset, data.train.indices[:1], training=False)
         with torch.no_grad():
             example = strategy.module(*first.inputs)[0]
         size_bytes = example.nbytes * sum(map(len, subsets))
-        if not frozen.head or size_bytes > MAX_BYTES:
-            reason = f"would take {size_bytes:,} bytes" if frozen.head else "are not a vector a row"
+        if not head or size_bytes > MAX_BYTES:
+            reason = f"would take {size_bytes:,} bytes" if head else "are not a vector a row"
             print(f"The frozen layers run in every epoch, as their features {reason}.")
             return
         kept = [
@@ -47,7 +52,8 @@ def keep_features(
     for rows, features in kept:
         assert isinstance(rows.dataset, FeedDataset)
         rows.dataset.replace_feed(_FeatureFeed(rows.indices, features, strategy.hardware))
-    frozen.takes_features = True
+    for replica in replicas:
+        replica.head, replica.takes_features = head, True
     print(f"The frozen layers ran once for each row. Their features take {size_bytes:,} bytes.")
 
 
