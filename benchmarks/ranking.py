@@ -10,7 +10,7 @@ import importlib
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Iterator
-from itertools import islice, product
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -25,7 +25,7 @@ _LONGEST_SECONDS = 3600
 # Factors, the weight of a click, and the regularisation.
 _GRIDS = {
     "MovieLens": [(32, 3, 20), (64, 2, 20), (64, 3, 25), (64, 3, 30), (64, 5, 35), (128, 4, 40)],
-    "generated": list(product((16, 32), (5, 20), (10, 40))),
+    "generated": [(8, 10, 50), (12, 20, 140), (16, 10, 80), (16, 20, 170), (16, 40, 350)],
 }
 
 Lists = dict[int, list[int]]
