@@ -3,8 +3,9 @@
 import ast
 import json
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 SEPARATORS = ("|", ";", ",")
 _WHOLE = re.compile(r"0|-?[1-9]\d{0,17}")
@@ -47,6 +48,15 @@ def all_labels(cells: Iterable[object], separator: str | None) -> list[int] | li
     """Sorted, and as numbers if all of them are whole numbers."""
     labels = {label for cell in cells for label in labels_in(str(cell), separator)}
     return sorted(map(int, labels)) if all(map(_WHOLE.fullmatch, labels)) else sorted(labels)
+
+
+def near_twins(labels: Iterable[object]) -> Iterator[tuple[str, str]]:
+    """Pairs that differ only in case, width or a full stop."""
+    seen: dict[str, str] = {}
+    for label in map(str, labels):
+        key = unicodedata.normalize("NFKC", label).casefold().rstrip(".")
+        if len(key) > 1 and seen.setdefault(key, label) != label:
+            yield seen[key], label
 
 
 def separators_in(cells: Sequence[str]) -> list[str]:

@@ -21,7 +21,8 @@ COMMANDS = [
     ["workers", "undrain", "a"],
     ["submit", "-"],
     *([verb, "job_1"] for verb in ("status", "watch", "logs", "pause", "resume", "cancel")),
-    *([verb, "job_1"] for verb in ("download", "delete")),
+    *([verb, "job_1"] for verb in ("download", "delete", "report")),
+    ["evaluate", "job_1", "ds_1"],
 ]
 
 

@@ -77,6 +77,13 @@ def test_a_releases_data_folder_opens_and_its_paused_jobs_resume(release, tmp_pa
         answers = [row["prediction"] for row in predict(cluster, {"id": finished}, ROWS)]
         assert answers == pytest.approx(expected["predictions"], rel=1e-4)
 
+        if release.name == "0.1.0":
+            for job_id, cause in ((finished, "from a release"), (expected["script"], "a script")):
+                assert cause in cluster.http.get(f"/v1/jobs/{job_id}/report").json()["detail"]
+        own_rows = {"dataset": cluster.job(finished)["spec"]["dataset"]["id"]}
+        scored = cluster.call("POST", f"/v1/jobs/{finished}/evaluate", json=own_rows).json()
+        assert scored["residuals"]["r2"] > 0.9
+
         stored = cluster.job(paused)["checkpoint"]["step"]
         cluster.call("POST", f"/v1/jobs/{paused}/resume", json=on("ddp", 2))
         assert cluster.wait(paused)["status"] == "succeeded"

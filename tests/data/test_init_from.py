@@ -29,7 +29,7 @@ def test_the_same_rows_validate(cluster, parent):
     )
     assert child["best"]["val_samples"] == 90
     assert child["best"]["val_loss"] == pytest.approx(parent["best"]["val_loss"])
-    assert not child["warnings"]
+    assert warnings_of(child).keys() == {"may_need_time_split"}
 
 
 def test_another_split_is_warned_of(cluster, parent):

@@ -64,6 +64,12 @@ def test_joined_labels_stay_classes_but_not_in_silence(cluster):
     assert "read as a number" in refused["detail"]
 
 
+def test_labels_that_are_spelt_nearly_alike_are_pointed_out(cluster):
+    rows = joined([*tagged(30), tagged(1)[0] | {"tags": ["big", "Red"]}])
+    found = dry_run(cluster, {"id": upload(cluster, rows), "target": "tags"}, task="multilabel")
+    assert "('Red', 'red')" in found["warnings"][0]["message"]
+
+
 def test_a_list_and_a_separator_train_one_model_which_exports_and_serves(cluster):
     rows, training = tagged(300), {"model": "linear", "seed": 1, "optimizer": {"lr": 0.3}}
     listed = cluster.run(

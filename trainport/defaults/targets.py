@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from trainport.defaults.columns import find_column
 from trainport.defaults.parts import some
 from trainport.kinds import TASKS, Target, TaskName
-from trainport.labels import SEPARATORS, all_labels, example_of_several, labels_in, separators_in
+from trainport.labels import (
+    SEPARATORS,
+    all_labels,
+    example_of_several,
+    labels_in,
+    near_twins,
+    separators_in,
+)
 from trainport.manifest import Column, Manifest
 from trainport.refusal import Refusal
 from trainport.resources import JobWarning
@@ -103,6 +110,12 @@ def _several_labels(
             "dataset.label_separator."
         )
         warnings.append(JobWarning(code="one_label_a_row", message=message))
+    if twins := list(near_twins(labels)):
+        message = (
+            f"These labels differ only in case, width or a full stop, and are kept apart: "
+            f"{some(twins)}. If they mean the same, spell them alike."
+        )
+        warnings.append(JobWarning(code="similar_categories", message=message))
     return ResolvedTarget(dataset, "labels", labels, rows, warnings)
 
 

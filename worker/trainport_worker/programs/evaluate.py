@@ -77,10 +77,10 @@ def _summarizer(model: Model, task: Task, at_once: int | None) -> Callable[[Subs
     def summarize(subset: Subset) -> Tensor:
         chunks = subset.indices.split(at_once or rows_at_once(model.metadata.inputs))
         subset.dataset.prefetch(iter(chunks), training=False)
-        summaries = []
+        module, summaries = model.as_called().eval(), []
         for indices in chunks:
             inputs, targets = task.load(subset.dataset, indices, training=False)
-            outputs = model.as_called()(*inputs)
+            outputs = module(*inputs)
             if task.metadata.classes:
                 outputs = _widened(outputs, model.metadata, task.metadata.outputs)
             summaries.append(task.summarize(outputs, targets).float())

@@ -205,10 +205,12 @@ def _blocks(
                 characters += len(text)
         for key, value in _flattened(record, "", line, 0):
             if isinstance(value, list):
-                if (value := _as_labels(key, value, intake)) is None:
+                cell = _as_labels(key, value, intake)
+                if cell is None:
                     lists[key] = None
-                if value in (None, "[]"):
+                if cell is None or not value:
                     continue
+                value = cell
                 labels.add(clean_name(key) or "unnamed")
             if key not in names:
                 names[key] = clean_name(key) or "unnamed"

@@ -1,7 +1,6 @@
 """Describes the stored columns for the manifest."""
 
 import re
-import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -9,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from trainport.labels import near_twins
 from trainport.manifest import MAX_COUNTED_VALUES, Column, ColumnType
 from trainport.spec import MAX_CLASSES
 from trainport_service.ingest.intake import Intake, shown
@@ -110,13 +110,10 @@ def _is_identifier(column: Column, tally: pa.Table, unnamed_index: bool) -> bool
 def _warn_of_near_twins(column: Column, intake: Intake) -> None:
     if column.type != "category" or column.identifier:
         return
-    seen: dict[str, str] = {}
-    for value in map(str, column.values or ()):
-        key = unicodedata.normalize("NFKC", value).casefold().rstrip(".")
-        if len(key) > 1 and seen.setdefault(key, value) != value:
-            summary = "Categories that differ only in case, width or a full stop were kept apart"
-            example = f"{shown(seen[key])} and {shown(value)} in {shown(column.name)}"
-            intake.warn("similar_categories", summary, example)
+    for one, other in near_twins(column.values or ()):
+        summary = "Categories that differ only in case, width or a full stop were kept apart"
+        example = f"{shown(one)} and {shown(other)} in {shown(column.name)}"
+        intake.warn("similar_categories", summary, example)
 
 
 def within_budget(columns: list[Column]) -> list[Column]:
