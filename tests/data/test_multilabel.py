@@ -107,13 +107,12 @@ def test_texts_get_several_labels(cluster, model):
     write_bert(repository(cluster, "labels"))
     filler, *words = WORDS[-4:]
     word_for = dict(zip(LABELS, words, strict=True))
-    rows = [
-        {"note": " ".join([filler, *map(word_for.get, row["tags"])]), "tags": row["tags"]}
-        for row in tagged(200)
-    ]
+    # Few enough sets for so small a transformer, and no label tells its set.
+    sets = [["big", "red"], ["big", "round"], ["red", "round"]] * 40
+    rows = [{"note": " ".join([filler, *map(word_for.get, tags)]), "tags": tags} for tags in sets]
     dataset = {"id": upload(cluster, as_jsonl(rows)), "target": "tags", "text": "note"}
-    rate = 0.2 if model == "ngram_bag" else 0.005
-    training = {"epochs": 30, "batch_size": 16, "optimizer": {"lr": rate}, "seed": 1}
+    optimizer = {} if model == "ngram_bag" else {"lr": 0.01}
+    training = {"epochs": 20, "batch_size": 16, "optimizer": optimizer, "seed": 1}
     job = cluster.run({"dataset": dataset, "model": model} | training)
     (row,) = predict(cluster, job, [f"{filler} {words[0]} {words[2]}"])
     assert sorted(row["prediction"]) == ["big", "round"]

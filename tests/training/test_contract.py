@@ -188,8 +188,12 @@ def test_it_trains_validates_and_predicts_as_a_plain_loop_does(
         if kinds.TASKS[task].target == "labels":
             rows = [tagged(57)[row] for row in validation.indices]
         for row, own in zip(predict(cluster, job, rows), wanted, strict=True):
-            assert row["prediction"] == pytest.approx(own["prediction"], rel=1e-5)
-            assert kinds.TASKS[task].target != "number" or 900 < np.mean(row["prediction"]) < 1100
+            if kinds.TASKS[task].target == "number":
+                assert row["prediction"] == pytest.approx(own["prediction"], rel=1e-5)
+                assert 900 < np.mean(row["prediction"]) < 1100
+            else:
+                assert row["prediction"] == own["prediction"]
+                assert row["probabilities"] == pytest.approx(own["probabilities"], abs=1e-5)
     assert json.loads(cluster.artifact(job["id"], "model.json"))["task"] == task
 
 

@@ -34,6 +34,8 @@ from trainport.spec import (
 
 DETERMINISTIC_MICRO_BATCHES = 8
 _LORA_CLASSIFIER_RATE = 3e-4
+# A rare label is predicted only once its words outweigh a large negative bias.
+_MULTILABEL_NGRAM_RATE = 0.1
 _FROZEN = {
     "batch_size": 32,
     "optimizer": {"name": "adamw", "lr": 0.001, "weight_decay": 0.01},
@@ -158,6 +160,8 @@ def _usual(spec: JobSpec, model: ModelSpec, data: Data) -> dict[str, Any]:
         return _FROZEN | {"epochs": 10 if varies else 30}
     if model.lora:
         return defaults | {"optimizer": defaults["optimizer"] | {"lr": _LORA_CLASSIFIER_RATE}}
+    if data.target == "labels" and model.name == "ngram_bag":
+        return defaults | {"optimizer": defaults["optimizer"] | {"lr": _MULTILABEL_NGRAM_RATE}}
     return defaults
 
 
