@@ -208,6 +208,7 @@ class ModelMetadata(BaseModel):
         is_newer = any(spelling.needs_version_2 for spelling in self.spellings.values())
         if isinstance(self.inputs, ImageInputs):
             is_newer = self.inputs.levels is not None or self.inputs.fit != "crop"
+            is_newer |= (self.inputs.crop_share, self.inputs.interpolation) != (1, "bilinear")
             is_newer |= self.model.name in ("fast_cnn", "timm")
         elif isinstance(self.inputs, ArrayInputs):
             is_newer = bool(self.inputs.constant)

@@ -12,7 +12,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 from tests.support.cluster import on
-from tests.support.hub import COMMIT, SMALL, repository
+from tests.support.hub import COMMIT, SMALL, repository, write_vit
 from tests.support.in_process import ingest, request_for
 from tests.support.plain_loop import losses_of, weights_of
 from tests.support.uploads import coloured_images, encoded, predict, to_csv, upload, zipped
@@ -81,6 +81,19 @@ def test_a_timm_model_has_its_weights_and_its_preprocessing(tmp_path, ramps, arc
     (ours,), _ = data.train.dataset.load(torch.tensor([0]), training=False)
     wanted = timm.data.create_transform(**settings)(ramps[0])
     torch.testing.assert_close(ours[0], wanted, atol=0.05, rtol=0)
+
+
+def test_a_hub_model_has_its_repositorys_crop_and_interpolation(tmp_path, ramps):
+    write_vit(tmp_path / "vit")
+    processor = transformers.BitImageProcessor(
+        size={"shortest_edge": 20}, crop_size={"height": 16, "width": 16}, resample=3
+    )
+    processor.save_pretrained(tmp_path / "vit")
+    data, _ = set_up(tmp_path, ramps[1], {"name": "huggingface", "repo": "vit"})
+    assert data.inputs.interpolation == "bicubic"
+    (ours,), _ = data.train.dataset.load(torch.tensor([0]), training=False)
+    wanted = processor(ramps[0], return_tensors="pt").pixel_values
+    torch.testing.assert_close(ours, wanted, atol=0.05, rtol=0)
 
 
 def test_a_timm_repository_that_cannot_work_gets_the_mend(tmp_path, ramps):

@@ -109,6 +109,8 @@ def fit_image_size(data: Data, model: ModelSpec) -> DatasetSpec:
     if data.kind != "images" or data.image_size is None:
         return dataset
     dataset = dataset.model_copy(update={"augment": _is_augmented(data, model)})
+    if model.name == "huggingface" and dataset.id:
+        dataset = dataset.model_copy(update={"fit": dataset.fit or "crop"})
     if model.repo:  # Its size is in its repository, which only the worker reads.
         return dataset
     if dataset.image_size:

@@ -8,6 +8,7 @@ from typing import Self
 
 import torch
 import torch.nn.functional as F
+from PIL.Image import Resampling
 from torch import Tensor
 from torchvision.models import get_model_weights
 
@@ -123,7 +124,7 @@ def image_inputs(
     if len(mean) == 1 and (model.name in TORCHVISION_MODELS or model.repo):
         mean, std = mean * 3, std * 3
     assert size is not None
-    return ImageInputs(
+    inputs = ImageInputs(
         channels=len(mean),
         size=size,
         crop_size=stored_size or size,
@@ -132,6 +133,23 @@ def image_inputs(
         std=std,
         grey=grey,
     )
+    # A job of release 0.1.0 has no `fit`, and resumes with the pixels that it began with.
+    if model.name == "huggingface" and context.spec.dataset.fit:
+        return inputs.model_copy(update=_hub_resizing(context.repository))
+    return inputs
+
+
+def _hub_resizing(folder: Path) -> dict[str, object]:
+    settings = json.loads((folder / "preprocessor_config.json").read_bytes())
+    share = settings.get("crop_pct") or 1
+    if settings.get("do_center_crop") and settings.get("crop_size") and settings.get("size"):
+        share = _side(settings["crop_size"]) / _side(settings["size"])
+    is_bicubic = settings.get("resample") == Resampling.BICUBIC
+    return {"crop_share": min(1, share), "interpolation": "bicubic" if is_bicubic else "bilinear"}
+
+
+def _side(size: int | dict[str, int]) -> int:
+    return (size.get("height") or size["shortest_edge"]) if isinstance(size, dict) else size
 
 
 def _timm_inputs(context: Context, *, grey: bool, stored_size: int | None) -> ImageInputs:
@@ -163,9 +181,7 @@ def _hub_settings(folder: Path) -> tuple[int, list[float], list[float]]:
     """The size, the mean and the standard deviation that the model was trained with."""
     with hub.explained("read the repository's preprocessor_config.json. Is it a model for images?"):
         settings = json.loads((folder / "preprocessor_config.json").read_bytes())
-        size = settings.get("crop_size") or settings.get("size") or USUAL_IMAGE_SIZE
-        if isinstance(size, dict):
-            size = size.get("height") or size["shortest_edge"]
+        size = _side(settings.get("crop_size") or settings.get("size") or USUAL_IMAGE_SIZE)
     if not settings.get("do_normalize", True):
         return size, [0.0] * 3, [1.0] * 3
     return size, settings.get("image_mean", [0.5] * 3), settings.get("image_std", [0.5] * 3)
