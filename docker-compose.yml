@@ -141,6 +141,7 @@ services:
     restart: unless-stopped
     security_opt: ["no-new-privileges:true"]
     # Only the S3 gateway asks for a key, so the parts behind it stay on the container's loopback.
+    # Its own gRPC port, which asks for none, cannot be kept there: see docs/docker.md.
     # Like PostgreSQL it serves on until the service has gone, and so takes the last checkpoints.
     entrypoint:
       - sh
