@@ -50,6 +50,23 @@ def test_a_job_whose_estimate_fails_starts_without_one(service, large_job):
     assert worker.take().job_id == job_id
 
 
+def test_a_job_that_keeps_a_device_idle_does_not_wait_behind_others_estimates(service, large_job):
+    busy = gpus(service, "busy", [12])
+    service.submit(TINY_JOB)
+    busy.take()
+    for width in range(60_000, 60_005):
+        larger = {
+            "model": {"name": "mlp", "hidden": [width] * 2},
+            "parallel": {"workers": ["busy"]},
+        }
+        service.submit(large_job | larger)
+    assert busy.sync(wait_seconds=60).calls
+    idle = gpus(service, "idle", [12])
+    job_id = service.submit(large_job | {"parallel": {"workers": ["idle"]}})
+    answer(idle, billions=0.1)
+    assert idle.take().job_id == job_id
+
+
 def test_it_waits_for_a_large_worker_that_is_away_and_fails_if_there_is_none(service, large_job):
     large = gpus(service, "large", [80])
     large.sync(leaving=True)

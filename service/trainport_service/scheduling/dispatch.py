@@ -9,12 +9,12 @@ from sqlmodel import col, func, select
 from trainport.events import StatusChange
 from trainport_service import queue
 from trainport_service.database.change import Change
-from trainport_service.scheduler import BEHIND, plan
+from trainport_service.scheduler import BEHIND, ESTIMATING, plan
 from trainport_service.scheduling import claims, lanes
 from trainport_service.scheduling.known import PATIENCE, known_worker
 from trainport_service.scheduling.model import KnownWorker, Plan, RunningJob, urgency_of
 from trainport_service.scheduling.quotas import quotas
-from trainport_service.signals import SERVING
+from trainport_service.signals import ESTIMATES, SERVING
 from trainport_service.tables import AssignmentRow, JobRow, WorkerRow
 
 MAX_FOLDERS_LOOKED_FOR = 1000
@@ -66,6 +66,8 @@ def dispatch(change: Change) -> Outlook:
     claims.grant(claimed, decided)
     if claimed:
         change.woken.add(SERVING)
+    if ESTIMATING in decided.reasons.values():
+        change.woken.add(ESTIMATES)
     decided.reasons.update(dict.fromkeys(barred, _NO_CODE))
     _carry_out(change, decided, reserving)
     folders = {

@@ -16,6 +16,7 @@ from trainport_service.cluster import workers
 from trainport_service.database.backends import DatabaseAway
 from trainport_service.errors import Rejection
 from trainport_service.runtime import Runtime
+from trainport_service.scheduler import ESTIMATING
 from trainport_service.signals import ESTIMATES, WORKERS, run_unless
 from trainport_service.tables import JobRow
 from trainport_service.worker_calls.asking import able_workers, ask_about_job, needs_like
@@ -50,6 +51,8 @@ async def profile_of(
     except Rejection as rejection:
         is_absent = rejection.code == "no_worker"
         return None if is_absent else JobError(code=rejection.code, message=rejection.detail)
+    except OSError as error:  # Or a job would keep its devices idle until the disk is mended.
+        return JobError(code="disk_full", message=f"The service's disk failed: {error.strerror}.")
     if isinstance(answer, MemoryProfile):
         profiles = service.calls.profiles
         for key in filter(None, [_key(spec), _repository(spec)]):
@@ -105,22 +108,28 @@ async def estimate_waiting_jobs(service: Runtime) -> None:
     with service.signals.watch(ESTIMATES, WORKERS) as watch:
         async with asyncio.TaskGroup() as tasks:
             while True:
-                for job_id in await service.read(_next_unestimated, set(running)):
+                reasons = service.store.outlook.by_job
+                holding = {job_id for job_id in reasons if reasons[job_id] == ESTIMATING}
+                for job_id in await service.read(_next_unestimated, set(running), holding):
                     running.add(job_id)
                     tasks.create_task(estimate_one(job_id))
                 if not await watch.wait():
                     return
 
 
-def _next_unestimated(session: Session, running: set[str]) -> list[str]:
-    """The largest first, since they may be keeping devices idle."""
+def _next_unestimated(session: Session, running: set[str], holding: set[str]) -> list[str]:
+    """All that keep devices idle, so that their time runs from now. Of the others, the largest."""
     guessed = col(JobRow.guessed_bytes)
     query = select(JobRow.id).where(guessed.is_not(None), col(JobRow.id).not_in(running))
-    ids = session.exec(
-        query.order_by(guessed.desc(), col(JobRow.id)).limit(_AT_ONCE - len(running))
-    )
-    found = list(ids)
-    return found if found and any(row.offer.memory_bytes for row in workers.online(session)) else []
+    found: set[str] = set()
+    if due := holding - running:
+        found.update(session.exec(query.where(col(JobRow.id).in_(due))))
+    if (room := _AT_ONCE - len(running) - len(found)) > 0:
+        others = query.where(col(JobRow.id).not_in(found))
+        found.update(session.exec(others.order_by(guessed.desc(), col(JobRow.id)).limit(room)))
+    if found and not any(row.offer.memory_bytes for row in workers.online(session)):
+        return []
+    return sorted(found)
 
 
 async def _estimate_while_queued(service: Runtime, job_id: str) -> None:
