@@ -42,6 +42,8 @@ MAX_LOG_BYTES_PER_RANK = 10 * 2**20
 MAX_NODES = 64
 MAX_CALLS_PER_WORKER = 2
 MAX_CALL_SECONDS = 600
+MAX_MERGE_SECONDS = 2 * 3600
+"""It fetches, merges and sends a whole model: 32 GB for 8B parameters."""
 
 Count = Annotated[int, Field(ge=0, lt=2**63)]
 Ids = Annotated[list[Name], Field(max_length=4 * MAX_DEVICES)]
@@ -187,7 +189,7 @@ class CheckpointPart(Resource):
     step: Count
     """The optimizer steps that had been taken."""
     repeat: Annotated[int, Field(ge=0, lt=2**31)] = 0
-    """How many checkpoints the attempt had written at this step before."""
+    """Tells an attempt's checkpoints of one step apart. A later one has a higher number."""
     part: Annotated[int, Field(ge=0, lt=MAX_DEVICES)] = 0
     """The rank that wrote it."""
     parts: Annotated[int, Field(ge=1, le=MAX_DEVICES)] = 1

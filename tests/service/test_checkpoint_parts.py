@@ -1,5 +1,7 @@
 """A checkpoint in parts counts only once all of them, from one writing, are stored."""
 
+from hashlib import sha256
+
 import pytest
 
 from tests.support.cluster import TINY_JOB
@@ -72,3 +74,31 @@ def test_unfinished_ones_do_not_pile_up(service, run, refused):
     put(worker, assignment, 4, 1)
     assert kept(service) == ["5.0", "5.1"]
     refused(worker.put_checkpoint(assignment, 6, part=2, parts=2), 422, "invalid_request")
+
+
+def test_one_that_is_written_again_is_announced_once(service, run):
+    worker, assignment = run
+    for repeat, label in enumerate("ab"):
+        for part in range(2):
+            put(worker, assignment, 1, part, label, repeat=repeat)
+    assert kept(service) == ["1.0b", "1.1b"]
+    assert [event["type"] for event in service.events(assignment.job_id)].count("checkpoint") == 1
+
+
+def test_weights_with_two_names_are_stored_once_and_for_as_long_as_either(service, run, refused):
+    worker, assignment = run
+    url = f"/v1/workers/assignments/{assignment.id}/artifacts/model.safetensors"
+    params = {"sha256": sha256(b"best").hexdigest()}
+    refused(worker.http.post(url, params=params), 422, "invalid_request")
+    worker.put_artifact(assignment, "last.safetensors", b"best")
+    for _ in range(2):
+        assert worker.http.post(url, params=params).status_code == 204
+    assert kept(service) == ["best"]
+    worker.put_artifact(assignment, "last.safetensors", b"later")
+    assert service.artifact(assignment.job_id, "model.safetensors") == b"best"
+    worker.put_artifact(assignment, "model.safetensors", b"better")
+    assert kept(service) == ["better", "later"]
+    worker.http.post(url, params={"sha256": sha256(b"later").hexdigest()})
+    worker.exit(assignment)
+    pruned = service.call("POST", "/v1/prune", json={"older_than_seconds": 0}).json()
+    assert (pruned["size_bytes"], kept(service)) == (len(b"later"), [])

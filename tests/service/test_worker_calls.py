@@ -154,8 +154,12 @@ def test_a_call_is_killed_when_its_caller_hangs_up(service, worker, job_id):
     wait_until(lambda: set(service.files()) == before, "its files to go")
 
 
-def test_a_call_that_takes_too_long_is_given_up(tmp_path, monkeypatch):
-    monkeypatch.setattr(trained, "MAX_CALL_SECONDS", 0.05)
+@pytest.mark.parametrize(
+    ("kind", "limit"), [("export", "MAX_CALL_SECONDS"), ("merge", "MAX_MERGE_SECONDS")]
+)
+def test_a_call_that_takes_too_long_is_given_up(tmp_path, monkeypatch, kind, limit):
+    monkeypatch.setattr(trained, limit, 0.05)
+    monkeypatch.setattr(trained, "_check_export", lambda *_: None)
     settings = ServiceSettings(data_dir=tmp_path)
     target = Target("job", {}, ModelMetadata.model_validate(ARRAY_METADATA), runs_code=False)
     request = SyncRequest(worker=offer(extras=["onnx"]))
@@ -164,7 +168,7 @@ def test_a_call_that_takes_too_long_is_given_up(tmp_path, monkeypatch):
         async with runtime.running():
             await runtime.write(check_in, runtime.store.leases, request)
             with pytest.raises(Rejection, match="No worker finished"):
-                await trained.run_call(runtime, target, "export")
+                await trained.run_call(runtime, target, kind)
             assert not runtime.calls.any_waiting
 
     with open_database(settings) as database:

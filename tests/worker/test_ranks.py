@@ -155,6 +155,19 @@ def test_a_killed_process_costs_one_attempt(cluster, worker, victim):
     assert victim == "supervisor" or job["error"]["rank"] == 1
 
 
+def test_the_checkpoint_of_a_resume_leaves_the_workers_disk_once_it_is_loaded(cluster, worker):
+    job_id = start_training(cluster, ENDLESS_JOB | on("ddp", 2))
+    cluster.call("POST", f"/v1/jobs/{job_id}/pause")
+    step = cluster.wait(job_id)["checkpoint"]["step"]
+    cluster.call("POST", f"/v1/jobs/{job_id}/resume")
+    wait_until(lambda: cluster.job(job_id)["progress"]["step"] > step, "a further step")
+    scratch = worker.settings["data_dir"].glob
+    wait_until(lambda: not list(scratch("workers/*/scratch/*/resume-*")), "its removal")
+    assert cluster.job(job_id)["status"] == "running"
+    assert cluster.logs(job_id).count(f"from step {step}\n") == 2
+    cancel(cluster, job_id)
+
+
 def test_a_dead_fork_server_is_replaced_and_running_jobs_go_on(cluster, worker):
     running = start_training(cluster, ENDLESS_JOB | {"tags": ["spy:dawdle"]})
     (rank,) = ranks_of(worker)

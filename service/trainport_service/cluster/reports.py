@@ -1,6 +1,6 @@
 """Takes a worker's writes, each once, and only while its assignment stands."""
 
-from sqlmodel import Session
+from sqlmodel import Session, col, select
 
 from trainport.protocol import (
     CheckpointPart,
@@ -20,7 +20,7 @@ from trainport_service.database.change import Change
 from trainport_service.errors import Rejection, quoted
 from trainport_service.jobs import checkpoints, logs, results, steps
 from trainport_service.storage import Upload
-from trainport_service.tables import AssignmentRow
+from trainport_service.tables import ArtifactRow, AssignmentRow
 
 
 def standing(session: Session, assignment_id: str) -> AssignmentRow:
@@ -98,3 +98,13 @@ def take_checkpoint(
 def take_artifact(change: Change, assignment_id: str, upload: Upload, name: str) -> None:
     job = queue.find(change, standing(change.session, assignment_id).job_id)
     results.add_artifact(change, job, upload, name)
+
+
+def link_artifact(change: Change, assignment_id: str, sha256: str, name: str) -> None:
+    job_id = standing(change.session, assignment_id).job_id
+    query = select(ArtifactRow).filter_by(job_id=job_id, sha256=sha256)
+    # The newest, since an earlier attempt's copy may be about to be replaced for its damage.
+    row = change.session.exec(query.order_by(col(ArtifactRow.created_at).desc())).first()
+    if row is None:
+        raise Refusal("sha256", "The job has no such file. Send the file itself.")
+    take_artifact(change, assignment_id, Upload(row.file_id, sha256, row.size_bytes), name)

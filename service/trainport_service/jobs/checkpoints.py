@@ -43,7 +43,7 @@ def add_part(change: Change, job: JobRow, upload: Upload, part: CheckpointPart) 
         job.faults_since_checkpoint = 0
         job.checkpoint_attempt = job.attempt
     for parts in kept:
-        if _identity(parts) not in map(_identity, before):
+        if _describe(parts) not in map(_describe, before):  # A job's end may write one again.
             events.emit(change, job, "checkpoint", _describe(parts))
     _keep(change, job, stored, kept)
     # One that a slow node has yet to finish may stay beside the attempt's last.
@@ -91,10 +91,6 @@ def _sorted(session: Session, job_id: str) -> tuple[list[Parts], list[Parts]]:
 
 def _age(parts: Parts) -> tuple[int, ...]:
     return parts[0].attempt, parts[0].step, parts[0].repeat
-
-
-def _identity(parts: Parts) -> tuple[int, list[str]]:
-    return parts[0].step, [row.sha256 for row in parts]
 
 
 def _keep(change: Change, job: JobRow, stored: list[Parts], kept: list[Parts]) -> None:

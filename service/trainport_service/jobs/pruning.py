@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
 
-from sqlmodel import Session, col, func, select
+from sqlmodel import Session, col, func, select, union
 from sqlmodel import delete as delete_rows
 
 from trainport.operations import Pruned
@@ -76,8 +76,10 @@ def _prunable(before: datetime) -> Any:
 
 
 def _size(session: Session, job_ids: Any) -> int:
-    sums = (
-        select(func.sum(table.size_bytes)).where(col(table.job_id).in_(job_ids))
+    """A file with two names counts once."""
+    of_each = (
+        select(table.file_id, table.size_bytes).where(col(table.job_id).in_(job_ids))
         for table in (ArtifactRow, CheckpointRow)
     )
-    return sum(int(session.exec(query).one() or 0) for query in sums)
+    files = union(*of_each).subquery()
+    return int(session.exec(select(func.sum(files.c.size_bytes))).one() or 0)

@@ -81,7 +81,7 @@ CALL_REFUSALS = refusals(
         429: f"`busy`: {MAX_UNDER_WAY} like it are under way. Send it again after `Retry-After`.",
         502: "`errand_failed`, with the worker's words.",
         503: "`no_worker`: none is online that has what this needs.",
-        504: f"`errand_timeout`: it took more than {MAX_CALL_SECONDS} seconds.",
+        504: f"`errand_timeout`: it took more than {MAX_CALL_SECONDS} seconds, or a merge's time.",
     }
 )
 BINARY = {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}

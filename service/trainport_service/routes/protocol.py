@@ -33,6 +33,7 @@ AssignmentId = Annotated[str, Path(description="The assignment's id.")]
 FileName = Annotated[
     str, Path(pattern="^[A-Za-z0-9_][A-Za-z0-9._-]{0,199}$", description="The file's name.")
 ]
+ArtifactName = Annotated[str, Path(description="Its name, which may have folders.")]
 Sha256 = Annotated[
     str, Query(pattern="^[0-9a-f]{64}$", description="The file's SHA-256, in hexadecimal.")
 ]
@@ -49,7 +50,7 @@ SentAs = Annotated[
 ]
 
 _STEP = "The optimizer steps that had been taken."
-_REPEAT = "How many checkpoints the attempt had written at this step before."
+_REPEAT = "Tells an attempt's checkpoints of one step apart. A later one has a higher number."
 _ENDED = refusals({409: "`assignment_ended`: the worker should end its processes."})
 NOT_STORED = refusals(
     {
@@ -180,15 +181,29 @@ async def upload_artifact(
     service: Service,
     request: Request,
     assignment_id: AssignmentId,
-    name: Annotated[str, Path(description="Its name, which may have folders.")],
+    name: ArtifactName,
     sha256: Sha256,
     upload: SentAs = None,
 ) -> None:
     """Store an artifact, in place of any other of its name."""
+    record = partial(reports.take_artifact, name=_artifact_name(name))
+    await _receive(service, request, assignment_id, sha256, upload, record)
+
+
+@router.post(
+    "/assignments/{assignment_id}/artifacts/{name:path}", status_code=204, responses=_ENDED
+)
+async def link_artifact(
+    service: Service, assignment_id: AssignmentId, name: ArtifactName, sha256: Sha256
+) -> None:
+    """Give an artifact that the job has a second name, so that it is sent and stored once."""
+    await service.write(reports.link_artifact, assignment_id, sha256, _artifact_name(name))
+
+
+def _artifact_name(name: str) -> str:
     if not is_artifact_name(name):
         raise Refusal("name", "Give a relative path of up to 200 printable characters.")
-    record = partial(reports.take_artifact, name=name)
-    await _receive(service, request, assignment_id, sha256, upload, record)
+    return name
 
 
 async def receive_file(

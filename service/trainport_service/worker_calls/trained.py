@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 from trainport.metadata import ModelMetadata
-from trainport.protocol import MAX_CALL_SECONDS, StoredFile, WorkerCall
+from trainport.protocol import MAX_CALL_SECONDS, MAX_MERGE_SECONDS, StoredFile, WorkerCall
 from trainport_service.errors import Rejection
 from trainport_service.jobs import results
 from trainport_service.jobs.results import METADATA, ONNX, WEIGHTS
@@ -68,9 +68,10 @@ async def run_call(service: Runtime, target: Target, kind: Kind) -> Upload:
         metadata, weights = files.pop(METADATA), files.pop(WEIGHTS)
         return WorkerCall(id=call_id, kind=kind, metadata=metadata, weights=weights, bundles=files)
 
+    seconds = MAX_MERGE_SECONDS if kind == "merge" else MAX_CALL_SECONDS
     async with storage.scratch() as folder:
         await storage.call(pin, folder)
-        answer = await ask(service, PendingCall(describe, folder, needs), MAX_CALL_SECONDS)
+        answer = await ask(service, PendingCall(describe, folder, needs), seconds)
     if isinstance(answer, Upload):
         return answer
     detail = f"The worker could not {kind} ({answer.code}): {answer.message}"

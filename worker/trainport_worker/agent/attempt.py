@@ -178,7 +178,9 @@ class Attempt:
         async with context.health.holding(devices), launch as group:
             for request, process in zip(requests, group.processes, strict=True):
                 process.requests.write(encode(request))
-            self._ranks = Ranks(self.assignment, group, self._outbox, self._uploads, self.peers)
+            self._ranks = Ranks(
+                self.assignment, group, self._outbox, self._uploads, self.peers, [*files.checkpoint]
+            )
             self._steer()
             return await self._ranks.supervise()
 

@@ -6,7 +6,7 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from trainport.protocol import MAX_CALL_SECONDS, JobInputs, WorkerCall
+from trainport.protocol import MAX_CALL_SECONDS, MAX_MERGE_SECONDS, JobInputs, WorkerCall
 from trainport.resources import JobError
 from trainport.spec import ModelSpec, ResolvedSpec
 from trainport_worker.agent.context import WorkerContext
@@ -34,17 +34,18 @@ _OUTPUT_BYTES_SHOWN = 500
 async def run_call(call: WorkerCall, context: WorkerContext, allows_code: bool) -> None:
     scratch = context.scratch_dir / call.id
     url = f"/v1/workers/calls/{call.id}"
+    seconds = MAX_MERGE_SECONDS if call.kind == "merge" else MAX_CALL_SECONDS
     try:
         try:
             scratch.mkdir()
-            async with asyncio.timeout(MAX_CALL_SECONDS):
+            async with asyncio.timeout(seconds):
                 error = await _run(call, context, scratch, allows_code)
             if error is None:
                 await context.client.upload(f"{url}/result", scratch / RESULT)
         except Revoked:
             return
         except TimeoutError:
-            message = f"It took more than {MAX_CALL_SECONDS} s."
+            message = f"It took more than {seconds} s."
             error = JobError(code="timeout", message=message)
         except Exception as fault:
             error = blame(fault, context.scratch_dir).error

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from contextlib import suppress
+from pathlib import Path
 
 from trainport.protocol import Assignment, Logged, Started
 from trainport.script_spec import ResolvedScriptJob
@@ -21,6 +22,7 @@ from trainport_worker.runtime.messages import (
     Finished,
     Joined,
     RankMessage,
+    Restored,
     encode,
     failure,
 )
@@ -37,7 +39,13 @@ _PARTING_SECONDS = 5
 
 class Ranks:
     def __init__(
-        self, assignment: Assignment, group: Group, outbox: Outbox, uploads: Uploads, peers: Peers
+        self,
+        assignment: Assignment,
+        group: Group,
+        outbox: Outbox,
+        uploads: Uploads,
+        peers: Peers,
+        resumed_from: list[Path],
     ) -> None:
         self._assignment = assignment
         self._group = group
@@ -55,6 +63,8 @@ class Ranks:
         self._busy = set(self._ranks)
         self._arrived: set[int] = set()
         self._joined: set[int] = set()
+        self._restoring = set(self._ranks)
+        self._resumed_from = resumed_from
         self._silent_seconds = 0.0
         self._longest_silence = 0.0
 
@@ -169,6 +179,8 @@ class Ranks:
                 # A rank that is killed may leave half a line.
                 if line.endswith(b"\n"):
                     self._hear(rank, process, RANK_MESSAGE.validate_json(line))
+                    while self._resumed_from and not self._restoring:
+                        await asyncio.to_thread(self._resumed_from.pop().unlink)
                     await self._outbox.room()
 
     def _hear(self, rank: int, process: Process, message: RankMessage) -> None:
@@ -193,6 +205,8 @@ class Ranks:
                 self._training |= self._assignment.node > 0
                 # The rank has read past its earlier orders.
                 self._tell(process)
+            case Restored():
+                self._restoring.discard(rank)
             case CheckpointWritten():
                 self._uploads.offer(message)
             case Finished():

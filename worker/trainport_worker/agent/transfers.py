@@ -67,7 +67,8 @@ class Transfers:
 
     async def upload(
         self, url: str, path: Path, on_trouble: OnTrouble | None = None, **params: int
-    ) -> None:
+    ) -> str:
+        """Returns the file's SHA-256."""
         key = secrets.token_hex(16)
         with path.open("rb", buffering=0) as file:
             while True:
@@ -152,12 +153,12 @@ class _Upload:
         self._plan: TransferPlan | None = None
         self._urls: dict[int, str] = {}
 
-    async def run(self, params: dict[str, Any]) -> None:
+    async def run(self, params: dict[str, Any]) -> str:
         if self._size_bytes <= MAX_WHOLE_BYTES:
             body = await asyncio.to_thread(self._read, 0, self._size_bytes)
             query = params | {"sha256": self._digest.hexdigest()}
             await self._retried(lambda _: self._put(self._url, body, query))
-            return
+            return self._digest.hexdigest()
         await self._send_pieces(await self._retried(lambda _: self._ask(0)))
         query = params | {"sha256": self._digest.hexdigest(), "upload": self._key}
 
@@ -167,6 +168,7 @@ class _Upload:
             await self._put(self._url, b"", query)
 
         await self._retried(finish)
+        return self._digest.hexdigest()
 
     async def _send_pieces(self, plan: TransferPlan) -> None:
         at_once, room = _AT_ONCE_PER_FILE if plan.direct else 1, self._transfers.sending

@@ -7,6 +7,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from trainport.protocol import CheckpointPart
+from trainport.transfers import PIECE_BYTES
 from trainport_worker.agent.client import ServiceClient
 from trainport_worker.agent.outbox import Outbox
 from trainport_worker.agent.replies import Refused, Revoked, ServiceFull, StorageLost
@@ -25,7 +26,6 @@ class _File:
 class _Lane:
     """One rank's parts, which are sent one after another, beside those of the other ranks."""
 
-    newest: CheckpointPart | None = None
     waiting: _File | None = None
     unsent: _File | None = None
     """The service had no room for it. It is tried again if nothing newer comes."""
@@ -42,6 +42,8 @@ class Uploads:
         self._outbox = outbox
         self._has_warned = False
         self._lanes: dict[int, _Lane] = {}
+        self._sent: dict[tuple[int, int], str] = {}
+        """The SHA-256 of the large artifacts that are stored, by their devices and inodes."""
         self.tasks = asyncio.TaskGroup()
         """To be entered for as long as anything is offered or sent."""
 
@@ -51,12 +53,8 @@ class Uploads:
         for older in (lane.waiting, lane.unsent):
             if older:
                 older.path.unlink()
-        before = lane.newest
-        lane.newest = CheckpointPart(
-            repeat=before.repeat + 1 if before and before.step == written.step else 0,
-            **written.model_dump(exclude={"type", "path"}),
-        )
-        lane.waiting, lane.unsent = _File(written.path, lane.newest), None
+        part = CheckpointPart(**written.model_dump(exclude={"type", "path"}))
+        lane.waiting, lane.unsent = _File(written.path, part), None
         if lane.sender is None or lane.sender.done():
             lane.sender = self.tasks.create_task(self._empty(lane))
 
@@ -85,9 +83,7 @@ class Uploads:
         while True:
             try:
                 while remaining:
-                    name, path = remaining[-1]
-                    url = f"{self._url}/artifacts/{quote(name)}"
-                    await self._client.upload(url, path, self.warn_of_bucket)
+                    await self._send_artifact(*remaining[-1])
                     remaining.pop()
                 for lane in self._lanes.values():
                     if lane.unsent:
@@ -105,6 +101,16 @@ class Uploads:
                     )
                 warned = True
                 await asyncio.sleep(_FULL_DISK_RETRY_SECONDS)
+
+    async def _send_artifact(self, name: str, path: Path) -> None:
+        """The best weights are often the last ones too, and then one file has both names."""
+        url, facts = f"{self._url}/artifacts/{quote(name)}", await asyncio.to_thread(path.stat)
+        if sha256 := self._sent.get((facts.st_dev, facts.st_ino)):
+            await self._client.post(f"{url}?sha256={sha256}", b"")
+            return
+        sha256 = await self._client.upload(url, path, self.warn_of_bucket)
+        if facts.st_size > PIECE_BYTES:
+            self._sent[facts.st_dev, facts.st_ino] = sha256
 
     async def _empty(self, lane: _Lane) -> None:
         while file := lane.waiting:

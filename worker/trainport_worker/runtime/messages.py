@@ -152,6 +152,12 @@ class Joined(BaseModel):
     type: Literal["joined"] = "joined"
 
 
+class Restored(BaseModel):
+    """The rank has no more use for the checkpoint that it resumed from."""
+
+    type: Literal["restored"] = "restored"
+
+
 class CheckpointWritten(BaseModel):
     """The file is the agent's from now on, and is gone from `path` once stored or given up."""
 
@@ -159,9 +165,10 @@ class CheckpointWritten(BaseModel):
     path: Path
     epoch: int
     step: int
+    repeat: int = 0
     part: int = 0
     parts: int = 1
-    """In a sharded job every rank writes a part, and all give the same `epoch` and `step`."""
+    """In a sharded job every rank writes a part, with the same `epoch`, `step` and `repeat`."""
 
 
 class Finished(BaseModel):
@@ -186,7 +193,7 @@ def failure(
 
 
 _ForTheService = Started | EpochEnded | Stepped | Progressed | Warned | Logged
-RankMessage = _ForTheService | Beat | Arrived | Joined | CheckpointWritten | Finished
+RankMessage = _ForTheService | Beat | Arrived | Joined | Restored | CheckpointWritten | Finished
 RANK_MESSAGE: TypeAdapter[RankMessage] = TypeAdapter(
     Annotated[RankMessage, Field(discriminator="type")]
 )

@@ -19,7 +19,7 @@ from trainport.resources import Epoch
 from trainport_worker.data.source import Data
 from trainport_worker.runtime.channel import Channel
 from trainport_worker.runtime.errors import Diverged, is_disk_full
-from trainport_worker.runtime.messages import CheckpointWritten, RankRequest
+from trainport_worker.runtime.messages import CheckpointWritten, RankRequest, Restored
 from trainport_worker.strategies.strategy import Strategy
 from trainport_worker.tasks.task import Task
 from trainport_worker.training.best_report import BestReport
@@ -87,6 +87,7 @@ class Saver:
             self._keep(checkpoint.best_weights or checkpoint.weights)
         if self._report:
             self._report.restore(checkpoint.report)
+        self._channel.send(Restored())
         return checkpoint.state
 
     def keep_as_best(self, found: Evaluation, record: Epoch, step: int) -> None:
@@ -112,8 +113,9 @@ class Saver:
             scaler=self._updater.scaler.state_dict(),
             report=self._report.as_json() if self._report else "",
         )
-        self._part = self._folder / f"checkpoint-{next(self._numbers)}-{self._group.rank}"
-        self._writing = self._writer.submit(self._write, checkpoint, self._part)
+        number = next(self._numbers)  # It also counts those left out, and so is every rank's.
+        self._part = self._folder / f"checkpoint-{number}-{self._group.rank}"
+        self._writing = self._writer.submit(self._write, checkpoint, number, self._part)
         if self._strategy.model.runs_users_code:  # It may change its weights in any pass.
             self.release_weights()
 
@@ -209,7 +211,7 @@ class Saver:
             self._writing = None
             writing.result()
 
-    def _write(self, checkpoint: Checkpoint, path: Path) -> None:
+    def _write(self, checkpoint: Checkpoint, number: int, path: Path) -> None:
         try:
             checkpoint.write(path)
         except Exception as error:
@@ -227,6 +229,7 @@ class Saver:
                 path=path,
                 epoch=state.epochs_done,
                 step=state.step,
+                repeat=number,
                 part=group.rank,
                 parts=group.size if self.is_sharded else 1,
             )
