@@ -1,13 +1,14 @@
 """Brings a few JSON inputs into their stored form in memory, with no file and no child process.
 
-Tables go through the very code that reads a file. Images are not opened here: only the worker,
-whose memory is capped, decodes them.
+Tables go through the very code that reads a file, unless it would leave every cell as it is. Images
+are not opened here: only the worker, whose memory is capped, decodes them.
 """
 
 import io
 import itertools
 import json
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -22,17 +23,20 @@ from trainport.manifest import (
     TABLE_FILE,
     X_FILE,
     ArrayFacts,
+    Column,
     Manifest,
     ReadOptions,
 )
 from trainport.memo import once_for_each
-from trainport.metadata import ArrayInputs, CustomInputs, ImageInputs, ModelMetadata
+from trainport.metadata import ArrayInputs, CustomInputs, ImageInputs, ModelMetadata, TableInputs
 from trainport_service.ingest import IngestRequest
 from trainport_service.ingest.formats import json_rows
 from trainport_service.ingest.intake import Intake
 from trainport_service.ingest.tables.store import convert_table
 from trainport_service.predictions import json_inputs
 from trainport_service.predictions.rows import check_fit, reading_for
+
+_EXACT_FLOATS = 2**53
 
 
 def convert(
@@ -46,6 +50,8 @@ def convert(
             manifest, files = _arrays(json_inputs.as_array(inputs, shape))
         case ImageInputs():
             manifest, files = _images(list(json_inputs.as_images(inputs)))
+        case TableInputs() if _are_plain(inputs, metadata):
+            manifest, files = _plain_table(inputs, metadata)
         case _:
             intake = Intake(_reading(metadata), Path(os.devnull))
             text = io.StringIO("".join(json_inputs.as_lines(inputs, metadata)))
@@ -58,6 +64,41 @@ def convert(
 @once_for_each
 def _reading(metadata: ModelMetadata) -> IngestRequest:
     return reading_for(Path(os.devnull), "inputs", ReadOptions(), metadata)
+
+
+def _are_plain(rows: list[Any], metadata: ModelMetadata) -> bool:
+    """Whether each has just the model's columns, with bare numbers and known categories."""
+    tests = _tests_of_cells(metadata)
+    return all(
+        isinstance(row, dict)
+        and row.keys() == metadata.columns.keys()
+        and all(name in tests and tests[name](cell) for name, cell in row.items())
+        for row in rows
+    )
+
+
+@once_for_each
+def _tests_of_cells(metadata: ModelMetadata) -> dict[str, Callable[[Any], bool]]:
+    def is_number(cell: Any) -> bool:
+        return cell is None or (type(cell) in (int, float) and abs(cell) < _EXACT_FLOATS)
+
+    def is_among(known: set[str]) -> Callable[[Any], bool]:
+        return lambda cell: cell is None or (isinstance(cell, str) and cell in known)
+
+    tests = {name: is_among(set(known)) for name, known in _reading(metadata).categories.items()}
+    for name, kind in metadata.columns.items():
+        if kind == "number" and not getattr(metadata.spellings.get(name), "fractions", False):
+            tests[name] = is_number
+    return tests
+
+
+def _plain_table(rows: list[Any], metadata: ModelMetadata) -> tuple[Manifest, dict[str, bytes]]:
+    kinds = metadata.columns.items()
+    schema = pa.schema({n: pa.float64() if kind == "number" else pa.string() for n, kind in kinds})
+    options = {"compression": None, "use_dictionary": False, "write_statistics": False}
+    pq.write_table(pa.Table.from_pylist(rows, schema), file := io.BytesIO(), **options)
+    columns = [Column(name=name, type=kind, missing=0, distinct=0) for name, kind in kinds]
+    return Manifest(kind="table", rows=len(rows), columns=columns), {TABLE_FILE: file.getvalue()}
 
 
 def _arrays(x: np.ndarray) -> tuple[Manifest, dict[str, bytes]]:

@@ -56,6 +56,7 @@ _ENCODINGS: dict[type[Inputs], Encoding] = {
     InteractionInputs: ratings,
 }
 _INPUTS: TypeAdapter[Inputs] = TypeAdapter(Inputs)
+_ROWS_FOR_THREADS = 10_000
 
 
 class Tables(Upload):
@@ -155,4 +156,4 @@ def _follow(parent: ModelMetadata, data: Data) -> None:
 def read_columns(data: LocalDataset, names: list[str] | None = None) -> pa.Table:
     # Not `read_table`, which takes a dot in a name for a path into a nested column.
     with pq.ParquetFile(data.files[TABLE_FILE]) as file:
-        return file.read(names)
+        return file.read(names, use_threads=data.manifest.rows > _ROWS_FOR_THREADS)
