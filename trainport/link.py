@@ -4,8 +4,11 @@
     POST /v1/workers/links/{id}/replies                 a stream of Reply, once the GET has answered
     GET  the `url` of a StoredFile                      the file
 
-The worker chooses the id. Each order but `Keep` and `End` opens an exchange, which one `Ended`
-closes. A link's models and exchanges end with it, so neither side has anything to recover.
+The worker chooses the id. Each order but `Heard`, `Keep` and `End` opens an exchange, which one
+`Ended` closes. A link's models and exchanges end with it, so neither side has anything to recover.
+
+A proxy may hold a request back until its body is whole. So a worker that is not `Heard` in time
+ends the POST, and sends its replies in short ones from then on.
 """
 
 from typing import Annotated, Literal
@@ -88,6 +91,13 @@ class Chat(Message):
     """The tokens of the answer that a lost worker had already given."""
 
 
+class Heard(Message):
+    """The first of the replies' bytes have arrived."""
+
+    type: Literal["heard"] = "heard"
+    id: int = 0
+
+
 class Keep(Message):
     """This model is an endpoint's, so where room is short the others go first."""
 
@@ -127,7 +137,7 @@ def failed(exchange: int, code: str, message: str) -> Ended:
     return Ended(id=exchange, error=JobError(code=code, message=message))
 
 
-Order = Load | Predict | Recommend | Chat | Keep | End
+Order = Load | Predict | Recommend | Chat | Heard | Keep | End
 Reply = Began | Output | Ended
 ORDER: TypeAdapter[Order] = TypeAdapter(
     Annotated[Order, Field(discriminator="type")], config=ConfigDict(val_json_bytes="base64")

@@ -1,4 +1,4 @@
-"""Real workers behind the documented nginx: no switch, restart or death loses a request."""
+"""Real workers behind nginx: no switch, restart or death loses a request."""
 
 import re
 import threading
@@ -19,15 +19,20 @@ PAGE = Path(__file__).parents[2] / "docs" / "deployment.md"
 
 @pytest.fixture(scope="module")
 def lab(tmp_path_factory):
-    """Two workers, whose leases outlast the tests. With two jobs, and what each of them answers."""
+    """Two workers, whose leases outlast the tests. With two jobs, and what each of them answers.
+
+    One is behind the documented nginx, and one behind an nginx that buffers, as by default.
+    """
     folder = tmp_path_factory.mktemp("serving")
     pattern = r"^ +((?:proxy_(?!pass|set)|client_)\w+ [^;]+;)"
     documented = " ".join(re.findall(pattern, PAGE.read_text(), re.MULTILINE))
     with (
         Cluster(folder, lease_seconds=600) as cluster,
-        nginx_before(cluster.url, folder, documented) as url,
+        nginx_before(cluster.url, folder, documented) as passing,
+        nginx_before(cluster.url, tmp_path_factory.mktemp("nginx")) as buffering,
     ):
-        for worker in [cluster.add_worker(name, url=url, wait=False) for name in ("a", "b")]:
+        urls = {"a": buffering, "b": passing}
+        for worker in [cluster.add_worker(name, url=urls[name], wait=False) for name in urls]:
             worker.wait_for_output("is online")
         jobs = [cluster.run(TINY_JOB | {"seed": seed}) for seed in (1, 2)]
         cluster.answers = {job["id"]: predict(cluster, job, ROWS) for job in jobs}
@@ -94,6 +99,19 @@ def test_a_new_version_a_rollback_and_a_killed_worker_lose_no_request(lab, devic
     lab.call("DELETE", PATH)
     victim.start()
     victim.wait_for_output("is online")
+
+
+@pytest.mark.parametrize("name", ["a", "b"], ids=["buffering", "passing"])
+def test_a_worker_answers_through_either_proxy(lab, name):
+    job_id, wanted = next(iter(lab.answers.items()))
+    (other,) = {"a", "b"} - {name}
+    lab.call("POST", f"/v1/workers/{other}/drain")
+    lab.call("PUT", PATH, json={"job": job_id, "devices": 1})
+    assert lab.call("POST", f"{PATH}/predict", json={"inputs": ROWS}).json()["data"] == wanted
+    assert show(lab)["worker"] == name
+    lab.call("DELETE", PATH)
+    lab.call("POST", f"/v1/workers/{other}/undrain")
+    wait_until(lambda: '"steady"' not in lab.call("GET", "/v1/workers").text, "the device")
 
 
 def test_it_is_warm_again_by_itself_after_the_service_is_killed(lab):

@@ -8,7 +8,19 @@ from queue import SimpleQueue
 
 import httpx
 
-from trainport.link import ORDER, PING, Began, End, Ended, Keep, Load, Output, Predict, failed
+from trainport.link import (
+    ORDER,
+    PING,
+    Began,
+    End,
+    Ended,
+    Heard,
+    Keep,
+    Load,
+    Output,
+    Predict,
+    failed,
+)
 
 
 class FakeLink:
@@ -70,8 +82,12 @@ class FakeLink:
         return self.worker.fetch(self.models[order.model].weights)
 
     def _write(self):
+        def body():
+            yield from iter(self._replies.get, None)
+            raise httpx.WriteError("Hung up, as a worker that dies.")
+
         with suppress(httpx.TransportError):
-            self._http.post("replies", content=iter(self._replies.get, None))
+            self._http.post("replies", content=body())
 
     def _read(self):
         with suppress(httpx.TransportError):
@@ -89,5 +105,5 @@ class FakeLink:
             self.send(Began(id=order.id))
         elif isinstance(order, Predict) and self.always:
             self.answer(order, [self.always] * order.manifest.rows)
-        elif not isinstance(order, Keep):
+        elif not isinstance(order, Heard | Keep):
             self._orders.put(order)

@@ -20,6 +20,7 @@ from trainport_service.routes.common import (
     file_for_worker,
     refusals,
 )
+from trainport_service.routes.progress import LIVE
 from trainport_service.routes.protocol import FILE_REPLY
 from trainport_service.routes.strict import StrictRoute
 from trainport_service.signals import run_unless
@@ -52,19 +53,21 @@ async def stream_orders(
     if service.signals.closed:
         raise shutting_down()
     orders = service.serving.links.begin(link_id, known, key_id).orders()
-    return StreamingResponse(orders, media_type=_LINES, headers={"Cache-Control": "no-store"})
+    return StreamingResponse(orders, media_type=_LINES, headers=LIVE)
 
 
 @router.post("/replies", status_code=204, openapi_extra={"requestBody": _BODY})
 async def stream_replies(
     service: Service, key_id: WorkerKeyId, request: Request, link_id: LinkId
 ) -> Response:
-    """Send the models' answers, in one body that lasts as long as the link."""
+    """Send the models' answers, in one body that lasts as long as the link, or in many."""
     link = service.serving.links.standing(link_id, key_id)
     listening = await run_unless(link.listen(request.stream()), link.closed.wait())
     with suppress(asyncio.CancelledError, ClientDisconnect):
         listening.result()
-    return Response(status_code=204, headers={"Connection": "close"})
+    return Response(
+        status_code=204, headers={"Connection": "close"} if link.closed.is_set() else {}
+    )
 
 
 @router.get("/files/{exchange}/{sha256}", response_class=Response, responses=FILE_REPLY)

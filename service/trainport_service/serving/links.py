@@ -11,7 +11,7 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from trainport import link
-from trainport.link import End, Ended, Order, Reply, failed
+from trainport.link import End, Ended, Heard, Order, Reply, failed
 from trainport.protocol import StoredFile
 from trainport_service.errors import Rejection, quoted
 from trainport_service.worker_calls.pending import Boot
@@ -96,12 +96,14 @@ class Link:
             self.close()
 
     async def listen(self, body: AsyncIterable[bytes]) -> None:
+        """Another body may follow one that ends well."""
         lines = link.Lines()
         try:
             async for chunk in body:
                 self._heard_at = time.monotonic()
                 if not self.is_open and not self.closed.is_set():
                     self.is_open = True
+                    self.send(Heard())
                     self._on_change(self)
                 for reply in map(link.REPLY.validate_json, lines.after(chunk)):
                     if exchange := self._exchanges.get(reply.id):
@@ -110,9 +112,11 @@ class Link:
                     detail = f"A reply may have at most {link.MAX_REPLY_BYTES // 2**20} MiB."
                     raise Rejection(413, "too_large", detail)
         except ValidationError:
-            raise Rejection(400, "invalid_json", "A line is not a reply.") from None
-        finally:
             self.close()
+            raise Rejection(400, "invalid_json", "A line is not a reply.") from None
+        except BaseException:
+            self.close()
+            raise
 
     def close(self) -> None:
         if not self.closed.is_set():

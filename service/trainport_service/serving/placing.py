@@ -98,6 +98,6 @@ async def _wait(
 def _no_link(worker: str) -> Rejection:
     detail = (
         f"The worker {worker} does not answer. If it runs, see that no proxy in front of the "
-        "service buffers requests or replies."
+        "service holds replies back."
     )
     return Rejection(503, "no_worker", detail)

@@ -66,7 +66,7 @@ class ServiceClient:
     async def read_stream(
         self, url: str, params: dict[str, str], silence_seconds: float
     ) -> AsyncGenerator[bytes]:
-        """A reply's body as it comes. Neither this nor `write_stream` is tried again."""
+        """A reply's body as it comes. Neither this nor `write` is tried again."""
         timeout = httpx.Timeout(silence_seconds, connect=5)
         request = self._http.build_request("GET", url, params=params, timeout=timeout)
         reply = await checked(self._http.send(request, stream=True))
@@ -78,8 +78,8 @@ class ServiceClient:
         finally:
             await reply.aclose()
 
-    async def write_stream(self, url: str, chunks: AsyncIterable[bytes]) -> None:
-        await checked(self._http.post(url, content=chunks))
+    async def write(self, url: str, body: bytes | AsyncIterable[bytes]) -> None:
+        await checked(self._http.post(url, content=body))
 
     async def post(self, url: str, body: bytes) -> None:
         await _retried(lambda: checked(self._http.post(url, content=body, headers=_JSON)))

@@ -6,7 +6,7 @@ import secrets
 import shutil
 import time
 from collections.abc import AsyncIterator, Callable, Coroutine
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from pathlib import Path
 
 from trainport import link
@@ -15,6 +15,7 @@ from trainport.link import (
     Chat,
     End,
     Ended,
+    Heard,
     Keep,
     Load,
     Order,
@@ -35,6 +36,8 @@ from trainport_worker.runtime.serving import LocalLoad, LocalPredict
 
 log = logging.getLogger(__name__)
 
+_SECONDS_TO_BE_HEARD = 2
+
 
 class Link:
     def __init__(
@@ -46,6 +49,7 @@ class Link:
         self._warm = WarmProcesses(context, self._send)
         self._unsent: list[bytes] = []
         self._has_news = asyncio.Event()
+        self._is_heard = asyncio.Event()
         self._preparing: dict[int, asyncio.Task[None]] = {}
         """The exchanges that need files, until the process has read them."""
         self._read: dict[int, asyncio.Event] = {}
@@ -92,7 +96,10 @@ class Link:
 
     async def _speak(self, url: str, is_known: asyncio.Event) -> None:
         await is_known.wait()
-        await self._context.client.write_stream(f"{url}/replies", self._replies())
+        await self._context.client.write(f"{url}/replies", self._stream())
+        log.debug("A proxy holds requests back, so replies go in many.")
+        while True:
+            await self._context.client.write(f"{url}/replies", await self._next_replies())
 
     async def _drop_everything(self) -> None:
         for task in self._preparing.values():
@@ -100,17 +107,25 @@ class Link:
         await asyncio.gather(*self._preparing.values(), return_exceptions=True)
         await self._warm.close()
         self._unsent.clear()
+        self._is_heard.clear()
 
-    async def _replies(self) -> AsyncIterator[bytes]:
-        loop = asyncio.get_running_loop()
-        while True:
-            self._has_news.clear()
-            lines, self._unsent = self._unsent, []
-            yield b"".join(lines) or link.PING
-            ping = loop.call_later(link.PING_SECONDS, self._has_news.set)
-            await self._has_news.wait()
-            ping.cancel()
-            self._warm.make_room()  # A model's size shows only once it is loaded.
+    async def _stream(self) -> AsyncIterator[bytes]:
+        """It ends only if it does not get through."""
+        yield link.PING
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_SECONDS_TO_BE_HEARD):
+                await self._is_heard.wait()
+        while self._is_heard.is_set():
+            yield await self._next_replies()
+
+    async def _next_replies(self) -> bytes:
+        ping = asyncio.get_running_loop().call_later(link.PING_SECONDS, self._has_news.set)
+        await self._has_news.wait()
+        ping.cancel()
+        self._warm.make_room()  # A model's size shows only once it is loaded.
+        self._has_news.clear()
+        lines, self._unsent = self._unsent, []
+        return b"".join(lines) or link.PING
 
     def _send(self, reply: Reply) -> None:
         self._unsent.append(reply.line())
@@ -121,6 +136,8 @@ class Link:
     def _obey(self, order: Order) -> None:
         if isinstance(order, Load):
             self._prepare(order.id, self._load(order))
+        elif isinstance(order, Heard):
+            self._is_heard.set()
         elif isinstance(order, Keep):
             if process := self._warm.holder_of(order.id):
                 process.models[order.id] = True
