@@ -33,7 +33,7 @@ class RollbackRequest(Strict):
     """Which version to go back to."""
 
     version: Annotated[int, Field(ge=1, lt=2**31)] | None = None
-    """By default the one before the present one."""
+    """By default the one that the present one replaced."""
 
 
 class EndpointVersion(Resource):
@@ -41,6 +41,8 @@ class EndpointVersion(Resource):
 
     version: int
     """Its number, from 1."""
+    replaced: int | None
+    """The version that answered until this one was made, to which a rollback from it leads."""
     job_id: str
     """The job."""
     kind: str

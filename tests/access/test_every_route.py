@@ -41,6 +41,7 @@ ADMITTED = {
     r"POST /openai/v1/(files|fine_tuning/jobs|chat/completions)": USERS,
     r"POST /openai/v1/fine_tuning/jobs/.*/(cancel|pause|resume)": {"user", "admin"},
     r"DELETE /openai/v1/(files|models)/.*": {"user", "admin"},
+    r"GET /openai/v1/files/.*/content": {"user", "admin"},
     r"GET .*": USERS,
     r".*": {"admin"},
 }

@@ -189,6 +189,9 @@ def test_a_job_pauses_resumes_and_is_cancelled_by_its_owner_alone(team, ann, cre
         assert bob.fine_tuning.jobs.retrieve(job_id).id == job_id
         with refusal(openai.PermissionDeniedError, "not_owner"):
             bob.fine_tuning.jobs.cancel(job_id)
+        assert bob.files.retrieve(chats.id) == chats
+        with refusal(openai.PermissionDeniedError, "not_owner"):
+            bob.files.content(chats.id)
     paused = jobs.pause(job_id)
     assert (paused.status, paused.trainport["status"]) == ("queued", "paused")
     assert jobs.resume(job_id).trainport["status"] == "queued"

@@ -8,6 +8,7 @@ import pytest
 
 from tests.service.samples import ARRAY_METADATA
 from tests.support.cluster import TINY_JOB, on, wait_until
+from trainport.client import Client
 from trainport.endpoints import MAX_VERSIONS
 from trainport.link import Began
 from trainport.settings import ServiceSettings
@@ -84,6 +85,35 @@ def test_a_version_keeps_its_weights_and_its_job(service, worker, job_id, put, s
     service.call("DELETE", PATH)
     refused(service.http.post(f"{PATH}/predict", json=ROW), 404, "not_found")
     assert service.call("POST", "/v1/prune", json=prune).json()["jobs"] == 1
+
+
+def test_a_rollback_passes_over_a_version_that_was_rolled_back(service, worker, link, job_id, put):
+    put(job_id)
+    for number in (2, 3):
+        train_on(service, worker, job_id, b"bad %d" % number)
+        assert put(job_id).json()["version"] == number
+        assert service.call("POST", f"{PATH}/rollback").json()["version"] == 1
+    service.call("POST", f"{PATH}/rollback", json={"version": 3})
+    with Client(service.url) as client:
+        assert client.rollback("spam").version == 1
+
+
+def test_endpoints_are_listed_in_pages(service, link, job_id):
+    for name in "bca":
+        service.call("PUT", f"/v1/endpoints/{name}", json={"job": job_id})
+    pages = [service.get("/v1/endpoints", limit=2, **after) for after in ({}, {"after": "b"})]
+    found = [([each["name"] for each in page["data"]], page["has_more"]) for page in pages]
+    assert found == [(["a", "b"], True), (["c"], False)]
+
+
+def test_an_endpoint_gets_a_gpu_that_is_larger_than_its_weights(service, worker, job_id, put):
+    train_on(service, worker, job_id, bytes(2000))
+    cards = service.fake("cards", accelerator="cuda", online=False)
+    cards.offer["devices"] = [{"name": "gpu", "memory_bytes": size} for size in (1999, 2001, 1999)]
+    cards.sync()
+    link = cards.link()
+    assert put(job_id, devices=1).json()["status"] == "ready"
+    assert [load.device for load in link.models.values()] == [1]
 
 
 def test_only_so_many_versions_are_kept_and_a_backup_has_their_weights(

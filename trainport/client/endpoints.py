@@ -25,16 +25,15 @@ class EndpointCalls(Calls):
         )
 
     def rollback(self, name: str, version: int | None = None) -> Endpoint:
-        """Serve this version again, by default the one before the present one."""
+        """Serve this version again, by default the one that the present one replaced."""
         if version is None:  # Named here, lest a repeated call go back twice.
             found = self.endpoint(name)
-            earlier = [each.version for each in found.versions if each.version < found.version]
-            if not earlier:
+            replaced = {each.version: each.replaced for each in found.versions}
+            if (version := replaced[found.version]) not in replaced:
                 detail = (
                     f"{name} keeps no version before {found.version}. Name one, or deploy a job."
                 )
                 raise TrainportError("no_earlier_version", detail)
-            version = max(earlier)
         path, body = path_of("endpoint", name, "rollback"), with_body({"version": version})
         return self._call("POST", path, Endpoint, held_seconds=WORK_SECONDS, **body)
 

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from fastapi import APIRouter, Body, Path, Request, Response
+from fastapi import APIRouter, Body, Path, Query, Request, Response
 
 from trainport.endpoints import (
     NAME_PATTERN,
@@ -15,9 +15,10 @@ from trainport.refusal import Refusal
 from trainport.resources import Page
 from trainport_service.access import Caller, CodePermit
 from trainport_service.access.code import CODE_REFUSAL
+from trainport_service.database.pages import page
 from trainport_service.predictions.answering import answer
 from trainport_service.routes import predict
-from trainport_service.routes.common import CALL_REFUSALS, Service, refusals
+from trainport_service.routes.common import CALL_REFUSALS, MAX_PAGE, Limit, Service, refusals
 from trainport_service.routes.strict import StrictRoute
 from trainport_service.serving import switching, targets, views
 
@@ -37,9 +38,17 @@ _EXAMPLE = {"job": "job_0123456789abcdef0123", "idle_seconds": 3600}
 
 
 @router.get("")
-async def list_endpoints(service: Service) -> Page[Endpoint]:
-    """All endpoints, by name."""
-    return Page(data=await views.endpoints(service))
+async def list_endpoints(
+    service: Service,
+    after: Annotated[
+        str | None, Query(pattern=NAME_PATTERN, description="Only names that sort after this.")
+    ] = None,
+    limit: Limit = MAX_PAGE,
+) -> Page[Endpoint]:
+    """The endpoints, by name."""
+    return page(
+        [each for each in await views.endpoints(service) if each.name > (after or "")], limit
+    )
 
 
 @router.put(
@@ -87,7 +96,7 @@ async def delete_endpoint(service: Service, caller: Caller, name: EndpointName) 
 async def roll_back_endpoint(
     service: Service, caller: Caller, name: EndpointName, to: RollbackRequest | None = None
 ) -> Endpoint:
-    """Serve the version before the present one, or any that is kept, once it is warm."""
+    """Serve the version that the present one replaced, or any that is kept, once it is warm."""
     await switching.roll_back(service, caller, name, to.version if to else None)
     return await views.endpoint(service, name)
 

@@ -1,7 +1,7 @@
 """The devices of endpoints. A claim waits like a job for one device, ahead of its owner's jobs."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import replace
+from dataclasses import asdict, dataclass, replace
 
 from sqlmodel import Session, select
 
@@ -10,6 +10,16 @@ from trainport_service.scheduling.model import Demand, KnownWorker, Plan, Runnin
 from trainport_service.tables import ClaimRow, WorkerRow
 
 _BEFORE_JOBS = 2**63
+
+
+@dataclass(frozen=True)
+class Wish:
+    """As in `ClaimRow`."""
+
+    owner: str
+    runs_code: bool
+    extra: str | None
+    least_bytes: int
 
 
 def id_of(endpoint: str) -> str:
@@ -26,12 +36,10 @@ def place_of(session: Session, endpoint: str) -> tuple[ClaimRow | None, WorkerRo
     return row, session.get(WorkerRow, row.worker_id) if row and row.worker_id else None
 
 
-def claim(change: Change, endpoint: str, owner: str, runs_code: bool, extra: str | None) -> None:
+def claim(change: Change, endpoint: str, wish: Wish) -> None:
     """A device that it holds already stays with it."""
-    wish = ClaimRow(endpoint=endpoint, owner=owner, runs_code=runs_code, extra=extra)
-    if row := change.session.get(ClaimRow, endpoint):
-        row.owner, row.runs_code, row.extra = owner, runs_code, extra
-    change.session.add(row or wish)
+    row = change.session.get(ClaimRow, endpoint) or ClaimRow(endpoint=endpoint, **asdict(wish))
+    change.session.add(row.sqlmodel_update(asdict(wish)))
     change.replan = True
 
 
@@ -76,6 +84,7 @@ def waiting(claims: Sequence[ClaimRow]) -> list[WaitingJob]:
             Demand(
                 runs_code=row.runs_code,
                 extra=row.extra,
+                more_than=row.least_bytes,
                 avoid=(row.lost_worker_id,) if row.lost_worker_id else (),
             ),
         )

@@ -5,18 +5,23 @@ import json
 from collections import Counter
 from collections.abc import Mapping
 
+from sqlmodel import Session
+
 from trainport_service.errors import Rejection
+from trainport_service.jobs.results import WEIGHTS
 from trainport_service.runtime import Runtime
 from trainport_service.scheduling import claims
 from trainport_service.serving.links import Link
 from trainport_service.serving.state import Replica, Target
 from trainport_service.signals import SERVING, WORKERS, Watch
+from trainport_service.tables import JobRow
 from trainport_service.worker_calls.asking import able_workers, shutting_down
 from trainport_service.worker_calls.pending import Needs, boot_of
 
 PATIENCE_SECONDS = 5
 _SECONDS_TO_COME_BACK = 2
 """For a worker that has lost its link, before an endpoint leaves its device."""
+_BYTES_OF_A_LANGUAGE_WEIGHT = {None: 2, "int8": 1, "nf4": 0.5}
 
 
 def needs_of(target: Target) -> Needs:
@@ -57,14 +62,17 @@ async def on_device(service: Runtime, replica: Replica) -> tuple[Link, int]:
     """Where the scheduler puts the endpoint's claim."""
     endpoint, needs = replica.target.endpoint, needs_of(replica.target)
     assert endpoint is not None
-    name, wish = endpoint.name, (endpoint.owner, needs.code, min(needs.extras, default=None))
+    name, least_bytes = endpoint.name, await service.read(_weights_bytes, replica.target)
+    wish = claims.Wish(endpoint.owner, needs.code, min(needs.extras, default=None), least_bytes)
+    has_asked = False  # Only once, or two versions that wait together would outbid each other.
     deadline, moves_at = service.deadline(PATIENCE_SECONDS), service.deadline(_SECONDS_TO_COME_BACK)
     with service.signals.watch(SERVING, WORKERS) as watch:
         while True:
             await able_workers(service, needs)
             claim, worker = await service.read(claims.place_of, name)
-            if claim is None or (claim.owner, claim.runs_code, claim.extra) != wish:
-                await service.write(claims.claim, name, *wish)
+            if claim is None or not has_asked:
+                has_asked = True
+                await service.write(claims.claim, name, wish)
             elif worker is None or claim.device is None:
                 reason = service.store.outlook.by_job.get(claims.id_of(name), "")
                 lack = Rejection(503, "no_device", f"The endpoint has no device. {reason}".strip())
@@ -85,6 +93,17 @@ async def on_device(service: Runtime, replica: Replica) -> tuple[Link, int]:
                 moves_at = service.deadline(_SECONDS_TO_COME_BACK)
             if service.signals.closed:
                 raise shutting_down()
+
+
+def _weights_bytes(session: Session, target: Target) -> int:
+    """The least that they can take on a GPU. An adapter's file tells nothing of its base."""
+    size_bytes, job = target.files[WEIGHTS].size_bytes, session.get(JobRow, target.job_id)
+    if target.metadata.inputs.kind != "chat":
+        return size_bytes
+    if not (profile := job and job.memory_profile):
+        return size_bytes // 2
+    each = _BYTES_OF_A_LANGUAGE_WEIGHT[target.metadata.model.quantize]
+    return int((profile.trained + profile.frozen) * each)
 
 
 async def _wait(

@@ -50,10 +50,11 @@ def deployment(
 
 
 def version_before(session: Session, name: str) -> int:
+    """The one that the present one replaced, and so none that had been rolled back by then."""
     present = find(session, name).version
-    for row in versions(session, name):
-        if row.version < present:
-            return row.version
+    replaced = {row.version: row.replaced for row in versions(session, name)}
+    if (earlier := replaced[present]) and earlier in replaced:
+        return earlier
     detail = f"The endpoint keeps no version before {present}. Give a `version`, or PUT a job."
     raise Rejection(409, "no_earlier_version", detail)
 
@@ -74,13 +75,14 @@ def switch(change: Change, target: Target) -> None:
     session, wanted = change.session, target.endpoint
     assert wanted is not None
     endpoint = find_or_room(session, wanted.name)
+    replaced = endpoint.version if endpoint else None
     if endpoint is None:
         session.add(EndpointRow(**asdict(wanted), created_at=change.now, updated_at=change.now))
     else:
         endpoint.sqlmodel_update(asdict(wanted) | {"updated_at": change.now})
     kept = versions(session, wanted.name)
     if all(row.version != wanted.version for row in kept):
-        _add_version(change, wanted, target)
+        _add_version(change, wanted, target, replaced)
         for row in kept[MAX_VERSIONS - 1 :]:
             _forget(change, row)
     change.log_lines.append(
@@ -95,7 +97,7 @@ def remove(change: Change, name: str) -> None:
     change.log_lines.append(f"endpoint {name} is deleted")
 
 
-def _add_version(change: Change, wanted: Deployment, target: Target) -> None:
+def _add_version(change: Change, wanted: Deployment, target: Target, replaced: int | None) -> None:
     session = change.session
     file_ids = {file.file_id for file in target.files.values()}
     present = {row.file_id for row in results.model_files(session, target.job_id)}
@@ -106,6 +108,7 @@ def _add_version(change: Change, wanted: Deployment, target: Target) -> None:
         VersionRow(
             endpoint=wanted.name,
             version=wanted.version,
+            replaced=replaced,
             job_id=target.job_id,
             kind=target.metadata.inputs.kind,
             runs_code=target.runs_code,

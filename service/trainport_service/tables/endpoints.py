@@ -29,6 +29,8 @@ class VersionRow(Row, table=True):
 
     endpoint: str = Field(primary_key=True)
     version: int = Field(primary_key=True)
+    replaced: int | None
+    """The version that answered until this one was made."""
     job_id: str
     kind: str
     runs_code: bool
@@ -68,6 +70,8 @@ class ClaimRow(Row, table=True):
     owner: str
     runs_code: bool
     extra: str | None
+    least_bytes: int = Field(sa_type=BigInteger)
+    """What its weights alone take of a device's memory."""
     worker_id: str | None = None
     device: int | None = None
     lost_worker_id: str | None = None

@@ -23,6 +23,7 @@ def upgrade() -> None:
         "endpoint_versions",
         *_required(sa.String, "endpoint", "job_id", "kind"),
         *_required(sa.Integer, "version"),
+        sa.Column("replaced", sa.Integer),
         *_required(sa.Boolean, "runs_code"),
         *_required(moment, "created_at"),
         sa.PrimaryKeyConstraint("endpoint", "version", name="pk_endpoint_versions"),
@@ -47,6 +48,7 @@ def upgrade() -> None:
         *_required(sa.String, "endpoint", "owner"),
         *_required(sa.Boolean, "runs_code"),
         *(sa.Column(name, sa.String) for name in ("extra", "worker_id", "lost_worker_id")),
+        *_required(sa.BigInteger, "least_bytes"),
         sa.Column("device", sa.Integer),
         sa.PrimaryKeyConstraint("endpoint", name="pk_endpoint_claims"),
     )

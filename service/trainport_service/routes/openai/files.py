@@ -107,11 +107,14 @@ async def get_openai_file(service: Service, file_id: FileId) -> FileObject:
 
 
 @router.get("/{file_id}/content", response_class=Response, responses={200: {"content": BINARY}})
-async def get_openai_file_content(service: Service, request: Request, file_id: FileId) -> Response:
-    """The very bytes that were sent; for a file of results, CSV."""
+async def get_openai_file_content(
+    service: Service, caller: Caller, request: Request, file_id: FileId
+) -> Response:
+    """The very bytes that were sent, for their owner or an admin; for a file of results, CSV."""
     if result := await service.read(results.result_file, file_id):
         return Response(result[1], headers=NO_SNIFFING, media_type="application/octet-stream")
     row = await service.read(files.find, file_id)
+    caller.require_owner(row.owner, file_id)
     return await stored_file(service, request, row.file_id, {})
 
 
