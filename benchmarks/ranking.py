@@ -22,9 +22,9 @@ TRIALS = 3
 _DEPTH = 10
 _HELD_OUT = 0.2
 _LONGEST_SECONDS = 3600
-# Factors, the weight of a click, and the regularisation.
+# Factors, the weight of a click, and the regularisation: around the best of a wider search.
 _GRIDS = {
-    "MovieLens": [(32, 3, 20), (64, 2, 20), (64, 3, 25), (64, 3, 30), (64, 5, 35), (128, 4, 40)],
+    "MovieLens": [(64, 3, 30), (128, 2, 18), (256, 2, 13), (256, 2, 16), (512, 2, 15)],
     "generated": [(8, 10, 50), (12, 20, 140), (16, 10, 80), (16, 20, 170), (16, 40, 350)],
 }
 
