@@ -111,8 +111,8 @@ def test_texts_get_several_labels(cluster, model):
     sets = [["big", "red"], ["big", "round"], ["red", "round"]] * 40
     rows = [{"note": " ".join([filler, *map(word_for.get, tags)]), "tags": tags} for tags in sets]
     dataset = {"id": upload(cluster, as_jsonl(rows)), "target": "tags", "text": "note"}
-    optimizer = {} if model == "ngram_bag" else {"lr": 0.01}
-    training = {"epochs": 20, "batch_size": 16, "optimizer": optimizer, "seed": 1}
+    optimizer = {} if model == "ngram_bag" else {"lr": 0.003}
+    training = {"epochs": 40, "batch_size": 8, "optimizer": optimizer, "seed": 1}
     job = cluster.run({"dataset": dataset, "model": model} | training)
     (row,) = predict(cluster, job, [f"{filler} {words[0]} {words[2]}"])
     assert sorted(row["prediction"]) == ["big", "round"]
