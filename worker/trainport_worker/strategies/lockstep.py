@@ -41,7 +41,8 @@ class Lockstep:
         agree_on = uncompiled(self._agree_on)
         for number, block in enumerate(blocks):
             block.register_forward_pre_hook(partial(agree_on, number), prepend=True)
-            self._output_nodes.append(nodes := set())
+            nodes: set[Any] = set()
+            self._output_nodes.append(nodes)
             block.register_forward_hook(partial(uncompiled(_note_outputs), nodes))
         root.register_forward_hook(partial(agree_on, _END))
 

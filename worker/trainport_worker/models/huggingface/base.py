@@ -118,8 +118,13 @@ class HubModel(PublishedModel):
         return module
 
     def place(self, device: torch.device, *, channels_last: bool) -> None:
-        if not self.adapter:  # Else it was loaded there.
-            super().place(device, channels_last=channels_last)
+        if self.adapter:  # It was loaded there.
+            return
+        super().place(device, channels_last=channels_last)
+        if device.type == "cpu":
+            # In their mapped file they are aligned otherwise than on a resume, which BLAS can show.
+            for weights in self.module.parameters():
+                weights.data = weights.data.clone()
 
     def adapt_to(self, device: torch.device) -> None:
         if not self.adapter:
