@@ -6,10 +6,7 @@ the weights that the job keeps, on the zip's test folder.
 import time
 from typing import Any
 
-import psutil
-
 from benchmarks.harness import Bench, CannotRun, judge, show, upload_dataset
-from benchmarks.machine import accelerator_for
 from tests.support.cluster import Cluster, on
 
 TRIALS = 1
@@ -42,16 +39,8 @@ def _measure(bench: Bench, cluster: Cluster, spec: dict[str, Any]) -> tuple[floa
 
 
 def _train(cluster: Cluster, spec: dict[str, Any]) -> tuple[float, float]:
-    """On CPU slots the time is the processes' own, which a busy machine does not stretch."""
-    began, used = time.monotonic(), _cpu_seconds()
+    began = time.monotonic()
     job = cluster.wait(cluster.submit(spec), _LONGEST_SECONDS)
     if job["status"] != "succeeded":
         raise CannotRun(f"{spec['model']} has {job['status']}: {job['error']}")
-    is_cpu = accelerator_for(2) == "cpu"
-    seconds = _cpu_seconds() - used if is_cpu else time.monotonic() - began
-    return job["best"]["metrics"]["val_accuracy"], seconds
-
-
-def _cpu_seconds() -> float:
-    """Of all descendants, with those that have ended."""
-    return sum(sum(child.cpu_times()[:4]) for child in psutil.Process().children(recursive=True))
+    return job["best"]["metrics"]["val_accuracy"], time.monotonic() - began
