@@ -147,6 +147,8 @@ def test_another_family_and_template_with_every_weight_trained(cluster, chats, t
     )["id"]
     cluster.call("POST", f"/v1/jobs/{job_id}/resume", json={"epochs": 12} | on("ddp", 2))
     job = cluster.wait(job_id)
+    # If it has failed, the weights of the first two epochs answer.
+    assert (job["status"], job["best"]["epoch"] > 2) == ("succeeded", True), job["error"]
     assert answer(cluster, job) == (f" {ANSWER}", "stop")
     folder = merged(cluster, job, tmp_path)
     assert validation_loss(load(folder), folder) == pytest.approx(job["best"]["val_loss"], abs=1e-5)

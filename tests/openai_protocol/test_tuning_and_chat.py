@@ -192,6 +192,7 @@ IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
         ({"stream_options": {"include_usage": True}}, "stream_options"),
         ({"stop": ["x"] * 17}, "stop"),
         ({"messages": [user([IMAGE])]}, "messages"),
+        ({"messages": [{"role": "user", "contnet": "Hi"}]}, "messages.0.content"),
         ({"messages": [*QUESTION, assistant("one")]}, "messages"),
         ({"tools": [TOOL]}, "tools"),
         ({"tools": [TOOL], "tool_choice": "required"}, "tool_choice"),

@@ -37,6 +37,8 @@ def options_of(asked: ChatRequest) -> GenerationOptions:
     if asked.messages[-1].get("role") == "assistant":
         raise Refusal("messages", "The last is the assistant's, which cannot be gone on with.")
     for number, message in enumerate(asked.messages):
+        if message.get("content") is None and message.get("role") != "assistant":
+            raise Refusal(f"messages.{number}.content", "This is required. Give the text.")
         if message.get("audio"):
             raise Refusal(f"messages.{number}.audio", "Only text is read. Remove this.")
     for number, tool in enumerate(asked.tools):
