@@ -64,7 +64,7 @@ def base_of(target: Target) -> Target:
 
 def _model_files(session: Session, job_id: str) -> dict[str, Upload]:
     rows = session.connection().execute(_MODEL_FILES, {"job": job_id})
-    return {name: Upload(*file) for name, *file in rows}
+    return {row.name: Upload(row.file_id, row.sha256, row.size_bytes) for row in rows}
 
 
 def _artifacts(session: Session, job_id: str) -> tuple[dict[str, Upload], bool]:
