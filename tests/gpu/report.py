@@ -47,6 +47,7 @@ CHECKS = [
     Check("memory", f"{BENCH} memory", share=12),
     Check("first_loss", f"{BENCH} first_loss --trials 2", share=3),
     Check("record", f"{BENCH} record", share=9),
+    Check("fsdp", f"{BENCH} sharding --trials 1", share=8, gpus=2),
     Check("ddp", f"{TRAIN} --ranks 2 --work small_cnn", share=6, gpus=2),
 ]
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from trainport.addresses import DEFAULT_URL
-from trainport.cli.connected import connected
+from trainport.cli.connected import connected, left_to_subcommand
 from trainport.cli.options import ApiKey, Json, Url
 from trainport.cli.output import err, out, print_json, print_table, say
 from trainport.cli.views import ago
@@ -23,10 +23,7 @@ def _list_workers(
     context: typer.Context, as_json: Json = False, url: Url = DEFAULT_URL, api_key: ApiKey = None
 ) -> None:
     """List the workers and their devices."""
-    if context.invoked_subcommand:
-        # A flag before `drain` counts too. Else the call would go to another service unnoticed.
-        inherited = {"url": url, "api_key": api_key, "as_json": as_json}
-        context.default_map = {context.invoked_subcommand: inherited}
+    if left_to_subcommand(context):
         return
     with Client(url, api_key=api_key) as client:
         found = client.workers()

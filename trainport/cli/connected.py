@@ -6,6 +6,8 @@ from inspect import Parameter, signature
 from typing import Any, Concatenate
 
 from trainport.addresses import DEFAULT_URL
+import typer
+
 from trainport.cli.options import ApiKey, Url
 from trainport.client import Client
 
@@ -28,3 +30,10 @@ def connected(command: Callable[Concatenate[Client, ...], None]) -> Callable[...
     run.__signature__ = own.replace(parameters=parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run
+
+
+def left_to_subcommand(context: typer.Context) -> bool:
+    """A flag before a subcommand counts too, or the call would go to another service unnoticed."""
+    if context.invoked_subcommand:
+        context.default_map = {context.invoked_subcommand: context.params}
+    return bool(context.invoked_subcommand)

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from trainport.addresses import DEFAULT_URL
-from trainport.cli.connected import connected
+from trainport.cli.connected import connected, left_to_subcommand
 from trainport.cli.options import ApiKey, JobId, Json, Url, flag
 from trainport.cli.output import Failure, err, out, print_json, print_table, say
 from trainport.cli.views import ago
@@ -23,9 +23,7 @@ def _list_endpoints(
     context: typer.Context, as_json: Json = False, url: Url = DEFAULT_URL, api_key: ApiKey = None
 ) -> None:
     """List the endpoints: stable names for trained models."""
-    if context.invoked_subcommand:
-        inherited = {"url": url, "api_key": api_key, "as_json": as_json}
-        context.default_map = {context.invoked_subcommand: inherited}
+    if left_to_subcommand(context):
         return
     with Client(url, api_key=api_key) as client:
         found = client.endpoints()

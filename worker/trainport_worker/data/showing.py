@@ -65,7 +65,7 @@ def _cells(upload: LocalDataset, rows: list[int], request: JobRequest) -> list[d
 
 def _read(upload: LocalDataset, name: str, rows: list[int], columns: list[str]) -> list[Any]:
     """Only the row groups that hold them."""
-    found = {}
+    found: dict[int, Any] = {}
     with pq.ParquetFile(upload.files[name]) as file:
         first = 0
         for group in range(file.num_row_groups):
