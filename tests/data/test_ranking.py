@@ -260,6 +260,18 @@ def test_a_split_by_time_holds_out_the_pairs_that_first_occur_last(tmp_path):
     data, _ = loaded(stored, tmp_path, {"validation": 0.2, "split_by": {"time": "at"}})
     history, _, wanted = data.validation.dataset.load(data.validation.indices, training=False)[0]
     assert (history.tolist(), wanted.tolist()) == ([[1, 2]], [[3]])
+    # The last row repeats a pair of training's, but after the held-out one.
+    assert data.train.dataset.log.strengths.tolist() == [1, 1, 1, 1]
+    assert data.train.dataset.whole.strengths[0] > 1
+
+
+def test_items_that_only_the_held_out_pairs_have_are_warned_of(tmp_path):
+    rows = ["a,x,1", "a,y,2", "b,x,3", "b,z,4", "a,z,5", "b,new,6"]
+    stored = ingest("\n".join(["who,what,at", *rows]).encode(), tmp_path)
+    spec = resolved(stored, COLUMNS | {"validation": 0.33, "split_by": {"time": "at"}})
+    warnings = {}
+    load_data(Context(request_for(spec, tmp_path, stored), Hardware(), warnings.__setitem__))
+    assert "1 more are of items that nobody liked" in warnings["cold_start"]
 
 
 def test_the_loss_is_torchs_and_blocks_of_items_change_nothing(stored, tmp_path, monkeypatch):

@@ -72,7 +72,9 @@ class Interactions(DataSource):
             )
         wanted, counts = held_out.pairs(), held_out.starts.diff()
         known = wanted.take(wanted.items <= items)
-        scored = self._validated_users(counts, liked, known) if validates else learners[:0]
+        # An item that is only among the held-out pairs has a place too, but nothing is learnt.
+        learnt = known.take(train.likers_of_each_item(items)[known.items] > 0)
+        scored = self._validated_users(counts, liked, learnt) if validates else learners[:0]
         return Data(
             inputs,
             Subset(Histories(train, whole, items, context), learners),
@@ -89,7 +91,13 @@ class Interactions(DataSource):
         own, keys = self._pairs(table, inputs)
         whole = own.plus(_log_in(files.weights).pairs()) if files.weights else own
         # By pairs and not by rows, or a repeat would be on both sides.
-        train, held_out = (own.take(rows) for rows in split_rows(own.strengths, self.spec, keys))
+        sides = split_rows(own.strengths, self.spec, keys)
+        train, held_out = map(own.take, sides)
+        if keys is not None and (split := self.spec.dataset.split_by) and split.time:
+            # A pair's later repeats must not add to its strength in training.
+            is_earlier = table[_SPLIT_KEY].to_numpy() < keys[sides[1]].min().item()
+            earlier, _ = self._pairs(table.filter(is_earlier), inputs)
+            train = earlier.take(torch.isin(earlier.keys, train.keys, assume_unique=True))
         # What `init_from` knew is trained on too, or its users would be forgotten.
         train, users = train.plus(whole.without(own)), len(inputs.users)
         if files.validation:
@@ -142,16 +150,16 @@ class Interactions(DataSource):
         np.fmin.at(earliest, places, table[_SPLIT_KEY].to_numpy())
         return pairs, torch.from_numpy(earliest)
 
-    def _validated_users(self, counts: Tensor, liked: Tensor, known: Pairs) -> Tensor:
+    def _validated_users(self, counts: Tensor, liked: Tensor, learnt: Pairs) -> Tensor:
         """Those with a history to rank from, and something to find."""
         users = ((counts > 0) & (liked > 0)).nonzero().flatten()
-        reachable, total = int((liked[known.users] > 0).sum()), int(counts.sum())
+        reachable, total = int((liked[learnt.users] > 0).sum()), int(counts.sum())
         if not reachable:
             raise JobFailure(
                 "invalid_data",
                 "No validation pair is a new, liked item for a user who also trains, so nothing "
-                "can be measured. Hold out more, validate on later choices of the same users "
-                "among the same items, or set dataset.validation to 0.",
+                "can be measured. Measure on later choices of the same users among the same items. "
+                "In a job, you can also hold out more, or set dataset.validation to 0.",
             )
         if total - reachable > _COLD_SHARE_WORTH_A_WARNING * total:
             cold = int(counts[liked == 0].sum())
@@ -159,7 +167,7 @@ class Interactions(DataSource):
                 "cold_start",
                 f"Of {total:,} validation pairs, {cold:,} are of users with no liked item in "
                 f"training, and are left out of the metrics. {total - reachable - cold:,} more are "
-                "of items that training never saw, and count as misses.",
+                "of items that nobody liked in training, which the model can hardly find.",
             )
         sample = torch.randperm(len(users), generator=generator(self.spec.seed, "validated"))
         return users[sample[:MAX_VALIDATED_USERS].sort().values]
