@@ -64,6 +64,12 @@ def test_joined_labels_stay_classes_but_not_in_silence(cluster):
     assert "read as a number" in refused["detail"]
 
 
+def test_a_column_of_lists_is_no_input(cluster):
+    dataset = {"id": upload(cluster, as_jsonl(tagged(30))), "target": "x_red"}
+    for inputs in ({"text": "tags"}, {"features": ["tags"]}):
+        assert "'tags' holds lists" in dry_run(cluster, dataset | inputs)["detail"]
+
+
 def test_labels_that_are_spelt_nearly_alike_are_pointed_out(cluster):
     rows = joined([*tagged(30), tagged(1)[0] | {"tags": ["big", "Red"]}])
     found = dry_run(cluster, {"id": upload(cluster, rows), "target": "tags"}, task="multilabel")

@@ -63,7 +63,15 @@ def _check_inputs(
 ) -> list[Column]:
     if dataset.target in names:
         raise Refusal(f"dataset.{field}", f"{dataset.target!r} is the target. Leave it out here.")
-    return [find_column(manifest, f"dataset.{field}", name) for name in names]
+    columns = [find_column(manifest, f"dataset.{field}", name) for name in names]
+    # Rows to predict for may not hold lists, so such a model could never be asked.
+    if lists := [column.name for column in columns if column.lists]:
+        raise Refusal(
+            f"dataset.{field}",
+            f"{lists[0]!r} holds lists, which can only be a target. To learn from it, join each "
+            "list into one text.",
+        )
+    return columns
 
 
 def _check_features(dataset: DatasetSpec, manifest: Manifest) -> None:
