@@ -197,6 +197,14 @@ def frozen_job(cluster):
     }
 
 
+def test_kept_features_leave_a_public_set_its_pictures(cluster, frozen_job):
+    dataset = {"name": "fashion_mnist", "limit": 8, "augment": False}
+    job = cluster.run(frozen_job | {"dataset": dataset, "epochs": 2})
+    assert "ran once for each row" in cluster.call("GET", f"/v1/jobs/{job['id']}/logs").text
+    worst = cluster.call("GET", f"/v1/jobs/{job['id']}/report").json()["worst"]
+    assert worst[0]["picture"].startswith("data:image/jpeg")
+
+
 def test_kept_features_change_neither_the_result_nor_its_exactness(cluster, frozen_job):
     spec = frozen_job | {"deterministic": True}
     calm = cluster.run(spec)

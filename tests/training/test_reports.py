@@ -91,6 +91,15 @@ def test_an_upload_that_does_not_fit_is_refused(cluster, binary, change, words):
     assert words in error["message"]
 
 
+def test_a_target_in_another_unit_is_refused(cluster):
+    kilos, pounds = (
+        upload(cluster, [{"x": n % 7, "weight": f"{n}.5 {unit}"} for n in range(30)])
+        for unit in ("kg", "lb")
+    )
+    job = cluster.run({"dataset": {"id": kilos, "target": "weight"}, "epochs": 1})
+    assert "in 'lb', and training had numbers in 'kg'" in evaluate(cluster, job, pounds).text
+
+
 def test_a_job_without_validation_says_so_and_can_be_evaluated(cluster, ids):
     spec = job_for("number", *ids)
     spec["dataset"]["validation"] = 0

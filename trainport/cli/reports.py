@@ -42,7 +42,8 @@ def evaluate(
 def show(found: Report) -> None:
     for warning in found.warnings:
         say(err, f"Warning: {warning.message}", "yellow")
-    say(out, f"{found.task} on {found.rows:,} rows, with the weights of epoch {found.epoch}\n")
+    rows = f"{found.rows:,} {'users' if found.task == 'ranking' else 'rows'}"
+    say(out, f"{found.task} on {rows}, with the weights of epoch {found.epoch}\n")
     baseline = found.baseline
     metrics = found.metrics | ({} if found.loss is None else {"val_loss": found.loss})
     print_table(
@@ -99,7 +100,7 @@ def _show_worst(rows: list[WorstRow]) -> None:
             [
                 row.file or (f"row {row.row}" if row.row else ""),
                 *map(_text, (row.error, row.actual, row.prediction)),
-                _text(", ".join(f"{name}={cell}" for name, cell in row.values.items())),
+                _text(", ".join(f"{n}={'-' if v is None else v}" for n, v in row.values.items())),
             ]
             for row in rows
         ),

@@ -23,7 +23,7 @@ from trainport_service.predictions.rows import MAX_FILE_ROWS
 from trainport_service.runtime import Runtime
 from trainport_service.serving.state import Target
 from trainport_service.storage import Upload
-from trainport_service.tables import InheritedRow, JobRow
+from trainport_service.tables import DatasetRow, InheritedRow, JobRow
 from trainport_service.worker_calls.asking import ask_about_job
 from trainport_service.worker_calls.pending import Needs
 
@@ -70,7 +70,18 @@ def _look_up(
     row = session.get(InheritedRow, {"job_id": job_id, "name": WEIGHTS})
     if row and inputs.tunes_language(spec):
         first = Upload(row.file_id, row.sha256, row.size_bytes)
-    return spec, inputs.manifest_of(session, root, "dataset", dataset_id), first
+    manifest = inputs.manifest_of(session, root, "dataset", dataset_id)
+    upload = session.get(DatasetRow, spec.dataset.id) if spec.dataset.id else None
+    if upload and upload.manifest and spec.dataset.target:
+        _check_unit(spec.dataset.target, manifest, upload.manifest)
+    return spec, manifest, first
+
+
+def _check_unit(target: str, manifest: Manifest, training: Manifest) -> None:
+    """A model records only its inputs' units, so the target's is known while its upload is."""
+    own, theirs = manifest.column(target), training.column(target)
+    if own and own.spelling and theirs and (mismatch := own.spelling.mismatch(theirs.spelling)):
+        raise Refusal("dataset", f"Its column {quoted(target)} {mismatch}. Convert it.")
 
 
 def _spec_for(

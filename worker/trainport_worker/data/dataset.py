@@ -108,6 +108,8 @@ class Dataset(ABC):
 class FeedDataset(Dataset):
     def __init__(self, feed: Feed, targets: Tensor, hardware: Hardware) -> None:
         self._feed = feed
+        self.first_feed = feed
+        """It still gives the rows themselves once the model is fed their features."""
         self._hardware = hardware
         self._cpu_targets = targets
 

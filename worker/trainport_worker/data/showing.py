@@ -17,6 +17,7 @@ from trainport.images import decode_image
 from trainport.manifest import INDEX_FILE, TABLE_FILE
 from trainport.metadata import ImageInputs
 from trainport.reports import WorstRow
+from trainport_worker.data.dataset import FeedDataset
 from trainport_worker.data.images import ImageFiles
 from trainport_worker.data.source import Data
 from trainport_worker.runtime.messages import JobRequest, LocalDataset
@@ -87,7 +88,8 @@ def _plain(cell: Any) -> Any:
 
 def _as_fed(data: Data, inputs: ImageInputs, rows: Tensor) -> list[Image.Image]:
     """A public set has no files, so its normalisation is undone."""
-    fed = data.validation.dataset.load(rows, training=False).inputs[0]
+    assert isinstance(data.validation.dataset, FeedDataset)
+    fed = data.validation.dataset.first_feed.take(rows, training=False)[0]
     if fed.dim() != 4:
         return []
     pixels = fed.float().cpu().permute(0, 2, 3, 1).numpy() * inputs.std + inputs.mean

@@ -52,7 +52,7 @@ function parts(page, report) {
   return [
     warnings(report.warnings),
     figures(
-      ["Rows", count(report.rows), report.epoch != null && `weights of epoch ${count(report.epoch)}`],
+      [report.task === "ranking" ? "Users" : "Rows", count(report.rows), report.epoch != null && `weights of epoch ${count(report.epoch)}`],
       ...Object.entries(report.metrics).map(([name, value]) => [name, measure(value), beside(name)]),
       residuals && ["R²", measure(residuals.r2), `mean residual ${measure(residuals.mean)}`],
       report.loss != null && ["val_loss", measure(report.loss)],
