@@ -254,6 +254,11 @@ def test_a_repeated_pair_is_on_one_side_of_the_split(stored, tmp_path):
     assert len(data.train.dataset.log.items) == pairs - round(0.3 * pairs)
 
 
+def test_the_users_weights_add_up_alike_in_any_order(stored, tmp_path):
+    weights = loaded(stored, tmp_path, {})[0].train.dataset.targets
+    assert len({weights.roll(turn).cumsum(0)[-1].item() for turn in range(len(weights))}) == 1
+
+
 def test_a_split_by_time_holds_out_the_pairs_that_first_occur_last(tmp_path):
     rows = ["a,x,1", "a,y,2", "b,x,3", "b,z,4", "a,z,5", "a,x,6"]
     stored = ingest("\n".join(["who,what,at", *rows]).encode(), tmp_path)

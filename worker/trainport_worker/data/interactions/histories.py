@@ -104,7 +104,8 @@ class HeldOut(Dataset):
 
 def _row_weights(log: Log) -> Tensor:
     """A long history teaches more than a short one, but the metrics count every user once."""
-    return log.liked_by_each_user().double().sqrt()
+    # Rounded, so that their sums are exact, wherever a check-in or a resume cuts an epoch.
+    return log.liked_by_each_user().double().sqrt().float().double()
 
 
 def _summing_to(totals: Tensor, weights: Tensor) -> Tensor:
