@@ -5,9 +5,9 @@ from functools import wraps
 from inspect import Parameter, signature
 from typing import Any, Concatenate
 
-from trainport.addresses import DEFAULT_URL
 import typer
 
+from trainport.addresses import DEFAULT_URL
 from trainport.cli.options import ApiKey, Url
 from trainport.client import Client
 
