@@ -146,9 +146,11 @@ def test_the_largest_integers_overflow_nothing(service, refused):
 
 
 def test_every_route_of_a_job_that_does_not_exist_gives_404(service, refused):
+    bodies = {"evaluate": {"dataset": "ds_" + "0" * 20}, "recommend": {"users": ["a"]}}
     for path, methods in service.get("/openapi.json")["paths"].items():
         for method in methods if path.startswith("/v1/jobs/{job_id}") else ():
-            reply = service.http.request(method, path.format(job_id="%00%ff", name="x"))
+            url, body = path.format(job_id="%00%ff", name="x"), bodies.get(path.rpartition("/")[2])
+            reply = service.http.request(method, url, json=body)
             assert "GET /v1/jobs" in refused(reply, 404, "not_found")["detail"]
 
 

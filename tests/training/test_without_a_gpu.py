@@ -146,8 +146,9 @@ def one_of_each_family():
 def test_an_image_model_takes_the_smallest_size_that_the_catalogue_promises(info):
     size = info.min_image_size
     inputs = ImageInputs(channels=3, size=size, crop_size=size, mean=[0] * 3, std=[1] * 3)
+    model = {"name": info.name} | info.options
     metadata = ModelMetadata(
-        model={"name": info.name}, task="classification", inputs=inputs, outputs=7, classes=None
+        model=model, task="classification", inputs=inputs, outputs=7, classes=None
     )
     # These two compute their layout with tensors, which meta cannot do.
     with torch.device("cpu" if info.name.startswith(("regnet", "maxvit")) else "meta"):
