@@ -37,7 +37,9 @@ def test_a_key_is_asked_for_and_travels_only_in_a_header(team, open_tab):
     assert tab.download("model.safetensors") == b"weights"
     tab.page.reload()
     expect(tab.page.get_by_role("banner")).to_contain_text("alice (user)")
-    expect(tab.page.locator(".heading .actions > *")).to_have_text(["Run again"])
+    expect(tab.page.locator(".heading .actions > *")).to_have_text(
+        ["Report", "Try it", "Run again"]
+    )
     tab.go("workers")
     expect(tab.card("fake")).to_be_visible()
     expect(tab.card("fake").get_by_role("button")).to_have_count(0)

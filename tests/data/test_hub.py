@@ -11,11 +11,11 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from tests.support.hub import COMMIT, SMALL, write_bert
-from tests.support.in_process import request_for
+from tests.support.in_process import build_model, request_for
 from trainport.defaults import resolve
 from trainport.metadata import ModelMetadata, TokenInputs
 from trainport.spec import JobSpec, ModelSpec
-from trainport_worker.models import build_model, initial_model
+from trainport_worker.models import initial_model
 from trainport_worker.runtime import hub
 from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.errors import JobFailure

@@ -11,7 +11,7 @@ import torch
 import transformers
 
 from tests.packaging.test_examples import EXAMPLES, execute
-from tests.support.cluster import on, ranks_of, wait_until
+from tests.support.cluster import on, ranks_of, wait_until, warnings_of
 from tests.support.hub import COMMIT, repository, write_bert
 from tests.support.language import (
     BRACKETS,
@@ -95,7 +95,7 @@ def test_the_adapter_gives_the_reported_loss_in_peft_and_the_model_stops(
     config = model.active_peft_config
     assert (config.base_model_name_or_path, config.revision) == ("tests/llama", COMMIT)
     assert answer(cluster, tuned) == (ANSWER, "stop")
-    assert not tuned["warnings"]
+    assert not warnings_of(tuned)
     epoch = cluster.metrics(tuned["id"])[0]
     assert epoch["tokens"] > 3 * epoch["scored_tokens"] > 0 < epoch["tokens_per_second"]
 

@@ -232,6 +232,12 @@ def on(strategy, devices, **options):
     return {"parallel": {"strategy": strategy, "devices": devices, **options}}
 
 
+def warnings_of(job):
+    """Their codes, without the advice that a job gets only if the machine makes it take long."""
+    codes = [warning["code"] for warning in job["warnings"]]
+    return [code for code in codes if code not in ("exchange_bound", "idle_devices")]
+
+
 def ranks_of(worker):
     """Its rank processes, in order."""
     return _launched(worker, warm=False)

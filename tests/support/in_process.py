@@ -2,8 +2,14 @@
 
 import asyncio
 
+import torch
+
 from tests.support.workers import write_fashion_mnist
 from trainport_service.ingest import IngestRequest, run_ingest
+from trainport_worker.models import model_kind
+from trainport_worker.models.huggingface.base import HubModel
+from trainport_worker.models.huggingface.mapped import initialize
+from trainport_worker.models.model import Setting
 from trainport_worker.runtime.cache import Cache
 from trainport_worker.runtime.messages import LocalDataset, LocalFiles, RankRequest
 
@@ -33,3 +39,12 @@ def request_for(spec, folder, upload=None, data_root=None):
         # With no room, uploaded images are streamed.
         cache=Cache(folder=folder / "cache", limit_bytes=0),
     )
+
+
+def build_model(metadata):
+    """The plain network, with every weight drawn and none fetched."""
+    setting = Setting(seed=torch.initial_seed(), has_saved_state=True)
+    model = model_kind(metadata)(metadata, setting)
+    if isinstance(model, HubModel):
+        initialize(model.module, model.module.state_dict(), torch.float32)
+    return model.module

@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch._utils import ExceptionWrapper
 
+from tests.support.in_process import build_model
 from trainport.defaults import place, resolve
 from trainport.metadata import ImageInputs, ModelMetadata, TokenInputs
 from trainport.spec import JobSpec
-from trainport_worker.models import build_model
 from trainport_worker.programs.failures import explain
 from trainport_worker.runtime.hardware import CudaHardware
 from trainport_worker.runtime.precision import WithPrecision

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 import transformers
 from torch import nn
 
-from tests.support.cluster import on, ranks_of, wait_until
+from tests.support.cluster import on, ranks_of, wait_until, warnings_of
 from tests.support.hub import repository, write_bert
 from tests.support.language import as_lines, orders, write_language_model
 from tests.support.own_code import own
@@ -177,7 +177,7 @@ def test_recomputing_changes_no_weight_despite_dropout_and_batch_norm(cluster, s
         spec["model"] = own(Awkward, Block)
     job = cluster.run(spec | {"activation_checkpointing": True})
     assert_same_result(cluster, job, cluster.run(spec))
-    assert not job["warnings"]
+    assert not warnings_of(job)
 
 
 def test_a_block_that_overwrites_its_input_cannot_be_recomputed_and_hears_why(cluster):
@@ -276,9 +276,13 @@ def test_a_language_model_stored_in_bf16_trains_as_on_one_device(
     sharded = SHARDED | {"activation_checkpointing": True}
     job, single = cluster.run(spec | sharded), cluster.run(spec)
     assert_same_result(cluster, job, single)
-    assert job["warnings"] == single["warnings"]
+    assert warnings_of(job) == warnings_of(single)
     assert ("not_packed" in str(job["warnings"])) == (family == "lfm2")
-    if family != "lfm2":
+    if family == "lfm2":  # A resume must find that out again.
+        longer = cluster.run(spec | {"epochs": 2})
+        for begun in (job, single):
+            assert_same_result(cluster, resume(cluster, begun["id"], {"epochs": 2}), longer)
+    else:
         heir = SGD | {"init_from": job["id"], "dataset": chats, "precision": "fp32", "epochs": 1}
         assert_same_result(cluster, cluster.run(heir | sharded), cluster.run(heir))
 

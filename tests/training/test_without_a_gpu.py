@@ -7,14 +7,14 @@ import torch
 import torchvision
 from torch._subclasses.fake_tensor import FakeTensorMode
 
-from tests.support.in_process import ingest, request_for
+from tests.support.in_process import build_model, ingest, request_for
 from tests.support.uploads import coloured_images, houses, ratings, reviews, to_csv, zipped
 from trainport.catalogue import MODELS
 from trainport.defaults import place, resolve
 from trainport.metadata import ImageInputs, ModelMetadata
 from trainport.spec import JobSpec
 from trainport_worker.data import load_data
-from trainport_worker.models import build_model, initial_model
+from trainport_worker.models import initial_model
 from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.group import RankGroup
 from trainport_worker.runtime.hardware import CudaHardware, Hardware

@@ -17,6 +17,7 @@ from tests.support.cluster import (
     on,
     ranks_of,
     wait_until,
+    warm_processes_of,
 )
 from tests.support.plain_loop import assert_matches_plain_loop
 from trainport.protocol import MAX_LOG_BYTES_PER_RANK
@@ -29,9 +30,16 @@ def worker(cluster):
     worker = cluster.workers[0]
     yield worker
     servers = psutil.Process(worker.process.pid).children
-    wait_until(lambda: len(worker.descendants()) == len(servers()), "only fork servers to be left")
+    # Other tests' models may still be warm, each under a supervisor.
+    wait_until(
+        lambda: len(worker.descendants()) == len(servers()) + 2 * len(warm_processes_of(worker)),
+        "only fork servers and warm models to be left",
+    )
     scratch = worker.settings["data_dir"].glob
-    wait_until(lambda: not list(scratch("workers/*/scratch/*")), "an empty scratch folder")
+    wait_until(
+        lambda: all(path.name.startswith("warm-") for path in scratch("workers/*/scratch/*")),
+        "a scratch folder with nothing of a job's",
+    )
 
 
 def start_training(cluster, spec):

@@ -1,6 +1,5 @@
 """The networks: how each is built, and which of its weights train, decay and are saved."""
 
-import torch
 from torch import nn
 
 from trainport.metadata import ModelMetadata
@@ -48,8 +47,3 @@ def _clear_new_head(model: Model) -> None:
     name, head = model.head()
     if isinstance(head, nn.Linear) and f"{name}.weight" in model.drawn:
         nn.init.zeros_(head.weight)
-
-
-def build_model(metadata: ModelMetadata) -> nn.Module:
-    """The plain network of a built-in model, with fresh weights."""
-    return model_kind(metadata)(metadata, Setting(seed=torch.initial_seed())).module

@@ -78,11 +78,6 @@ def _prepare(request: RankRequest, channel: Channel) -> Loop:
     group = rendezvous.join(request, hardware, channel)
     with channel.busy() if sharded else nullcontext():  # Only now are its weights read.
         strategy = STRATEGIES[request.strategy](model, request, hardware, group)
-    with channel.busy():
-        strategy.inspect(lambda: task.inspect(model))
-        is_fresh = not (request.files.checkpoint or request.files.weights)
-        if is_fresh and model.fit_to_data(partial(_sample, task, data.train, spec.seed)):
-            group.copy_from_leader_(model.module.buffers())  # Machines may round differently.
     updater = Updater(strategy, spec)
 
     saver = Saver(task, data, strategy, updater, request, channel)
@@ -91,6 +86,11 @@ def _prepare(request: RankRequest, channel: Channel) -> Loop:
         with channel.busy():
             state = saver.restore(request.files.checkpoint)
         state.aim_for(spec)
+    with channel.busy():  # Not before: until it is restored, a model may have no weights.
+        strategy.inspect(lambda: task.inspect(model))
+        is_fresh = not (request.files.checkpoint or request.files.weights)
+        if is_fresh and model.fit_to_data(partial(_sample, task, data.train, spec.seed)):
+            group.copy_from_leader_(model.module.buffers())  # Machines may round differently.
 
     parameters = sum(weights.numel() for weights in model.module.parameters())
     print(

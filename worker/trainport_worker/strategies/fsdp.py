@@ -141,7 +141,7 @@ class FullySharded(Strategy):
     def load_weights(self, weights: dict[str, Tensor]) -> None:
         self._root.reshard()
         state = self.model.saved_state()
-        self.model.require_names(weights.keys())
+        self.model.require_names(self.model.learnt_part(weights).keys())
         for name, tensor in state.items():
             if isinstance(tensor, DTensor):
                 _local(tensor).copy_(weights[name])

@@ -84,7 +84,7 @@ class Task(Kind, ABC):
         return width == self.metadata.outputs
 
     def inspect(self, model: Model) -> None:
-        """Called once the model is on its device."""
+        """Called once the model is on its device, with the weights that training goes on from."""
 
     def prepare(self, summarize: Callable[[Subset], Tensor]) -> None:
         """Called on every rank before the attempt's first step, with a way to score any rows."""

@@ -89,7 +89,7 @@ function header(job, artifacts, refresh) {
       (spec.max_steps ? !isActive(job) : status === "succeeded" && !spec.script) && action("Train longer", extend),
     ],
     hasModel && h("a.button", { href: `#/jobs/${id}/report` }, "Report"),
-    hasModel && [h("a.button", { href: `#/try?job=${id}` }, "Try it"), serveButton(job)],
+    hasModel && [h("a.button", { href: `#/try?job=${id}` }, "Try it"), mayChange(job) && serveButton(job)],
     maySubmit(spec) && h("a.button", { href: `#/submit?from=${id}` }, "Run again"),
     mayChange(job) &&
       (hasEnded(job)
