@@ -22,6 +22,7 @@ from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.hardware import Hardware
 
 MODEL = ModelSpec(name="huggingface", repo="tests/bert", revision="main")
+FILES = ["config.json", "model.safetensors", "consolidated.safetensors", "onnx/config.json", "a.py"]
 
 
 @pytest.fixture
@@ -34,8 +35,12 @@ def answers(tmp_path, monkeypatch):
             if (status := script.pop(0) if script else 200) == "hang":
                 ended.wait()
                 return
-            listing = [{"type": "file", "path": "config.json", "size": 2, "oid": "1" * 40}]
-            about = {"id": "tests/bert", "sha": COMMIT, "siblings": [{"rfilename": "config.json"}]}
+            listing = [{"type": "file", "path": name, "size": 2, "oid": "1" * 40} for name in FILES]
+            about = {
+                "id": "tests/bert",
+                "sha": COMMIT,
+                "siblings": [{"rfilename": n} for n in FILES],
+            }
             reply = listing if "/tree/" in self.path else about if "/api/" in self.path else {}
             body = json.dumps(reply).encode()
             self.send_response(status)
@@ -78,6 +83,12 @@ def test_a_hub_that_fails_or_hangs_for_a_while_is_tried_again(answers):
     assert (hub.commit_of(folder), hub.read_config(folder)) == (COMMIT, {})
 
 
+def test_only_the_settings_and_one_copy_of_the_weights_are_fetched(answers):
+    for weights, wanted in ((False, FILES[:1]), (True, FILES[:2])):
+        folder = hub.locate(MODEL, None, weights=weights)
+        assert sorted(path.name for path in folder.iterdir()) == wanted
+
+
 def test_a_refusal_is_final_and_names_the_token(answers):
     answers += [401, 200]
     with pytest.raises(JobFailure, match="HF_TOKEN"):
@@ -102,6 +113,22 @@ def warnings_from(root, change_weights=dict, **settings):
     request = request_for(spec, root, data_root=root)
     initial_model(metadata_for(), Context(request, Hardware(), lambda _, text: found.append(text)))
     return found
+
+
+@pytest.mark.parametrize("quantize", ["int8", "nf4"])
+def test_a_quantised_classifier_starts_with_the_head_and_the_adapter_of_a_plain_one(
+    tmp_path, quantize
+):
+    write_bert(tmp_path / "tests" / "bert")
+
+    def first_weights(**options):
+        model = MODEL.model_dump() | {"lora": True} | options
+        spec = resolve(JobSpec(dataset="mnist", model=model), drawn_seed=1)
+        metadata = metadata_for().model_copy(update={"model": spec.model})
+        context = Context(request_for(spec, tmp_path, data_root=tmp_path), Hardware(), print)
+        return initial_model(metadata, context).saved_state()
+
+    torch.testing.assert_close(first_weights(quantize=quantize), first_weights(), rtol=0, atol=0)
 
 
 def test_a_new_head_needs_no_word(tmp_path):

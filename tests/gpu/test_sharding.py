@@ -1,6 +1,7 @@
 """`fsdp` and recomputation on GPUs, held to an unsharded run on one of them."""
 
 import pytest
+import torch
 from torch import nn
 
 from tests.gpu.devices import two_gpus
@@ -8,7 +9,7 @@ from tests.support.cluster import on
 from tests.support.hub import repository
 from tests.support.language import as_lines, orders, write_language_model
 from tests.support.own_code import own
-from tests.support.plain_loop import losses_of
+from tests.support.plain_loop import losses_of, weights_of
 from tests.support.uploads import upload
 
 pytestmark = pytest.mark.gpu
@@ -38,6 +39,12 @@ def test_the_losses_are_those_of_one_device(gpus, job, devices, precision, lora)
     sharded = gpus.run(spec | on("fsdp", devices) | {"activation_checkpointing": True})
     tolerance = 1e-3 if precision == "fp32" else 0.03
     assert losses_of(sharded) == pytest.approx(losses_of(gpus.run(spec)), rel=tolerance)
+
+
+def test_an_adapter_starts_as_under_fsdp_which_draws_it_on_the_cpu(gpus, job):
+    spec = job | {"model": job["model"] | {"lora": True}, "optimizer": {"lr": 0}, "epochs": 1}
+    single, sharded = (weights_of(gpus, gpus.run(spec | how)) for how in ({}, on("fsdp", 1)))
+    torch.testing.assert_close(single, sharded, rtol=0, atol=0)
 
 
 class Recurrent(nn.Module):

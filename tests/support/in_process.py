@@ -8,7 +8,7 @@ from tests.support.workers import write_fashion_mnist
 from trainport_service.ingest import IngestRequest, run_ingest
 from trainport_worker.models import model_kind
 from trainport_worker.models.huggingface.base import HubModel
-from trainport_worker.models.huggingface.mapped import initialize
+from trainport_worker.models.huggingface.drawing import initialize
 from trainport_worker.models.model import Setting
 from trainport_worker.runtime.cache import Cache
 from trainport_worker.runtime.messages import LocalDataset, LocalFiles, RankRequest

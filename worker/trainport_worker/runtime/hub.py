@@ -15,6 +15,8 @@ from trainport_worker.runtime.data_root import find_folder
 from trainport_worker.runtime.errors import JobFailure, is_disk_full, is_out_of_memory
 
 _FILES = ["*.json", "*.jinja", "vocab.txt", "merges.txt", "*.model"]
+# Other formats lie in folders, and Mistral's repositories hold all weights again under this name.
+_IGNORED_FILES = ["*/*", "consolidated*"]
 # Each of these can name code to be fetched and run.
 _UNTRUSTED_SETTINGS = ("_", "auto_map", "custom_")
 _RETRY_SECONDS = (0.5, 2, 8, 20)
@@ -119,7 +121,8 @@ def explained(attempt: str) -> Iterator[None]:
 
 
 def _download(hub: Any, model: ModelSpec, weights: bool) -> Path:
-    patterns = {"allow_patterns": _FILES + ["*.safetensors"] * weights, "ignore_patterns": "*/*"}
+    wanted = _FILES + ["*.safetensors"] * weights
+    patterns = {"allow_patterns": wanted, "ignore_patterns": _IGNORED_FILES}
     return Path(hub.snapshot_download(model.repo, revision=model.revision, **patterns))
 
 

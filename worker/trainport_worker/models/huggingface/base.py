@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from trainport.defaults.parts import some
 from trainport.spec import LoraSpec
-from trainport_worker.models.huggingface.mapped import StoredWeights, initialize
+from trainport_worker.models.huggingface.drawing import initialize, on_cpu
+from trainport_worker.models.huggingface.mapped import StoredWeights
 from trainport_worker.models.model import PublishedModel
 from trainport_worker.runtime import hub
 from trainport_worker.runtime.errors import JobFailure
@@ -49,10 +50,8 @@ class HubModel(PublishedModel):
         (auto_class, config), spec, setting = self.architecture(), self.metadata.model, self.setting
         if setting.weightless:
             return self.build_empty(), []
-        dtype, stored = (
-            self._frozen_type,
-            StoredWeights(self.repository) if setting.mapped else None,
-        )
+        dtype = self._frozen_type
+        stored = StoredWeights(self.repository) if setting.mapped else None
         options: dict[str, Any] = {"dtype": stored.dtype if stored else dtype}
         if spec.lora and not stored:
             options["device_map"] = {"": setting.device}
@@ -75,9 +74,8 @@ class HubModel(PublishedModel):
         self.drawn = fresh = self._account_for_weights(model, loading)
         if stored:
             stored.keep_other_types(model)
-        if not spec.quantize:
-            self.reseed()  # So that the draws do not depend on the type that was loaded.
-            initialize(model, fresh, dtype)
+        self.reseed()  # So that the draws do not depend on the type that was loaded.
+        initialize(model, fresh, dtype)
         return model, fresh
 
     def build_empty(self) -> Any:
@@ -106,14 +104,15 @@ class HubModel(PublishedModel):
         with hub.explained("add the adapter. Check model.lora.modules"):
             self.adapter = peft.get_peft_model(model, config)
         config.base_model_name_or_path, config.revision = spec.repo, spec.revision
-        for weights in model.parameters():
-            if weights.requires_grad:
-                weights.data = weights.data.to(self._frozen_type).float()
+        trained = [weights for weights in model.parameters() if weights.requires_grad]
+        for weights in trained:
+            weights.data = weights.data.to(self._frozen_type).float()
         # PEFT has rounded its draws to the type that the base is in.
         self.reseed()
-        for layer in model.modules():
-            if isinstance(layer, peft.tuners.lora.LoraLayer):
-                layer.reset_lora_parameters(self.adapter.active_adapter, True)
+        with on_cpu(trained):
+            for layer in model.modules():
+                if isinstance(layer, peft.tuners.lora.LoraLayer):
+                    layer.reset_lora_parameters(self.adapter.active_adapter, True)
         module: nn.Module = model
         return module
 
@@ -185,9 +184,8 @@ class HubModel(PublishedModel):
         body = {name for name in sizes if name.startswith(prefix)}
         unloaded = {*loading["missing_keys"], *(name for name, *_ in loading["mismatched_keys"])}
         fresh = sorted(body & unloaded)
-        if sum(map(sizes.__getitem__, fresh)) > _MAX_FRESH_SHARE * sum(
-            map(sizes.__getitem__, body)
-        ):
+        fresh_size, body_size = (sum(sizes[name] for name in names) for names in (fresh, body))
+        if fresh_size > _MAX_FRESH_SHARE * body_size:
             raise JobFailure(
                 "invalid_model",
                 f"The repository's weights do not fit its config.json: they lack {some(fresh)}, or "

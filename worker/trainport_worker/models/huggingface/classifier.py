@@ -10,7 +10,7 @@ from torch import nn
 from trainport.metadata import TokenInputs
 from trainport.spec import LoraSpec
 from trainport_worker.models.huggingface.base import HubModel
-from trainport_worker.models.huggingface.mapped import initialize
+from trainport_worker.models.huggingface.drawing import initialize
 from trainport_worker.runtime import hub
 
 

@@ -5,13 +5,11 @@ memory-mapped file. It still renames and ties them, and reports those that are m
 """
 
 from collections import Counter
-from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors.torch import load_file
-from torch import Tensor
 
 
 class StoredWeights:
@@ -33,22 +31,3 @@ class StoredWeights:
             stored = self._tensors.get(name)
             if stored is not None and stored.dtype != self.dtype and stored.shape == own.shape:
                 own.data = stored
-
-
-def initialize(model: Any, names: Collection[str], dtype: torch.dtype) -> None:
-    """Draw these weights and compute the buffers that no file holds, as a `dtype` model would."""
-    saved = model.state_dict(keep_vars=True)
-    unsaved = {name: each for name, each in model.named_buffers() if name not in saved}
-    anew: dict[str, Tensor] = {name: saved[name] for name in names} | unsaved
-    owners = {model.get_submodule(name.rpartition(".")[0]) for name in anew}
-    # transformers skips whatever has this mark.
-    for module in model.modules():
-        module._is_hf_initialized = module not in owners
-    for tensor in saved.values():
-        tensor._is_hf_initialized = True
-    for tensor in anew.values():
-        tensor._is_hf_initialized = False  # type: ignore[attr-defined]
-    for tensor in (*anew.values(), *model.buffers()):
-        if tensor.is_floating_point() and tensor.dtype != torch.float32:
-            tensor.data = tensor.data.to(dtype)
-    model.initialize_weights()
