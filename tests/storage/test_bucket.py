@@ -1,6 +1,7 @@
 """A service whose files are in a bucket: jobs, starts, moves and backups."""
 
 import io
+import os
 import shutil
 import zipfile
 
@@ -20,7 +21,7 @@ from trainport_service.database.opening import open_database
 from trainport_service.errors import CannotStart
 from trainport_service.runtime import Runtime
 from trainport_service.storage import Upload
-from trainport_service.storage.bucket import Bucket
+from trainport_service.storage.bucket import Bucket, new_client
 from trainport_service.upkeep import backup_hold
 from trainport_service.upkeep.backup import back_up
 from trainport_service.upkeep.move import move
@@ -138,6 +139,26 @@ def test_a_wrong_bucket_or_key_is_named_at_the_start(
         monkeypatch.setenv(name, value)
     with pytest.raises(CannotStart, match=f"s3://{bucket}/x cannot be used: .*{cause}"):
         start(at(tmp_path, f"s3://{bucket}/x"))
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "bucket", "start"),
+    [
+        (None, "lab", "https://lab.s3.eu-south-1.amazonaws.com/key?"),
+        (None, "lab.data", "https://s3.eu-south-1.amazonaws.com/lab.data/key?"),
+        ("https://s3.lab.example", "lab", "https://s3.lab.example/lab/key?"),
+    ],
+)
+def test_a_signed_url_names_the_buckets_own_host(monkeypatch, endpoint, bucket, start):
+    """Signing sends nothing."""
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        monkeypatch.delenv(name)
+    settings = {"ACCESS_KEY_ID": "a", "SECRET_ACCESS_KEY": "b", "REGION": "eu-south-1"}
+    settings |= {"CONFIG_FILE": os.devnull, "EC2_METADATA_DISABLED": "true"}
+    for name, value in (settings | ({"ENDPOINT_URL": endpoint} if endpoint else {})).items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+    url = new_client().generate_presigned_url("get_object", {"Bucket": bucket, "Key": "key"})
+    assert url.startswith(start)
 
 
 def test_a_place_other_than_the_databases_is_refused_and_a_move_goes_there_and_back(s3, folder):

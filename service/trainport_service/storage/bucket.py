@@ -220,7 +220,13 @@ def new_client() -> Any:
         response_checksum_validation="when_required",
     )
     # Of AWS's libraries, only this one would not look at AWS_REGION.
-    return boto3.Session(region_name=os.environ.get("AWS_REGION")).client("s3", config=config)
+    session = boto3.Session(region_name=os.environ.get("AWS_REGION"))
+    client = session.client("s3", config=config)
+    if not client.meta.endpoint_url.endswith(".amazonaws.com"):
+        return client
+    # Or signed URLs would name AWS's global host, which serves no new bucket and no newer region.
+    config.s3["addressing_style"] = "virtual"
+    return session.client("s3", config=config)
 
 
 @contextmanager
