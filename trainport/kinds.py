@@ -83,7 +83,8 @@ STRATEGIES = {
     "dp": StrategyKind(
         many_devices=True,
         rank_per_device=False,
-        refuses=("compile", "deterministic"),
+        # A replica of a quantised layer would find its scales only on the first GPU.
+        refuses=("compile", "deterministic", "model.quantize"),
         cuts_rows=True,
     ),
     "ddp": StrategyKind(many_devices=True, rank_per_device=True),
@@ -121,6 +122,10 @@ def default_task(target: Target) -> TaskName:
 def validation_metrics(task: TaskName, classes: int) -> list[Metric]:
     kind = TASKS[task]
     return [*kind.metrics, *(kind.two_class_metrics if classes == 2 else ())]
+
+
+def is_language(task: TaskName | None) -> bool:
+    return bool(task and TASKS[task].is_language)
 
 
 def best_by(task: TaskName | None) -> Metric:

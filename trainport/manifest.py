@@ -44,6 +44,11 @@ DecimalMark = Literal[".", ","]
 _DELIMITER_NAMES = {"tab": "\t", "\\t": "\t", "comma": ",", "semicolon": ";", "space": " "}
 
 
+def are_alike(one: ColumnType, other: ColumnType) -> bool:
+    """Whether a model that read one can read the other. Categories and texts are both strings."""
+    return one == other or {one, other} == {"category", "text"}
+
+
 class ReadOptions(Resource):
     """How to read a table. Whatever is left out is found from the file."""
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from itertools import combinations
 
 from trainport.defaults.parallel import why_not
-from trainport.kinds import STRATEGIES, TASKS
+from trainport.kinds import STRATEGIES, is_language
 from trainport.memory import MemoryProfile, Setup, estimate, in_words
 from trainport.resources import Memory
 from trainport.spec import MAX_DEVICES, ResolvedSpec
@@ -126,8 +126,7 @@ def advice(spec: ResolvedSpec, profile: MemoryProfile, room: Room) -> list[str]:
         options = _pulled(spec, asked, frozenset({"fsdp"}), more)
         if setup := next((each for each in options if room.takes(profile, each)), None):
             said.append(f"Add devices of this size. {_set(asked, setup, profile, room)}")
-    is_language = spec.task and TASKS[spec.task].is_language
-    inputs = "a lower dataset.max_length" if is_language else "smaller inputs"
+    inputs = "a lower dataset.max_length" if is_language(spec.task) else "smaller inputs"
     return said or [f"Use a smaller model, {inputs}, or devices with more memory."]
 
 

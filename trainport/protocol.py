@@ -4,13 +4,15 @@
     POST /v1/workers/assignments/{id}/reports              ReportBatch -> 204
     PUT  /v1/workers/assignments/{id}/checkpoint           the file, ?CheckpointPart&sha256 -> 204
     PUT  /v1/workers/assignments/{id}/artifacts/{name}     the file, ?sha256 -> 204
-    PUT  /v1/workers/calls/{id}/result                   the file, ?sha256 -> 204
-    POST /v1/workers/calls/{id}/failure                  JobError -> 204
+    POST /v1/workers/assignments/{id}/artifacts/{name}     ?sha256 of a stored artifact -> 204
+    PUT  /v1/workers/calls/{id}/result                     the file, ?sha256 -> 204
+    POST /v1/workers/calls/{id}/failure                    JobError -> 204
     GET  the `url` of a StoredFile                         the file
 
 Every call is safe to repeat. A write to an assignment or worker call that has ended gets 409, save
 a repeat of reports that were already taken. A file that does not match its `sha256` gets 400, and
-one that the service has no room for gets 507.
+one that the service has no room for gets 507. A large file goes in pieces: see
+`trainport.transfers`. Predictions have a protocol of their own, `trainport.link`.
 
 A job on several workers has an assignment for each, and these nodes learn of each other through
 `sync`: every call carries the caller's own `NodeState` and is answered once another's has changed.
@@ -314,7 +316,7 @@ class SyncReply(Resource):
     nodes: dict[str, list[NodeState]] = {}
     """Those of the request's `nodes` in which another node has changed."""
     calls: list[WorkerCall] = []
-    """The worker's worker calls that are not among the request's."""
+    """The worker's calls that are not among the request's `calls`."""
     look_for: list[str] = []
     """The folders, under the data root, that queued jobs read in place. A call whose `sees` does
     not answer for all of them is not held."""

@@ -83,8 +83,8 @@ class Epoch(EpochLoss):
     """Everything that was measured in one epoch. What a script does not tell is null."""
 
     metrics: dict[str, Measure] = {}
-    """`val_accuracy`, `val_f1` (macro) and for two classes `val_auc`; or `val_rmse` and `val_mae`
-    in the target's own units. A script has its own."""
+    """Those of the job's task, such as `val_accuracy` and `val_f1` (macro), or `val_rmse` and
+    `val_mae` in the target's own units. A script has its own."""
     samples: int | None
     """The rows trained on."""
     val_samples: int | None
@@ -192,7 +192,7 @@ class Placement(Resource):
     sharded: bool = False
     """Each rank holds only its part of the weights, the gradients and the optimizer's state."""
     backend: Literal["nccl", "gloo"] | None
-    """What the ranks of `ddp` talk through; null for the other strategies."""
+    """What the ranks of `ddp` and `fsdp` talk through; null for the other strategies."""
     world_size: int
     """The number of devices."""
     workers: list[PlacedWorker]
@@ -231,7 +231,7 @@ class Checkpoint(Resource):
     step: int
     """The optimizer steps that had been taken; for a script, the checkpoint's number."""
     size_bytes: int
-    """The size of its file."""
+    """The size of all its parts."""
 
 
 class Check(Resource):

@@ -311,12 +311,13 @@ def test_a_hub_classifier_gets_the_same_fresh_head_as_on_one_device(cluster, rev
     torch.testing.assert_close(weights_of(cluster, job), weights_of(cluster, single), **TOLERANCE)
 
 
-def test_quantised_weights_and_scripts_are_refused_with_the_reason(cluster, chats):
+def test_quantised_weights_and_scripts_are_refused_with_the_reason(cluster, chats, reviews):
     model = {"name": "huggingface", "repo": "tests/any", "lora": True, "quantize": "nf4"}
     for spec, words in [
         ({"model": model, "dataset": chats}, "model.quantize"),
+        ({"model": model, "dataset": reviews, "parallel": "dp"}, "dp cannot run with `model.quan"),
         ({"script": {"code": "pass"}}, "torchrun"),
     ]:
-        reply = cluster.http.post("/v1/jobs", json=spec | SHARDED)
+        reply = cluster.http.post("/v1/jobs", json=SHARDED | spec)
         assert reply.status_code == 422
         assert words in reply.text

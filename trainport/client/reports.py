@@ -1,7 +1,6 @@
 """The calls that say how good a job's model is."""
 
 from trainport.client.base import Calls, job_path, with_body
-from trainport.client.connection import persist
 from trainport.client.results import WORK_SECONDS
 from trainport.reports import Report
 
@@ -14,9 +13,4 @@ class ReportCalls(Calls):
     def evaluate(self, job_id: str, dataset_id: str) -> Report:
         """The same on all rows of another upload. It waits while a worker scores them."""
         path, body = job_path(job_id, "evaluate"), with_body({"dataset": dataset_id})
-
-        def attempt() -> bytes:
-            with self._connection.open("POST", path, held_seconds=WORK_SECONDS, **body) as reply:
-                return reply.read()
-
-        return self._connection.parse(Report, persist(attempt, self._retry_seconds))
+        return self._call("POST", path, Report, held_seconds=WORK_SECONDS, **body)

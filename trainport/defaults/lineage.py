@@ -2,7 +2,7 @@
 
 from trainport.defaults.language import ROLES
 from trainport.defaults.parts import given
-from trainport.kinds import TASKS
+from trainport.kinds import is_language
 from trainport.refusal import Refusal
 from trainport.resources import JobWarning
 from trainport.spec import JobSpec, ModelSpec, ResolvedSpec
@@ -27,7 +27,7 @@ _FREE_MODEL_OPTIONS = (
 def inherit(spec: JobSpec, parent: ResolvedSpec) -> JobSpec:
     """Use the parent's values as defaults. Its seed and fraction give its split again."""
     own, theirs = given(spec.dataset), given(parent.dataset)
-    if _is_language(parent):
+    if is_language(parent.task):
         # It goes on with any columns, as when pairs follow chats.
         is_same = own.get("id") == theirs["id"] and spec.task in (None, parent.task)
         names = list(ROLES) if is_same and own.keys().isdisjoint(ROLES) else []
@@ -67,7 +67,7 @@ def inherit(spec: JobSpec, parent: ResolvedSpec) -> JobSpec:
 
 
 def check_lineage(spec: ResolvedSpec, parent: ResolvedSpec) -> None:
-    if _is_language(spec) != _is_language(parent):
+    if is_language(spec.task) != is_language(parent.task):
         detail = f"That job was for {parent.task}, and this is for {spec.task}. Remove init_from."
         raise Refusal("init_from", detail)
     for name, value in parent.model:
@@ -80,7 +80,7 @@ def check_lineage(spec: ResolvedSpec, parent: ResolvedSpec) -> None:
         raise Refusal("dataset.scale_target", f"The weights of init_from need {wanted}. Give that.")
     if spec.dataset.fit and spec.dataset.fit != (fit := parent.dataset.fit or "crop"):
         raise _differs("dataset.fit", fit)
-    for name in () if _is_language(spec) else _INPUTS:
+    for name in () if is_language(spec.task) else _INPUTS:
         if getattr(spec.dataset, name) != getattr(parent.dataset, name):
             raise _differs(f"dataset.{name}", getattr(parent.dataset, name))
 
@@ -109,10 +109,6 @@ def overlap_warning(
         "ones, keep the first job's data and split, or validate on an upload of new rows."
     )
     return JobWarning(code=OVERLAP, message=message)
-
-
-def _is_language(spec: ResolvedSpec) -> bool:
-    return bool(spec.task and TASKS[spec.task].is_language)
 
 
 def _split(spec: ResolvedSpec) -> dict[str, object]:

@@ -4,7 +4,7 @@ import math
 from operator import attrgetter
 from typing import Literal, TypeVar, cast
 
-from trainport.kinds import STRATEGIES, TASKS, Strategy
+from trainport.kinds import STRATEGIES, Strategy, is_language
 from trainport.refusal import Refusal
 from trainport.script_spec import AnyResolved
 from trainport.spec import (
@@ -44,7 +44,7 @@ def resolve_parallel(parallel: ParallelSpec, job: JobSpec | None = None) -> Reso
 def why_not(strategy: Strategy, job: JobSpec) -> str | None:
     """Why a strategy cannot run a job whose task is known."""
     kind = STRATEGIES[strategy]
-    if kind.cuts_rows and job.task and TASKS[job.task].is_language:
+    if kind.cuts_rows and is_language(job.task):
         return "gives each device some rows of a tensor, and text is packed into a single row"
     if kind.shards and job.optimizer.name == "muon":
         return "gives each device some rows of a matrix, and muon needs the whole of its gradient"

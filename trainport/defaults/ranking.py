@@ -13,6 +13,7 @@ from trainport.defaults.parts import (
     refuse_other_options,
 )
 from trainport.defaults.splits import check_split
+from trainport.defaults.targets import check_same_type
 from trainport.manifest import MAX_COUNTED_VALUES, Column, Manifest
 from trainport.refusal import Refusal
 from trainport.resources import JobWarning
@@ -65,7 +66,7 @@ def resolve_ranking(dataset: DatasetSpec, manifests: Mapping[str, Manifest]) -> 
     _check_target(dataset, manifest)
     if other:
         for column in (user, item):
-            _check_alike(column, find_column(other, "dataset.validation", column.name))
+            check_same_type(column, other)
         if (
             dataset.target
             and find_column(other, "dataset.validation", dataset.target).type != "number"
@@ -137,12 +138,3 @@ def _check_target(dataset: DatasetSpec, manifest: Manifest) -> None:
         raise Refusal("dataset.target", "No value is above 0. Set dataset.min_target.")
     if dataset.min_target is not None and highest < dataset.min_target:
         raise Refusal("dataset.min_target", f"No row reaches it. Give at most {highest}.")
-
-
-def _check_alike(own: Column, other: Column) -> None:
-    if own.type != other.type and {own.type, other.type} != {"category", "text"}:
-        raise Refusal(
-            "dataset.validation",
-            f"Its column {own.name!r} has the type {other.type}, and training's has {own.type}. "
-            "Upload one of them again with `types`.",
-        )

@@ -15,7 +15,7 @@ from trainport.labels import (
     near_twins,
     separators_in,
 )
-from trainport.manifest import Column, Manifest
+from trainport.manifest import Column, Manifest, are_alike
 from trainport.refusal import Refusal
 from trainport.resources import JobWarning
 from trainport.spec import MAX_CLASSES, DatasetSpec
@@ -187,7 +187,7 @@ def _doubt_about_classes(target: Column) -> str | None:
 
 def check_same_type(column: Column, other: Manifest) -> None:
     found = find_column(other, "dataset.validation", column.name)
-    if found.type != column.type and {found.type, column.type} != {"category", "text"}:
+    if not are_alike(found.type, column.type):
         raise Refusal(
             "dataset.validation",
             f"Its column {column.name!r} has the type {found.type}, and training's has "

@@ -11,7 +11,7 @@ from sqlmodel import Session, col, select
 from trainport.defaults import resolve, resolve_script
 from trainport.defaults.built_in import BUILT_IN
 from trainport.defaults.lineage import OVERLAP, inherit, overlap_warning
-from trainport.kinds import TASKS
+from trainport.kinds import is_language
 from trainport.manifest import Manifest
 from trainport.protocol import StoredDataset, StoredFile
 from trainport.refusal import Refusal
@@ -88,13 +88,9 @@ def check_script(
     return CheckedScript(spec)
 
 
-def tunes_language(spec: ResolvedSpec) -> bool:
-    return bool(spec.task and TASKS[spec.task].is_language)
-
-
 def needs_worker_check(spec: AnyResolved) -> bool:
     """Only a worker can try a user's code, or put chats through a model's template."""
-    return isinstance(spec, ResolvedSpec) and (spec.runs_code or tunes_language(spec))
+    return isinstance(spec, ResolvedSpec) and (spec.runs_code or is_language(spec.task))
 
 
 def shown_spec(job_id: str, spec: dict[str, Any]) -> dict[str, Any]:

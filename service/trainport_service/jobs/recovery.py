@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from trainport.kinds import TASKS
+from trainport.kinds import is_language
 from trainport.memory import in_words
 from trainport.memory_choices import may_shard
 from trainport.memory_guess import UNKNOWN_BYTES
@@ -122,7 +122,7 @@ def _outgrown(
 
 def _with_advice(spec: ResolvedSpec, error: JobError) -> JobError:
     savers = ["activation_checkpointing"] * (not spec.activation_checkpointing)
-    if spec.task and TASKS[spec.task].is_language:
+    if is_language(spec.task):
         unused = [f"model.{name}" for name in ("lora", "quantize") if not getattr(spec.model, name)]
         savers += ["a lower dataset.max_length", *unused, "a smaller model"]
     else:

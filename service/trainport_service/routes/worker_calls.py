@@ -36,7 +36,7 @@ CallId = Annotated[str, Path(description="The worker call's id.")]
 async def download_call_file(
     service: Service, request: Request, call_id: CallId, name: FileName
 ) -> Response:
-    """Fetch the model or the rows."""
+    """Fetch a file of the call's model, datasets or code."""
     path = service.calls.standing(call_id).folder / name
     if file_id := service.store.storage.linked(path):
         return await file_for_worker(service, request, file_id)
@@ -86,5 +86,5 @@ async def upload_call_result(
 
 @router.post("/failure", status_code=204)
 async def fail_call(service: Service, call_id: CallId, error: JobError) -> None:
-    """End a worker call with an error. The code `invalid_input` blames the rows."""
+    """End a worker call with an error."""
     service.calls.answer(call_id, error)

@@ -1,1 +1,1 @@
-"""Short tasks that a worker does for a waiting caller: check, predict and export."""
+"""Short tasks that a worker does with no device: checks, estimates, evaluations, exports."""

@@ -20,7 +20,7 @@ Answer = TypeVar("Answer", bound=Resource)
 
 
 async def ask(service: Runtime, pending: PendingCall, seconds: float) -> Upload | JobError:
-    """The caller must record or remove a result. A lost worker's worker call goes to another."""
+    """The caller must record or remove a result. If its worker is lost, it goes to another."""
     try:
         return await _await_answer(service, pending, seconds)
     except BaseException:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from sqlalchemy import Text, or_, type_coerce
 from sqlmodel import Session, col, select, text
 
-from trainport.kinds import TASKS
+from trainport.kinds import TASKS, is_language
 from trainport.memory import MemoryProfile
 from trainport.memory_choices import report
 from trainport.resources import DryRun, FieldError, JobError, JobWarning
@@ -155,7 +155,7 @@ async def _check(
     # A worker call sees no GPU, and the job will.
     may_lack_gpu = needs.accelerator == "cuda" and _ABOUT_GPUS.search(answer.message)
     blames_job = answer.code in _FIELDS and (
-        answer.code != "invalid_data" or inputs.tunes_language(spec)
+        answer.code != "invalid_data" or is_language(spec.task)
     )
     if blames_job and not may_lack_gpu:
         return answer.model_copy(update={"rank": None})

@@ -7,9 +7,9 @@ from sqlmodel import Session
 from trainport.defaults.language import resolve_language
 from trainport.defaults.parts import some
 from trainport.defaults.targets import check_holds_labels
-from trainport.kinds import TASKS
+from trainport.kinds import TASKS, is_language
 from trainport.labels import separators_in
-from trainport.manifest import Column, Manifest
+from trainport.manifest import Column, Manifest, are_alike
 from trainport.metadata import ArrayInputs, ModelMetadata
 from trainport.protocol import MAX_CALL_SECONDS
 from trainport.refusal import Refusal, suggest
@@ -27,8 +27,6 @@ from trainport_service.tables import DatasetRow, InheritedRow, JobRow
 from trainport_service.worker_calls.asking import ask_about_job
 from trainport_service.worker_calls.pending import Needs
 
-EVALUATED = ("class", "labels", "number", "text", "pair", "item")
-"""The kinds of target whose data sources have an `evaluation`."""
 _READING = {
     *("target", "label_separator", "features", "text", "user", "item", "min_target"),
     *("prompt", "completion", "chosen", "rejected", "max_length", "too_long"),
@@ -68,7 +66,7 @@ def _look_up(
         raise no_such("job", job_id)
     spec, first = ResolvedSpec.model_validate(job.spec), None
     row = session.get(InheritedRow, {"job_id": job_id, "name": WEIGHTS})
-    if row and inputs.tunes_language(spec):
+    if row and is_language(spec.task):
         first = Upload(row.file_id, row.sha256, row.size_bytes)
     manifest = inputs.manifest_of(session, root, "dataset", dataset_id)
     upload = session.get(DatasetRow, spec.dataset.id) if spec.dataset.id else None
@@ -89,11 +87,10 @@ def _spec_for(
 ) -> ResolvedSpec:
     """A job that would go on from this one, with all of the upload's rows and a plain loss."""
     metadata, kind = target.metadata, TASKS[target.metadata.task]
-    if metadata.raw_outputs or metadata.inputs.kind == "custom" or kind.target not in EVALUATED:
-        what = "a custom dataset, or outputs of its own"
+    if metadata.raw_outputs or metadata.inputs.kind == "custom":
         detail = (
-            f"This job has {what if kind.target in EVALUATED else f'the task {metadata.task}'}, "
-            "and is scored only on its own validation rows. See its report."
+            "This job has a custom dataset, or outputs of its own, and is scored only on its own "
+            "validation rows. See its report."
         )
         raise Rejection(409, "not_evaluable", detail)
     reading = trained.dataset.model_dump(include=_READING) if trained.dataset.id else {}
@@ -137,10 +134,7 @@ def _check_inputs(metadata: ModelMetadata, manifest: Manifest, target: str | Non
         raise Refusal("dataset", f"It lacks the model's columns {some(absent, 10)}. {advice}")
     for name, kind_in_training in metadata.columns.items():
         column = present[name]
-        if column.type != kind_in_training and {column.type, kind_in_training} != {
-            "category",
-            "text",
-        }:
+        if not are_alike(column.type, kind_in_training):
             raise Refusal(
                 "dataset",
                 f"Its column {quoted(name)} has the type {column.type}, and training's had "

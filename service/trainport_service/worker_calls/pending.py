@@ -101,7 +101,7 @@ class WorkerCalls:
     def orders(self, request: SyncRequest) -> tuple[list[WorkerCall], list[str]]:
         """The calls that the worker should begin, and the ids of those that it should kill."""
         boot = boot_of(request.worker)
-        own = [t.call for t in self._open if t.holder == boot and t.call]
+        own = [each.call for each in self._open if each.holder == boot and each.call]
         for pending in () if request.leaving else self._open:
             alike = sum(_APART.get(call.kind) == _APART.get(pending.needs.kind) for call in own)
             is_free = pending.holder is None and alike < MAX_CALLS_PER_WORKER

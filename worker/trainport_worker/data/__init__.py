@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from trainport.kinds import TASKS
+from trainport.kinds import is_language
 from trainport.manifest import X_FILE
 from trainport.metadata import CustomInputs, Inputs, NgramInputs, TokenInputs
 from trainport_worker.data.custom import prediction
@@ -39,7 +39,7 @@ def load_data(context: Context) -> Data:
 def source_of(context: Context) -> DataSource:
     upload, task = context.request.files.dataset, context.spec.task
     name = upload.manifest.kind if upload else str(context.spec.dataset.name)
-    if task and TASKS[task].is_language:
+    if is_language(task):
         name = "chats"
     elif task == "ranking":
         name = "interactions"

@@ -159,8 +159,8 @@ def _timm_inputs(context: Context, *, grey: bool, stored_size: int | None) -> Im
         channels, height, width = settings["input_size"]
         size = asked.image_size or max(height, width)
         if settings.get("fixed_input_size") and (height, width) != (size, size):
-            mend = "Remove dataset.image_size" if height == width else "Choose a model for squares"
-            message = f"{context.spec.model.repo} takes only images of {width} by {height}. {mend}."
+            fix = "Remove dataset.image_size" if height == width else "Choose a model for squares"
+            message = f"{context.spec.model.repo} takes only images of {width} by {height}. {fix}."
             raise JobFailure("invalid_model", message)
         fit = asked.fit or ("stretch" if settings.get("crop_mode") == "squash" else "crop")
         return ImageInputs(

@@ -1,1 +1,1 @@
-"""What a launched process runs: a rank, the host of a script, a check, a prediction, an export."""
+"""What a launched process runs: a rank, the host of a script, a worker call, warm models."""
