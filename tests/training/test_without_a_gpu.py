@@ -37,16 +37,21 @@ JOBS = {
     },
     "small_cnn": {"dataset": IMAGES},
     "convnet": {"model": "convnet", "dataset": IMAGES},
+    "fast_cnn": {"model": "fast_cnn", "dataset": IMAGES, "optimizer": "adamw"},
     "resnet18": {"model": "resnet18", "dataset": IMAGES | {"image_size": 40}},
     "table": {"dataset": {"id": UPLOAD, "target": "price"}},
     "text": {"dataset": {"id": UPLOAD, "target": "label", "text": "review"}},
     "ratings": {"dataset": {"id": UPLOAD, "target": "stars", "user": "who", "item": "what"}},
+    "ranking": {"dataset": {"id": UPLOAD, "user": "who", "item": "what"}, "loss": {"negatives": 3}},
+    "labels": {"dataset": {"id": UPLOAD, "target": "tags"}, "task": "multilabel"},
     "photos": {"dataset": {"id": UPLOAD, "augment": True}},
 }
 UPLOADS = {
     "table": to_csv(houses(20)),
     "text": to_csv(reviews(20, ["good"], ["bad"], ["so", "it"], " ")),
     "ratings": to_csv(ratings(5, 5)),
+    "ranking": to_csv(ratings(20, 8)),
+    "labels": to_csv([{"size": n % 7 / 2, "tags": ["a", "a|b", "c"][n % 3]} for n in range(20)]),
     "photos": zipped(coloured_images(4)),
 }
 
@@ -97,13 +102,13 @@ def test_forward_and_loss_run_on_a_fake_gpu(launch, resident, monkeypatch):
     data = load_data(context)
     task = TASKS[data.task](data, context)
     rows = data.train.indices[:4]
-    # Texts are padded on the CPU, to a length that is read from real values.
-    with nullcontext() if task.metadata.inputs.kind == "ngrams" else fake:
+    # Texts and histories are padded on the CPU, to a length that is read from real values.
+    with nullcontext() if task.metadata.inputs.kind in ("ngrams", "interactions") else fake:
         inputs, targets = task.load(data.train.dataset, rows, training=True)
     with fake, torch.no_grad():
         with hardware.device:
             model = build_model(task.metadata)
-        outputs = model(*inputs)
+        outputs = model.eval()(*inputs)
         assert task.loss_sum(outputs, targets).device == hardware.device
         assert task.summarize(outputs, targets).device == hardware.device
 
