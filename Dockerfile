@@ -11,7 +11,7 @@ ENV PIP_NO_CACHE_DIR=1 PIP_ROOT_USER_ACTION=ignore PYTHONUNBUFFERED=1
 # The dependencies first, so that a change to the code does not fetch PyTorch again.
 WORKDIR /src
 COPY pyproject.toml ./
-ARG EXTRAS="huggingface llm onnx postgres s3 timm"
+ARG EXTRAS="huggingface llm mlflow onnx postgres s3 tensorboard timm"
 RUN python -c "import sys, tomllib; project = tomllib.load(open('pyproject.toml', 'rb'))['project']; print(*project['dependencies'], *(each for extra in sys.argv[1:] for each in project['optional-dependencies'][extra] if not each.startswith('trainport[')), sep='\n')" $EXTRAS > requirements.txt \
     && pip install -r requirements.txt
 COPY . .

@@ -351,12 +351,16 @@ class EpochEnded(Resource):
 
 
 class Stepped(Resource):
-    """A point of the curve. It takes the place of any earlier one of its step."""
+    """A point of the curve. It takes the place of any earlier one of its step, or a script's
+    adds to that."""
 
     type: Literal["step"] = "step"
     """The kind of report."""
     point: StepPoint
     """The point."""
+    voids_after: Annotated[int, Field(ge=-1, lt=2**63)] | None = None
+    """The points so far that lie beyond this step are void. Only a script's first points tell
+    where it has gone on from."""
 
 
 class Progressed(Resource):

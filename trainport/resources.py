@@ -111,12 +111,12 @@ class Epoch(EpochLoss):
 
 
 class StepPoint(Resource):
-    """A point of a job's curve. A value that is not finite is null."""
+    """A point of a job's curve. A value that is not finite, or that a script did not tell, is null."""
 
     step: int
-    """The optimizer steps taken."""
+    """The optimizer steps taken. A script's are as it counts them, and may begin at 0."""
     epoch: int
-    """The epoch that the step is part of."""
+    """The epoch that the step is part of; 0 if a script names none."""
     loss: Measure
     """The mean training loss since the point before."""
     lr: Measure
@@ -126,7 +126,7 @@ class StepPoint(Resource):
     val_loss: Measure = None
     """If the job validated after this step."""
     metrics: dict[str, Measure] = {}
-    """What that validation measured."""
+    """What that validation measured. A script has its own, at any step."""
 
 
 class Progress(Resource):

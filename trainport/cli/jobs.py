@@ -107,7 +107,9 @@ def steps(
         int,
         flag("--points", min=0, metavar="N", help="Thin it to at most this many; 0 shows all."),
     ] = 50,
-    after: Annotated[int, flag("--after", min=0, metavar="STEP", help="Only later steps.")] = 0,
+    after: Annotated[
+        int | None, flag("--after", min=0, metavar="STEP", help="Only later steps.")
+    ] = None,
     as_json: Json = False,
 ) -> None:
     """Show a job's curve by step, thinned so that its spikes and validations stay."""

@@ -68,7 +68,8 @@ def describe_scores(record: Epoch | StepPoint) -> str:
 
 def describe_best(job: Job) -> str | None:
     if point := job.best_step:
-        return f"epoch {point.epoch}, step {point.step}, {describe_scores(point)}"
+        epoch = f"epoch {point.epoch}, " if point.epoch else ""
+        return f"{epoch}step {point.step}, {describe_scores(point)}"
     return f"epoch {job.best.epoch}, {describe_scores(job.best)}" if job.best else None
 
 
@@ -82,7 +83,9 @@ def print_jobs(jobs: list[Job]) -> None:
         (
             job.id,
             status_text(job),
-            f"{job.progress.epoch}/{job.progress.epochs or '?'}",
+            f"step {job.progress.step}"
+            if job.progress.step and not job.progress.epoch
+            else f"{job.progress.epoch}/{job.progress.epochs or '?'}",
             number(job.losses[-1].loss if job.losses else job.progress.loss),
             ago(job.created_at),
             job.name or _workload(job),
@@ -180,7 +183,10 @@ def _facts(job: Job) -> list[tuple[str, str]]:
     progress, checkpoint = job.progress, job.checkpoint
     is_script = "script" in job.spec
     position = f"epoch {progress.epoch}" + (f" of {progress.epochs}" if progress.epochs else "")
-    position += "" if is_script else f", step {progress.step}"
+    if is_script and progress.step and not progress.epoch:
+        position = f"step {progress.step}"
+    elif progress.step or not is_script:
+        position += f", step {progress.step}"
     unit = "version" if is_script else "step"
     if job.status == "running" and progress.loss is not None:
         position += f", loss {number(progress.loss)}"

@@ -86,18 +86,21 @@ class _Validations:
     def __init__(self, client: Client, job: Job) -> None:
         self._client, self._job = client, job
         self._ahead: deque[StepPoint] = deque()
-        self._passed = 0
+        self._passed = -1
 
     def take(self, has_passed: Callable[[StepPoint], bool]) -> list[StepPoint]:
-        if self._job.spec.get("validate_every_steps") and not self._ahead:
+        spec = self._job.spec
+        if (spec.get("validate_every_steps") or "script" in spec) and not self._ahead:
+            after = self._passed if self._passed >= 0 else None
             with suppress(ServiceUnreachable):  # The stream will wait for the service.
                 self._ahead += self._client.steps(
-                    self._job.id, after=self._passed, points=POINTS_PER_FETCH
+                    self._job.id, after=after, points=POINTS_PER_FETCH
                 )
         points = []
         while self._ahead and has_passed(self._ahead[0]):
             points.append(self._ahead.popleft())
-            self._passed = points[-1].step
+            # A script may yet add a validation to its latest point.
+            self._passed = points[-1].step - (points[-1].val_loss is None)
         return [point for point in points if point.val_loss is not None]
 
     def rewind(self, step: int) -> None:
@@ -116,6 +119,9 @@ class _Display:
         self._validations = _Validations(client, job)
         self._checkpoint_step = 0
         self._loss_shown_at: datetime | None = None
+        self._is_script = "script" in job.spec
+        self._step = 0
+        self._unshown: str | None = None
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._show_queue_reasons, daemon=True).start()
@@ -130,7 +136,7 @@ class _Display:
                 self._show_status(event)
             case "epoch":
                 self._show_epoch(event.data)
-                self._loss_shown_at = event.created_at
+                self._loss_shown_at, self._unshown = event.created_at, None
             case "progress":
                 self._show_progress(event.data, event.created_at)
             case "checkpoint":
@@ -150,11 +156,15 @@ class _Display:
 
     def _show_status(self, event: StatusEvent) -> None:
         self._status = event.data.status
+        if self._unshown:  # A script without epochs has no other line for its last loss.
+            self._say(self._unshown, "dim")
+            self._unshown = None
         self._bar.update(self._task, description=self._status, eta="")
         if self._status == "queued" and event.data.status_reason:
             self._say_status("queued", event.data.status_reason)
         elif self._status == "running":
-            self._validations.rewind(self._checkpoint_step)
+            if not self._is_script:  # Whose checkpoints are numbered, whatever its step.
+                self._validations.rewind(self._checkpoint_step)
             with suppress(ServiceUnreachable):  # The stream will wait for the service.
                 self._job = self._client.job(self._job.id)
             for attempt in self._job.attempts:
@@ -194,18 +204,27 @@ class _Display:
         self._move_bar(f"epoch {epoch.epoch}/{epochs}", epoch.epoch / epochs, left)
 
     def _show_progress(self, progress: Progress, moment: datetime) -> None:
+        if self._is_script and progress.step < self._step:
+            self._validations.rewind(progress.step - 1)
+        self._step = progress.step
         self._show_validations(self._validations.take(lambda point: point.step <= progress.step))
-        description = f"epoch {progress.epoch}/{progress.epochs}"
+        step = _out_of("step", progress.step, progress.steps)
+        parts = [_out_of("epoch", progress.epoch, progress.epochs)] if progress.epoch else []
         if progress.loss is not None:
-            line = f"step {progress.step}/{progress.steps}: loss {views.number(progress.loss)}"
+            line = f"{step}: loss {views.number(progress.loss)}"
             if progress.tokens_per_second:
                 line += f", {progress.tokens_per_second:,.0f} tokens/s"
-            description += f", {line}"
+            parts.append(line)
             if self._is_line_due(moment):
-                self._loss_shown_at = moment
+                self._loss_shown_at, self._unshown = moment, None
                 self._say(line, "dim")
-        done = progress.step / progress.steps if progress.steps else 0
-        self._move_bar(description, done, progress.eta_seconds)
+            elif self._is_script and not progress.epoch:
+                self._unshown = line
+        description = ", ".join(parts) or step
+        if progress.steps:
+            self._move_bar(description, progress.step / progress.steps, progress.eta_seconds)
+        else:
+            self._bar.update(self._task, description=description)
 
     def _is_line_due(self, moment: datetime) -> bool:
         """By the service's clock, so that watching later shows the same."""
@@ -229,6 +248,10 @@ class _Display:
 
     def _say(self, text: str, style: str = "") -> None:
         say(self._bar.console, text, style)
+
+
+def _out_of(unit: str, done: int, total: int | None) -> str:
+    return f"{unit} {done}/{total}" if total else f"{unit} {done}"
 
 
 def _print_outcome(client: Client, job: Job, console: Console) -> None:

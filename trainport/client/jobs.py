@@ -94,8 +94,10 @@ class JobCalls(Calls):
         """Each finished epoch once, in order."""
         return list(self._pages(job_path(job_id, "metrics"), Page[Epoch], "epoch"))
 
-    def steps(self, job_id: str, *, after: int = 0, points: int | None = None) -> list[StepPoint]:
-        """The curve beyond step `after`: all of it, or at most `points` that keep its spikes."""
+    def steps(
+        self, job_id: str, *, after: int | None = None, points: int | None = None
+    ) -> list[StepPoint]:
+        """The curve, or its part beyond step `after`: whole, or `points` that keep its spikes."""
         thinning = {} if points is None else {"points": points, "limit": None}
         path = job_path(job_id, "steps")
         return list(self._pages(path, Page[StepPoint], "step", after=after, **thinning))

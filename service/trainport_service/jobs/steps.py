@@ -15,12 +15,15 @@ from trainport_service.jobs.views import require_job
 from trainport_service.tables import JobRow, StepRow
 
 MAX_THINNED_POINTS = 10_000
+BEFORE_ALL = -1
+"""A script's curve may begin at step 0."""
 _VALIDATIONS_SAMPLED = 100
 
 _POINTS = TypeAdapter(list[StepPoint])
 _step, _loss, _val_loss = col(StepRow.step), col(StepRow.loss), col(StepRow.val_loss)
 _OF_JOB = col(StepRow.job_id) == bindparam("job")
 _VALIDATED = _val_loss.is_not(None)
+_HAS_METRICS = col(StepRow.metrics) != {}
 _INSERT = insert(StepRow)
 _FORGET = delete(StepRow).where(_OF_JOB, _step == bindparam("number"))
 _FORGET_AFTER = delete(StepRow).where(_OF_JOB, _step > bindparam("number"))
@@ -36,7 +39,9 @@ _SPIKES = (
 
 
 def add(change: Change, job: JobRow, points: Collection[StepPoint]) -> None:
-    """Store points, each in place of an earlier one of its step."""
+    """Store points, each in place of an earlier one of its step. A script's add to that."""
+    if "script" in job.spec:
+        points = _merged(change.session, job.id, points)
     rows = {point.step: {"job_id": job.id, **vars(point)} for point in points}
     connection = change.session.connection()
     connection.execute(_FORGET, [{"job": job.id, "number": step} for step in rows])
@@ -76,6 +81,9 @@ def thinned(session: Session, job_id: str, after: int, most: int) -> Page[StepPo
     validated = _steps(session, job_id, later.where(_VALIDATED).limit(room + 1))
     if len(validated) > room:
         validated = _extremes(session, job_id, first, last, room, [_val_loss.nulls_last()])
+    if not validated:  # A script may measure only other things, such as a test loss.
+        measured = _steps(session, job_id, later.where(_HAS_METRICS).limit(room + 1))
+        validated = measured if len(measured) <= room else []
     kept.update(validated)
     kept.update(_extremes(session, job_id, first, last, most - len(kept), _SPIKES))
     return Page(data=_fetch(session, job_id, _ALL.where(_step.in_(kept)).order_by(_step)))
@@ -88,8 +96,26 @@ def validations(session: Session, job_id: str) -> list[StepPoint]:
 
 def metric_names(session: Session, job_id: str) -> list[str]:
     """What the job's validations measure. The first may lie far into the curve."""
+    job = session.get(JobRow, job_id)
+    if job and "script" in job.spec:  # Any of its points may have a new one.
+        query = select(col(StepRow.metrics)).where(_OF_JOB, _HAS_METRICS).order_by(_step)
+        found = session.connection().scalars(
+            query.execution_options(yield_per=1000), {"job": job_id}
+        )
+        return list(dict.fromkeys(name for metrics in found for name in metrics))
     points = _fetch(session, job_id, _BY_VAL_LOSS.limit(_VALIDATIONS_SAMPLED))
     return list(dict.fromkeys(name for point in points for name in point.metrics))
+
+
+def _merged(session: Session, job_id: str, points: Collection[StepPoint]) -> list[StepPoint]:
+    stored = _fetch(session, job_id, _ALL.where(_step.in_({point.step for point in points})))
+    merged = {point.step: point for point in stored}
+    for point in points:
+        earlier = merged.get(point.step, point)
+        told = {name: value for name, value in vars(point).items() if value is not None}
+        both = {"epoch": point.epoch or earlier.epoch, "metrics": earlier.metrics | point.metrics}
+        merged[point.step] = earlier.model_copy(update=told | both)
+    return list(merged.values())
 
 
 def _extremes(

@@ -71,7 +71,9 @@ async def list_metrics(
 async def list_steps(
     service: Service,
     job_id: JobId,
-    after: Annotated[int, Query(ge=0, le=MAX_INTEGER, description="Only later steps.")] = 0,
+    after: Annotated[
+        int | None, Query(ge=0, le=MAX_INTEGER, description="Only later steps.")
+    ] = None,
     limit: Annotated[
         int | None,
         Query(ge=1, le=MAX_PAGE, description="The most points. By default 1,000, and all for CSV."),
@@ -86,7 +88,7 @@ async def list_steps(
     ] = None,
     form: Form = "json",
 ) -> Page[StepPoint] | Response:
-    """The curve by step, each step once, in order. A script's job has no points.
+    """The curve by step, each step once, in order.
 
     Thinning keeps the first and the last point, and those with a `val_loss` in up to half of the
     room; of more, it keeps the best in each stretch of steps. The rest goes to the highest and the
@@ -94,6 +96,7 @@ async def list_steps(
     """
     if points and limit:
         raise Refusal("limit", "A thinned curve is one page. Give `points` or `limit`, not both.")
+    after = steps.BEFORE_ALL if after is None else after
     if points:
         first = await service.read(steps.thinned, job_id, after, points)
     else:

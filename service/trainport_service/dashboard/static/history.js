@@ -47,12 +47,13 @@ export class StepHistory {
   /** Asks only if the job has moved on. */
   async sync({ status, attempt, progress, spec }, signal) {
     const stamp = JSON.stringify([status, attempt, progress]);
-    if (stamp === this.#stamp || spec.script) return;
+    if (stamp === this.#stamp) return;
     // A later attempt voids the points after its checkpoint, and the last is the first to go.
-    const last = this.points.at(-1);
+    // A script may add to any of its points.
+    const last = !spec.script && this.points.at(-1);
     const tail = last && (await get(this.path, signal, { after: last.step - 1, limit: 1000 }));
     const goesOn = tail && isSame(tail.data[0], last) && !tail.has_more && this.points.length < 2 * MAX_POINTS;
-    if (!goesOn) this.points = (await get(this.path, signal, { points: MAX_POINTS })).data;
+    if (!goesOn) this.points = (await get(this.path, signal, { points: MAX_POINTS })).data.map((point) => (spec.script ? { ...point, isOfScript: true } : point));
     else if (tail.data.length > 1) this.points = this.points.concat(tail.data.slice(1));
     this.#stamp = stamp;
   }
@@ -65,14 +66,14 @@ export const stampOf = ({ status, attempt, losses, spec }) =>
 /** The training loss with its `place`: of the epoch under way if it has one yet, else of the last. */
 export function latestLoss({ losses, progress }) {
   const last = losses.at(-1);
-  if (progress.loss != null && progress.epoch > (last?.epoch ?? 0)) return { loss: progress.loss, place: `step ${count(progress.step)}` };
+  if (progress.loss != null && (!last || progress.epoch > last.epoch)) return { loss: progress.loss, place: `step ${count(progress.step)}` };
   return last && { loss: last.loss, place: `epoch ${count(last.epoch)}` };
 }
 
 /** The validation that chose the best weights, with its `place`. It may lie inside an epoch. */
 export function bestOf({ best, best_step, spec }) {
   const found = best_step ?? best;
-  const isByStep = best_step && (spec.validate_every_steps || spec.max_steps);
+  const isByStep = best_step && (spec.validate_every_steps || spec.max_steps || spec.script);
   return found && { ...found, place: isByStep ? `step ${count(found.step)}` : `epoch ${count(found.epoch)}` };
 }
 
@@ -91,7 +92,8 @@ export function metricNames(records) {
 /** One measure of some epochs or steps, for a chart. `unit` says which they are. */
 export function curveOf(records, name, unit) {
   // Most steps are not validated, and that is no gap in the curve.
-  const isSparse = unit === "step" && name.startsWith("val_");
-  const kept = isSparse ? records.filter(({ val_loss }) => val_loss !== null) : records;
+  // Nor is a step for which a script told only other things.
+  const isTold = (point) => (point.isOfScript ? valueOf(point, name) !== null : !name.startsWith("val_") || point.val_loss !== null);
+  const kept = unit === "step" ? records.filter(isTold) : records;
   return { x: kept.map((record) => record[unit]), y: kept.map((record) => valueOf(record, name)) };
 }

@@ -65,7 +65,7 @@ export const figures = (...items) =>
 /** Epochs say little of a job that has only one, or that ends at a step. */
 export function jobProgress({ progress: { epoch, epochs, step, steps }, status, spec }) {
   const share = steps ? step / steps : epochs ? epoch / epochs : null;
-  const [unit, done, all] = steps && (epochs === 1 || spec.max_steps) ? ["Step", step, steps] : ["Epoch", epoch, epochs];
+  const [unit, done, all] = (steps && (epochs === 1 || spec.max_steps || spec.script)) || (spec.script && step && !epoch) ? ["Step", step, steps] : ["Epoch", epoch, epochs];
   const text = all ? `${count(done)} / ${count(all)}` : done ? count(done) : NOTHING;
   return { unit, text, bar: share !== null && meter(share, "Progress", `is-${status}`) };
 }

@@ -3,16 +3,18 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from pydantic import BaseModel
 
 from trainport.protocol import EpochEnded
 from trainport.resources import Epoch, Progress
 from trainport_worker.programs.scripts.printed import Reading
+from trainport_worker.programs.scripts.steps import CurvePosition
 
 MAX_VALUES = 100
 SETTLE_SECONDS = 1.0
+_NO_NEWS = {"lr", "step"}
 
 
 class Position(BaseModel):
@@ -21,10 +23,15 @@ class Position(BaseModel):
     epoch: int = 0
     epochs: int = 0
     counts_from_zero: bool | None = None
+    curve: CurvePosition = CurvePosition()
 
     @property
     def progress(self) -> Progress:
-        return Progress(epoch=self.epoch, epochs=self.epochs, step=0)
+        curve = self.curve
+        epoch = max(self.epoch, curve.epoch)
+        epochs = self.epochs and max(self.epochs, epoch)
+        steps = curve.steps and max(curve.steps, curve.step)
+        return Progress(epoch=epoch, epochs=epochs, step=curve.step, steps=steps, loss=curve.loss)
 
 
 @dataclass
@@ -56,11 +63,16 @@ class Epochs:
         self._draft: _Draft | None = None
 
     def take(self, rank: int, reading: Reading, *, is_printed: bool = True) -> None:
+        if (
+            is_printed and "grad_norm" in reading.values
+        ):  # That of one step says little of an epoch.
+            values = {name: v for name, v in reading.values.items() if name != "grad_norm"}
+            reading = replace(reading, values=values)
         if reading.epoch is not None:
             self._headings[rank] = reading.epoch
         self.position.epochs = reading.epochs or self.position.epochs
         source = (is_printed, rank)
-        has_news = bool(reading.values.keys() - {"lr"})
+        has_news = bool(reading.values.keys() - _NO_NEWS)
         if has_news and rank in self._headings and (self._source is None or source < self._source):
             self._source, self._draft = source, None
         if source != self._source or not reading.values:
@@ -91,7 +103,7 @@ class Epochs:
         if draft is None or draft.number == 0:
             return
         values = draft.partial | draft.whole
-        if values == draft.sent or values.keys() <= {"lr"}:
+        if values == draft.sent or values.keys() <= _NO_NEWS:
             return
         draft.sent = values
         self.position.epoch = draft.number

@@ -24,6 +24,7 @@ from trainport_worker.programs.scripts.epochs import Epochs, Position
 from trainport_worker.programs.scripts.folders import OUTPUT
 from trainport_worker.programs.scripts.inputs import lay_out_dataset, lay_out_project
 from trainport_worker.programs.scripts.launching import launch
+from trainport_worker.programs.scripts.logged import EventFiles
 from trainport_worker.programs.scripts.printed import LineReader
 from trainport_worker.programs.scripts.rank import Rank
 from trainport_worker.programs.scripts.snapshots import Snapshots
@@ -76,6 +77,8 @@ def _run(request: ScriptRequest, channel: Channel, hide: Callable[[str], str]) -
             "pipe": PIPE_VARIABLE,
         }
     pipes.mkdir(0o700)
+    with channel.busy():
+        event_files = EventFiles(request.scratch_dir, position.curve.tags, channel.warn)
     (pipes / "launch.json").write_text(json.dumps(plan))
     ranks = [Rank(number, index, pipes) for index, number in enumerate(request.ranks)]
     os.environ.setdefault("OMP_NUM_THREADS", str(request.threads))
@@ -89,7 +92,9 @@ def _run(request: ScriptRequest, channel: Channel, hide: Callable[[str], str]) -
         return hide(text).replace(f"{project}/./", "").replace(f"{project}/", "")
 
     epochs = Epochs(position, channel.send)
-    watch = Watch(request, channel, launcher, ranks, snapshots, epochs, hide=hide, tidy=tidy)
+    watch = Watch(
+        request, channel, launcher, ranks, snapshots, epochs, event_files, hide=hide, tidy=tidy
+    )
     return asyncio.run(watch.run(reader))
 
 

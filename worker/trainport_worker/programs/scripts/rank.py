@@ -12,8 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from trainport.reporting import MAX_EPOCH, MAX_NAME_CHARACTERS
-from trainport_worker.programs.scripts.printed import MAX_LINE_CHARACTERS, Reading
+from trainport.reporting import MAX_EPOCH, MAX_NAME_CHARACTERS, MAX_STEP
+from trainport_worker.programs.scripts.printed import MAX_LINE_CHARACTERS, Count, Reading
 
 _READ_BYTES = 2**16
 _MOST_LEFT_IN_A_PIPE = 2**20
@@ -113,8 +113,14 @@ class Rank:
             epoch, given = json.loads(line)
             values = {n[:MAX_NAME_CHARACTERS]: float(given[n]) for n in given if n.isprintable()}
             epochs = min(int(values.pop("epochs", 0)), MAX_EPOCH)
-            if 0 <= epoch <= MAX_EPOCH:
-                self.on_report(Reading(int(epoch), max(0, epochs), values))
+            count = None
+            if 0 <= values.get("step", -1) <= MAX_STEP:
+                steps = values.pop("steps", 0)
+                count = Count(int(values["step"]), int(steps) if 1 <= steps <= MAX_STEP else None)
+            if epoch is None or 0 <= epoch <= MAX_EPOCH:
+                is_partial = count is not None and "val_loss" not in values
+                number = None if epoch is None else int(epoch)
+                self.on_report(Reading(number, max(0, epochs), values, is_partial, count=count))
 
     def _take_news(self, line: str) -> None:
         what, number = line.split()

@@ -12,9 +12,11 @@ from functools import partial
 from trainport.protocol import Logged
 from trainport_worker.programs.scripts.endings import explain, has_lost_peer
 from trainport_worker.programs.scripts.epochs import Epochs
-from trainport_worker.programs.scripts.printed import LineReader
+from trainport_worker.programs.scripts.logged import EventFiles
+from trainport_worker.programs.scripts.printed import LineReader, Reading
 from trainport_worker.programs.scripts.rank import Rank
 from trainport_worker.programs.scripts.snapshots import Snapshots
+from trainport_worker.programs.scripts.steps import Steps
 from trainport_worker.runtime.channel import Channel
 from trainport_worker.runtime.errors import count_oom_kills
 from trainport_worker.runtime.launch import DUMP_SIGNAL
@@ -31,6 +33,7 @@ from trainport_worker.runtime.output import capped_text
 
 _TICK_SECONDS = 0.05
 _RETRY_SECONDS = 0.5
+_EVENT_FILES_SECONDS = 1
 _LATE_ORDER_SECONDS = 2
 _KILL_SECONDS = 5
 
@@ -44,6 +47,7 @@ class Watch:
         ranks: list[Rank],
         snapshots: Snapshots,
         epochs: Epochs,
+        event_files: EventFiles,
         *,
         hide: Callable[[str], str],
         tidy: Callable[[str], str],
@@ -54,6 +58,10 @@ class Watch:
         self._ranks = ranks
         self._snapshots = snapshots
         self._epochs = epochs
+        position = epochs.position
+        self._steps = Steps(position.curve, lambda: position.progress, channel.send)
+        self._reading_files = asyncio.Lock()
+        self._event_files = event_files
         self._hide = hide
         self._tidy = tidy
         self._told_to_stop = False
@@ -70,22 +78,51 @@ class Watch:
             for rank in self._ranks:
                 if self._request.node == 0:
                     rank.on_line = partial(self._read, reader, rank.number)
-                    rank.on_report = partial(self._epochs.take, rank.number, is_printed=False)
+                    rank.on_report = partial(self._take_report, rank.number)
                 tasks.create_task(self._copy_output(rank.number, rank.listen()))
             if self._request.node == 0:
                 tasks.create_task(self._store_checkpoints())
+                tasks.create_task(self._follow_event_files())
             await self._until(lambda: self._told_to_stop or self._launcher_ended or self._failed())
             self._channel.send(Beat(busy=True))
             self._ending.set()
             await self._end_ranks()
             for rank in self._ranks:
                 rank.close()
+        if self._request.node == 0:
+            await self._read_event_files(search=True)
+        self._steps.send()
         self._epochs.send()
         await self._store_last_checkpoint()
         return await self._outcome()
 
     def _read(self, reader: LineReader, rank: int, line: str) -> None:
-        self._epochs.take(rank, reader.read(line, rank))
+        reading = reader.read(line, rank)
+        self._epochs.take(rank, reading)
+        self._steps.take_line(rank, reading)
+
+    def _take_report(self, rank: int, reading: Reading) -> None:
+        if reading.epoch is not None:
+            self._epochs.take(rank, reading, is_printed=False)
+        self._steps.take_report(rank, reading)
+
+    async def _follow_event_files(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._ending.wait(), _EVENT_FILES_SECONDS)
+                return
+            await self._read_event_files(until=self._ending.is_set)
+
+    async def _read_event_files(
+        self, *, search: bool = False, until: Callable[[], bool] = lambda: False
+    ) -> None:
+        async with self._reading_files:
+            has_more = True
+            while has_more and not until():
+                entries, has_more = await asyncio.to_thread(self._event_files.read, search=search)
+                search = False
+                for entry in entries:
+                    self._steps.take(("logged", 0), entry)
 
     async def _copy_output(self, rank: int, output: asyncio.StreamReader) -> None:
         async for text in capped_text(output):
@@ -98,7 +135,9 @@ class Watch:
                 await asyncio.wait_for(self._ending.wait(), wait)
                 return
             if await asyncio.to_thread(self._snapshots.has_changed):
-                # A later attempt skips the epochs that a checkpoint holds.
+                # A later attempt skips the epochs and steps that a checkpoint holds.
+                await self._read_event_files(until=self._ending.is_set)
+                self._steps.send()
                 self._epochs.send_if_whole()
             is_done = await asyncio.to_thread(self._snapshots.store, self._epochs.position)
             wait = every if is_done else min(every, _RETRY_SECONDS)
@@ -137,6 +176,7 @@ class Watch:
         if not self._ending.is_set() and any(r.heard_at > self._beat_at for r in self._ranks):
             self._beat_at = time.monotonic()
             self._channel.send(Beat())
+        self._steps.send_if_settled()
         self._epochs.send_if_settled()
 
     def _failed(self) -> bool:

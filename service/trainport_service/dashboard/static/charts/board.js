@@ -51,8 +51,8 @@ export class Board {
     });
     const [training, validation] = [seriesOf("loss", "training"), seriesOf("val_loss", "validation")];
     const losses = hasValue(validation) ? [training, validation].filter(hasValue) : [training];
-    // Many scripts name no epoch, and an empty chart would only push their log out of sight.
-    this.element.hidden = Boolean(job.spec.script) && !run.epochs.length;
+    // Many scripts print no loss, and an empty chart would only push their log out of sight.
+    this.element.hidden = Boolean(job.spec.script) && !run.epochs.length && !run.steps.length;
     const mark = best?.[unit] && { x: best[unit], label: "best" };
     const placeholder = job.finished_at ? "It reported no loss." : undefined;
     const charts = [{ title: "Loss", series: losses, unit, mark, placeholder, hasLegend: true }];
