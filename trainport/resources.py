@@ -111,7 +111,7 @@ class Epoch(EpochLoss):
 
 
 class StepPoint(Resource):
-    """A point of a job's curve. A value that is not finite, or that a script did not tell, is null."""
+    """A point of a job's curve. What is not finite, or what a script did not tell, is null."""
 
     step: int
     """The optimizer steps taken. A script's are as it counts them, and may begin at 0."""

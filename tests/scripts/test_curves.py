@@ -214,7 +214,7 @@ def test_tags_get_the_usual_names(tmp_path, writer_class):
         "eval/acc",
         "lr-Adam",
         "hp_metric",
-        "F1 score",
+        "F1 x",
     ]
     with writer_class(str(tmp_path / "runs" / "test_1")) as writer:
         for value, tag in enumerate(tags):
@@ -222,7 +222,7 @@ def test_tags_get_the_usual_names(tmp_path, writer_class):
         writer.add_scalars("Loss", {"val": 0.7}, 5)
         writer.add_text("notes", "x" * 100_000, 5)
         writer.add_scalar("spike", math.inf, 5)
-    wanted = {"loss": 0.1, "train_loss_epoch": 0.2, "val_accuracy": 0.3, "lr": 0.4, "f1_score": 0.6}
+    wanted = {"loss": 0.1, "train_loss_epoch": 0.2, "val_accuracy": 0.3, "lr": 0.4, "f1_x": 0.6}
     assert attempt.reads().curve() == {5: wanted | {"val_loss": 0.7, "spike": None}}
     assert attempt.epochs == {5: 1}
 
