@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from benchmarks.peers.setting import Setting, Trial
-from trainport_worker.models.small_maps import spare_padding
+from trainport_worker.models.cpu_convolutions import spare_multiplications
 from trainport_worker.runtime.hardware import CudaHardware, Hardware
 from trainport_worker.runtime.precision import in_precision
 from trainport_worker.strategies.ddp import distribute
@@ -14,9 +14,8 @@ def train(setting: Setting) -> Trial:
     device, spec, plain = setting.device, setting.spec, setting.model
     hardware = CudaHardware(device.index, print) if device.type == "cuda" else Hardware()
     hardware.configure(deterministic=False, tf32=spec.precision == "tf32")
-    plain.to(device, memory_format=torch.channels_last)
     if device.type == "cpu":
-        spare_padding(plain)
+        spare_multiplications(plain)
     model = in_precision(plain, spec.precision, device)
     if setting.ranks > 1:
         model = distribute(model, find_unused=False)

@@ -10,8 +10,8 @@ from torch import Tensor, nn
 
 from trainport.defaults.parts import some
 from trainport.metadata import ModelMetadata
+from trainport_worker.models.cpu_convolutions import spare_multiplications
 from trainport_worker.models.frozen import Frozen
-from trainport_worker.models.small_maps import spare_padding
 from trainport_worker.runtime import hub
 from trainport_worker.runtime.context import Context
 from trainport_worker.runtime.errors import JobFailure
@@ -88,7 +88,7 @@ class Model(Kind, ABC):
 
     def adapt_to(self, device: torch.device) -> None:
         if device.type == "cpu":
-            spare_padding(self.module)
+            spare_multiplications(self.module)
 
     def type_of(self, weights: nn.Parameter) -> torch.dtype:
         """What a parameter is to be kept in, if it still lies in its file."""
