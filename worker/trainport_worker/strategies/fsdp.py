@@ -25,6 +25,7 @@ from trainport_worker.runtime.hardware import Hardware
 from trainport_worker.runtime.messages import RankRequest
 from trainport_worker.runtime.precision import AUTOCAST_TYPES
 from trainport_worker.strategies.exact_sum import ExactShardSum
+from trainport_worker.strategies.gloo_exchange import GatherByBroadcasts, SumAtOwners
 from trainport_worker.strategies.lockstep import Lockstep
 from trainport_worker.strategies.strategy import Strategy
 
@@ -181,6 +182,9 @@ class FullySharded(Strategy):
         # The loss is already over the whole batch's weight, and gloo has no average.
         sharded.set_gradient_divide_factor(1)
         sharded.set_force_sum_reduction_for_comms(True)
+        if self.device.type == "cpu":
+            sharded.set_custom_all_gather(GatherByBroadcasts())
+            sharded.set_custom_reduce_scatter(SumAtOwners())
         if is_exact and own:
             self._shard_sums.append(ExactShardSum())
             sharded.set_all_reduce_hook(self._shard_sums[-1])
