@@ -48,9 +48,9 @@ class Normalizer:
     def __init__(self, inputs: ImageInputs, device: torch.device) -> None:
         self._inputs = inputs
         mean, std = torch.tensor(inputs.mean), torch.tensor(inputs.std)
-        # Repeated along a whole line of pixels, since a last axis of 3 does not vectorise.
-        self._scale = (1 / (255 * std)).repeat(inputs.size).to(device)
-        self._shift = (-mean / std).repeat(inputs.size).to(device)
+        # Repeated along a whole image, since a short last axis does not vectorise.
+        self._scale = (1 / (255 * std)).repeat(inputs.size**2).to(device)
+        self._shift = (-mean / std).repeat(inputs.size**2).to(device)
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """Bytes as [N, H, W, C] become floats as [N, C, H, W], laid out channels-last."""
@@ -63,9 +63,9 @@ class Normalizer:
                 images.permute(0, 3, 1, 2), size, mode=self._inputs.interpolation, antialias=True
             )
             images = images.permute(0, 2, 3, 1)
-        lines = images.expand(-1, -1, -1, channels).reshape(-1, size * channels)
-        lines = lines.mul_(self._scale).add_(self._shift)
-        return lines.view(-1, size, size, channels).permute(0, 3, 1, 2)
+        flat = images.expand(-1, -1, -1, channels).reshape(-1, size * size * channels)
+        flat = flat.mul_(self._scale).add_(self._shift)
+        return flat.view(-1, size, size, channels).permute(0, 3, 1, 2)
 
 
 def augment(pixels: Tensor, how: Augmentation, turns: Tensor | None = None) -> Tensor:
