@@ -1,6 +1,7 @@
 """The MLP of `sharding` is paused under fsdp on 4 ranks, goes on under fsdp on 2, where a rank is
 killed while it writes its part of a checkpoint, and ends under `single`. A pause is timed from the
-request until the checkpoint and both files of weights are stored.
+request until the checkpoint and both files of weights are stored. The control is a second untouched
+run, which only cuts its batches differently.
 """
 
 import signal
@@ -11,13 +12,11 @@ import torch
 from safetensors.torch import load
 
 from benchmarks.harness import Bench, require, show
-from benchmarks.sharding import BATCH_SIZE, STEPS_PER_EPOCH, big_job
+from benchmarks.sharding import BATCH_SIZE, STEPS_PER_EPOCH, TIMES_THE_CONTROL, big_job
 from tests.support.cluster import Cluster, on, ranks_of, wait_until
 
 TRIALS = 1
 PATIENCE_SECONDS = 900
-# Adam scales a gradient that is only rounding noise up to a whole step, so a few weights part ways.
-MEAN_TOLERANCE_OF_MOVEMENT = 0.02
 
 
 def run(bench: Bench) -> None:
@@ -41,16 +40,20 @@ def run(bench: Bench) -> None:
         _await_checkpoint(cluster, job_id, after=paused["checkpoint"]["step"] + STEPS_PER_EPOCH)
         steps = _pause(cluster, job_id, "single")["checkpoint"]["step"]
         calm = job | {"checkpoint_every_seconds": 1e6, "epochs": 100_000}
-        untouched, first = (
-            cluster.run(calm | {"max_steps": count}, PATIENCE_SECONDS)["id"] for count in (steps, 1)
+        untouched, control, first = (
+            cluster.run(calm | {"max_steps": steps} | change, PATIENCE_SECONDS)["id"]
+            for change in ({}, {"micro_batch_size": BATCH_SIZE}, {"max_steps": 1})
         )
         pairs = zip(cluster.metrics(job_id), cluster.metrics(untouched), strict=False)
         gap = max(abs(ours["loss"] - calm["loss"]) for ours, calm in pairs)
-        moved, wanted, start = (_weights(cluster, each) for each in (job_id, untouched, first))
-    share = ((moved - wanted).abs().mean() / (wanted - start).abs().mean()).item()
+        wanted = _weights(cluster, untouched)
+        ours, rounding, moved = (
+            (_weights(cluster, each) - wanted).abs().mean() for each in (job_id, control, first)
+        )
     print(f"  after {steps} steps the losses differ by {gap:.1e}")
-    print(f"  and the weights by {share:.1e} of how far they have moved")
-    require("it matches an untouched run", share <= MEAN_TOLERANCE_OF_MOVEMENT)
+    print(f"  and the weights by {ours / moved:.1e} of how far they have moved")
+    print(f"  where the control's differ by {rounding / moved:.1e}")
+    require("it matches an untouched run", ours <= TIMES_THE_CONTROL * rounding + 1e-3 * moved)
 
 
 def _await_checkpoint(cluster: Cluster, job_id: str, after: int) -> None:

@@ -16,8 +16,8 @@ import uvicorn
 from fastapi import FastAPI
 from safetensors.torch import load_file
 
+from tests.support.in_process import build_model
 from trainport.metadata import ModelMetadata, NumberFeature, TableInputs
-from trainport_worker.models import build_model
 
 
 def predict(app: FastAPI, device: str, folder: str) -> None:

@@ -13,9 +13,9 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler, default_co
 from torchvision import transforms
 
 from benchmarks.machine import core_count
+from tests.support.in_process import build_model
 from trainport.metadata import ImageInputs, ModelMetadata
 from trainport.spec import ResolvedSpec
-from trainport_worker.models import build_model
 
 MAX_LOADER_PROCESSES = 8
 
@@ -67,9 +67,7 @@ class Setting:
             ranks,
         )
         self._on_gpu = on_gpu = device.type == "cuda"
-        self.model = build_model(request.metadata)
-        if on_gpu:
-            self.model.to(device, memory_format=torch.channels_last)
+        self.model = build_model(request.metadata).to(device, memory_format=torch.channels_last)
         assert isinstance(request.metadata.inputs, ImageInputs)
         images = Images(
             request.images, request.metadata.inputs, augment=bool(self.spec.dataset.augment)
@@ -98,7 +96,7 @@ class Setting:
             spec.lr,
             spec.momentum or 0,
             weight_decay=spec.weight_decay,
-            fused=self._on_gpu or None,
+            fused=True,
         )
 
     def loss(self, model: nn.Module, images: Tensor, labels: Tensor) -> Tensor:

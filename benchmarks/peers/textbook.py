@@ -6,10 +6,9 @@ from benchmarks.peers.setting import Setting, Trial
 
 
 def train(setting: Setting) -> Trial:
-    device = setting.device
-    model = setting.model.to(device)
+    device, model = setting.device, setting.model
     if setting.ranks > 1:
-        model = DistributedDataParallel(model)
+        model = DistributedDataParallel(model, gradient_as_bucket_view=True)
     optimizer = setting.optimizer(model)
     began = setting.now()
     for epoch in range(setting.spec.epochs):
