@@ -1,5 +1,6 @@
 """A request while it is served: its rows, and the way back for its answers."""
 
+import ctypes
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -21,6 +22,9 @@ from trainport_worker.runtime.serving import LocalPredict
 
 _ROWS_AT_ONCE = 1024
 _CHARACTERS_AT_ONCE = MAX_REPLY_BYTES // 8  # JSON may spell one with six bytes.
+# Not `os.memfd_create`, which conda's builds of Python lack.
+_memfd_create = ctypes.CDLL(None, use_errno=True).memfd_create
+_MFD_CLOEXEC = 1
 
 
 class Request(ExitStack):
@@ -84,7 +88,9 @@ class Rows:
 
     def _in_memory(self, content: bytes) -> Path:
         """With a path, so that a few rows are read by the very code that reads many."""
-        file = self._request.enter_context(os.fdopen(os.memfd_create("rows"), "wb"))
+        if (descriptor := _memfd_create(b"rows", _MFD_CLOEXEC)) < 0:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        file = self._request.enter_context(os.fdopen(descriptor, "wb"))
         file.write(content)
         file.flush()
         return Path(f"/proc/self/fd/{file.fileno()}")
