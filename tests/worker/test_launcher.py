@@ -1,5 +1,7 @@
 import asyncio
 import ctypes.util
+import json
+import os
 import re
 import socket
 
@@ -72,3 +74,31 @@ def test_the_hub_token_is_not_left_in_the_agents_environment(cluster):
 def test_the_fork_server_has_no_thread_that_a_fork_would_lose(cluster):
     servers = psutil.Process(cluster.workers[0].process.pid).children()
     assert {server.num_threads() for server in servers} == {1}
+
+
+def test_a_supervisor_takes_the_next_launch_unless_it_has_died(tmp_path, monkeypatch):
+    (tmp_path / "introduce.py").write_text(
+        "import json, os, psutil\n"
+        "def main(_):\n"
+        "    facts = {'mark': os.environ.get('MARK'), 'descriptors': psutil.Process().num_fds()}\n"
+        "    print(json.dumps(facts | {'parent': os.getppid()}))\n"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    launcher = Launcher(tmp_path, tmp_path)
+
+    async def launch(**environment):
+        async with launcher.launch("introduce:main", [environment]) as group:
+            return json.loads(await group.processes[0].output.readline())
+
+    async def launch_three():
+        try:
+            first, second = await launch(MARK="first"), await launch()
+            psutil.Process(second["parent"]).kill()
+            return first, second, await launch()
+        finally:
+            await launcher.close()
+
+    first, second, third = asyncio.run(launch_three())
+    assert (first["mark"], second) == ("first", first | {"mark": None})
+    assert third["parent"] != first["parent"]
+    assert third["descriptors"] == first["descriptors"]

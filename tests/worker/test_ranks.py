@@ -194,7 +194,11 @@ def limit_ranks(worker):
     (server,) = (each for each in servers if each.cmdline()[-1] != "hub")
     before = {}
 
+    def outlast_idle_supervisors():
+        wait_until(lambda: len(server.children(True)) >= 2 * len(server.children()), "their end")
+
     def limit(kind, value):
+        outlast_idle_supervisors()
         before.setdefault(kind, server.rlimit(kind))
         server.rlimit(kind, (value, before[kind][1]))
 
@@ -202,6 +206,7 @@ def limit_ranks(worker):
     yield limit
     for kind, limits in before.items():
         server.rlimit(kind, limits)
+    outlast_idle_supervisors()
 
 
 def test_out_of_memory_halves_the_micro_batches_until_they_fit(cluster, limit_ranks):

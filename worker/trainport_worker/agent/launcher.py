@@ -69,10 +69,13 @@ class Group:
         self._started.set_result(supervisor_pid)
         with suppress(ConnectionError):
             async for line in self._supervisor:
+                if line == b"\n":
+                    supervisor_pid = 0
+                    break
                 index, code = map(int, line.split())
                 self._exits.put_nowait((index, code))
         if supervisor_pid:
-            # The group is empty by now, unless the supervisor itself was killed.
+            # It has not said that the group is empty, so it may have been killed itself.
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(supervisor_pid, signal.SIGKILL)
         self._exits.put_nowait(None)

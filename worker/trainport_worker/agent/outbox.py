@@ -2,11 +2,14 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import islice
 
-from trainport.protocol import MAX_REPORTS_PER_BATCH, Progressed, Report, Warned
+from trainport.protocol import MAX_REPORTS_PER_BATCH, EpochEnded, Progressed, Report, Warned
 from trainport.resources import JobWarning
 from trainport_worker.agent.client import ServiceClient
 from trainport_worker.agent.replies import Refused, Revoked, ServiceFull
@@ -15,7 +18,8 @@ log = logging.getLogger(__name__)
 
 MAX_PENDING = 100_000
 _BATCH_BYTES = 2**19  # With one more report, still under the 1 MiB that nginx allows by default.
-_BUSY_BATCH = 10
+_GATHER_SECONDS = 0.05
+"""A report waits this long for others, since a call costs far more than one more report in it."""
 
 
 class Outbox:
@@ -26,6 +30,8 @@ class Outbox:
         self._delivered = 0
         self._batch_limit = MAX_REPORTS_PER_BATCH
         self._filled = asyncio.Event()
+        self._hurry = asyncio.Event()
+        self._hurried_at = -math.inf
         self._moved = asyncio.Condition()
 
     @property
@@ -38,6 +44,10 @@ class Outbox:
             return
         self._pending.append(report.model_dump_json().encode())
         self._filled.set()
+        # Readers wait for epochs. Only very short ones are gathered.
+        if isinstance(report, EpochEnded) and time.monotonic() - self._hurried_at > _GATHER_SECONDS:
+            self._hurried_at = time.monotonic()
+            self._hurry.set()
 
     def warn(self, code: str, message: str) -> None:
         self.put(Warned(warning=JobWarning(code=code, message=message)))
@@ -50,6 +60,8 @@ class Outbox:
     async def flush(self) -> None:
         """Returns once the service has all that was put so far."""
         target = self._delivered + len(self._pending)
+        if self._pending:
+            self._hurry.set()
         await self._until(lambda: self._delivered >= target)
 
     async def deliver(self) -> None:
@@ -58,7 +70,15 @@ class Outbox:
             while not self._pending:
                 self._filled.clear()
                 await self._filled.wait()
+            if len(self._pending) < MAX_REPORTS_PER_BATCH:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(_GATHER_SECONDS):
+                        await self._hurry.wait()
             batch = self._next_batch()
+            if len(batch) < len(self._pending):
+                self._hurry.set()
+            else:
+                self._hurry.clear()
             body = b'{"first":%d,"reports":[%b]}' % (self._delivered, b",".join(batch))
             try:
                 await self._client.post(self._url, body)
@@ -75,9 +95,8 @@ class Outbox:
             self._delivered += len(batch)
             async with self._moved:
                 self._moved.notify_all()
-            # Very short epochs would otherwise keep the service committing without a break.
-            if len(batch) >= _BUSY_BATCH and len(self._pending) < MAX_REPORTS_PER_BATCH:
-                await asyncio.sleep(0.05)
+            if not self._pending:
+                self._hurry.clear()
 
     async def _work_around(self, error: Refused, batch_size: int) -> None:
         """Narrow a refused batch down to one report, and send a warning in that one's place."""

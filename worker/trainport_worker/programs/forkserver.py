@@ -1,4 +1,4 @@
-"""Imports torch once, then forks a supervisor for each launch, so that no job waits for an import.
+"""Imports torch once, then forks supervisors for the launches, so that no job waits for an import.
 
 It must only import. Running as much as one optimizer step would wake CUDA or start threads, and
 neither survives a fork. That is also why this is not multiprocessing's fork server, which hides a
@@ -8,13 +8,15 @@ failed preload and cannot put a subreaper above its children.
 import gc
 import importlib
 import os
+import pkgutil
+import select
 import signal
 import socket
 import sys
 from contextlib import suppress
 
-from trainport_worker.programs.supervisor import supervise
-from trainport_worker.runtime.launch import MAX_PROCESSES, Launch, exit_after
+from trainport_worker.programs.supervisor import receive_launch, supervise
+from trainport_worker.runtime.launch import exit_after
 
 PRELOAD = [
     "trainport_worker.programs.rank",
@@ -23,6 +25,8 @@ PRELOAD = [
     # The first optimizer would import this, which takes seconds.
     "torch._dynamo",
 ]
+IDLE_SECONDS = 0.5
+"""Supervisors that have finished wait this long for another launch."""
 
 
 def serve(agent: socket.socket, *, for_hub: bool) -> None:
@@ -31,7 +35,7 @@ def serve(agent: socket.socket, *, for_hub: bool) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     gc.disable()  # Looking for garbage takes a fifth of the imports' time.
     for module in PRELOAD:
-        importlib.import_module(module)
+        pkgutil.resolve_name(module)  # As each process does: the first call compiles a pattern.
     if for_hub:
         _preload_hub()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
@@ -39,16 +43,52 @@ def serve(agent: socket.socket, *, for_hub: bool) -> None:
     gc.freeze()
     gc.enable()
     agent.send(sys.modules["torch"].__version__.encode())
+    _pass_launches_on(agent)
+
+
+def _pass_launches_on(agent: socket.socket) -> None:
+    busy: set[socket.socket] = set()
+    idle: list[socket.socket] = []
     while True:
-        request, descriptors, _, _ = socket.recv_fds(agent, 2**20, 1 + 2 * MAX_PROCESSES)
-        if not request:
-            return
-        if os.fork() == 0:
-            agent.close()
-            with exit_after():
-                supervise(Launch.model_validate_json(request), descriptors)
-        for descriptor in descriptors:
-            os.close(descriptor)
+        ready, _, _ = select.select([agent, *busy], [], [], IDLE_SECONDS if idle else None)
+        while idle and not ready:
+            idle.pop().close()
+        # One that has died is among these, and shows once it is given a launch.
+        idle += busy.intersection(ready)
+        busy.difference_update(ready)
+        if agent in ready:
+            request, descriptors = receive_launch(agent)
+            if not request:
+                return
+            busy.add(
+                _reuse(idle, request, descriptors) or _fork([agent, *busy], request, descriptors)
+            )
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+
+def _reuse(
+    idle: list[socket.socket], request: bytes, descriptors: list[int]
+) -> socket.socket | None:
+    while idle:
+        supervisor = idle.pop()
+        with suppress(ConnectionError):
+            supervisor.recv(16)
+            socket.send_fds(supervisor, [request], descriptors)
+            return supervisor
+        supervisor.close()
+    return None
+
+
+def _fork(own: list[socket.socket], request: bytes, descriptors: list[int]) -> socket.socket:
+    ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+    if os.fork() == 0:
+        with exit_after():
+            for connection in (ours, *own):
+                connection.close()
+            supervise(theirs, request, descriptors)
+    theirs.close()
+    return ours
 
 
 def _preload_hub() -> None:

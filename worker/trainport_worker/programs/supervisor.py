@@ -2,7 +2,8 @@
 
 It is a subreaper, so a process that detaches itself still ends up as its child. It runs no
 training code, so nothing can keep it from noticing. To the agent it writes its own pid, then
-`index code` for each process that exits by itself, and it closes the socket once none is left.
+`index code` for each process that exits by itself, and an empty line once none is left. Then it
+offers to take another launch: to fork a process with torch in it, and to end one, is not cheap.
 """
 
 import ctypes
@@ -15,38 +16,57 @@ from contextlib import suppress
 
 import psutil
 
-from trainport_worker.runtime.launch import DUMP_COMMAND, DUMP_SIGNAL, Launch, become, exit_after
+from trainport_worker.runtime.launch import (
+    DUMP_COMMAND,
+    DUMP_SIGNAL,
+    MAX_PROCESSES,
+    Launch,
+    become,
+    exit_after,
+)
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _prctl = ctypes.CDLL(None).prctl
 
 
-def supervise(launch: Launch, descriptors: list[int]) -> None:
+def receive_launch(sender: socket.socket) -> tuple[bytes, list[int]]:
+    """The request is empty once the sender has hung up."""
+    return socket.recv_fds(sender, 2**20, 1 + 2 * MAX_PROCESSES)[:2]
+
+
+def supervise(server: socket.socket, request: bytes, descriptors: list[int]) -> None:
+    """One launch after another, until the fork server hangs up."""
     os.setsid()
     _prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    agent = socket.socket(fileno=descriptors[0])
-    indices: dict[int, int] = {}
-    try:
-        with suppress(ConnectionError):
-            agent.sendall(b"%d\n" % os.getpid())
-            _fork_all(launch, agent, descriptors[1:], indices)
-            _watch(agent, indices)
-    finally:
-        _kill_descendants(list(indices))
+    with suppress(ConnectionError):
+        while request:
+            launch = Launch.model_validate_json(request)
+            indices: dict[int, int] = {}
+            with socket.socket(fileno=descriptors[0]) as agent:
+                try:
+                    agent.sendall(b"%d\n" % os.getpid())
+                    _fork_all(launch, [agent, server], descriptors[1:], indices)
+                    _watch(agent, indices)
+                finally:
+                    _kill_descendants(list(indices))
+                agent.sendall(b"\n")
+                server.send(b"idle")
+            request, descriptors = receive_launch(server)
 
 
 def _fork_all(
-    launch: Launch, agent: socket.socket, descriptors: list[int], indices: dict[int, int]
+    launch: Launch, own: list[socket.socket], descriptors: list[int], indices: dict[int, int]
 ) -> None:
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for index in range(len(launch.environments)):
         channel, output, *descriptors = descriptors
         if (pid := os.fork()) == 0:
             with exit_after():
                 # For the one case that the supervisor cannot see to: its own death.
                 _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL, 0, 0, 0)
-                agent.close()
+                for connection in own:
+                    connection.close()
                 for descriptor in descriptors:
                     os.close(descriptor)
                 become(launch, index, channel, output)
@@ -72,10 +92,13 @@ def _watch(agent: socket.socket, indices: dict[int, int]) -> None:
             os.read(child_exited, 4096)
         if agent.fileno() in ready:
             if agent.recv(1) != DUMP_COMMAND:
-                return
+                break
             for pid in indices:
                 os.kill(pid, DUMP_SIGNAL)
                 os.kill(pid, signal.SIGCONT)
+    signal.set_wakeup_fd(-1)
+    os.close(child_exited)
+    os.close(wakeup)
 
 
 def _kill_descendants(children: list[int]) -> None:

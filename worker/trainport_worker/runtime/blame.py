@@ -3,6 +3,7 @@
 import re
 import traceback
 from collections.abc import Iterable
+from functools import cached_property
 from pathlib import Path
 from traceback import FrameSummary, TracebackException
 
@@ -12,8 +13,12 @@ _OUR_FOLDER = Path(__file__).parents[1]
 
 class Blame:
     def __init__(self, scratch_dir: Path) -> None:
-        # Each source text and each bundle has a folder of its own in there.
-        self._prefix = re.compile(re.escape(str(scratch_dir / CODE_FOLDER)) + "/[^/]+/")
+        self._folder = scratch_dir / CODE_FOLDER
+
+    @cached_property
+    def _prefix(self) -> re.Pattern[str]:
+        """Each source text and each bundle has a folder of its own in there."""
+        return re.compile(re.escape(str(self._folder)) + "/[^/]+/")
 
     def innermost(self, frames: Iterable[FrameSummary]) -> FrameSummary | None:
         own = [frame for frame in frames if self._prefix.match(frame.filename)]
