@@ -20,6 +20,8 @@ GROUPS = {
     "others": ["checkpoints", "recovery", "preemption", "scheduling", "upload", "transfers"],
 }
 BENCHMARKS = [name for names in GROUPS.values() for name in names]
+COMPARING = ("first_loss", "tiny_jobs", "streams", "serving")
+"""Those that can have another checkout as one of their sides."""
 
 
 def count(text: str) -> int:
@@ -50,7 +52,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--against",
         type=checkout,
-        help="another checkout, for `serving`; alone: compare first loss and throughput",
+        help=f"another checkout, for {', '.join(COMPARING)}; alone: compare the speed of training",
     )
     add(
         "--generated", action="store_true", help="generate the images, or the chats and their model"
@@ -90,10 +92,10 @@ def parse_arguments() -> argparse.Namespace:
     options = parser.parse_args()
     for name in set(options.names) - {*BENCHMARKS, *GROUPS}:
         parser.error(f"there is no benchmark {name!r}; choose from {choices}")
-    if options.against and options.names != ["serving"]:
-        if options.names:
-            parser.error("--against is a benchmark of its own, so name no other but `serving`")
-        options.names = ["side_by_side"]
+    if options.against:
+        if not set(options.names) <= set(COMPARING):
+            parser.error(f"with --against, name no benchmark but {', '.join(COMPARING)}")
+        options.names = options.names or ["side_by_side"]
     return options
 
 

@@ -21,6 +21,7 @@ from tests.support.cluster import Cluster
 DEBIAN_FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 ROOT = Path(__file__).parent.parent
 PEERS = ROOT / "benchmarks" / "peers"
+OURS, THEIRS = "Trainport", "the other checkout"
 
 Side = TypeVar("Side")
 Result = TypeVar("Result")
@@ -57,9 +58,19 @@ class Bench:
     def size(self, full: Size, quick: Size) -> Size:
         return quick if self.quick else full
 
+    @property
+    def checkouts(self) -> dict[str, Path]:
+        """This one, and the one that `--against` names, by the name of their side."""
+        return {OURS: ROOT} | ({THEIRS: self.against} if self.against else {})
+
     def service(self, **settings: Any) -> Cluster:
         """A fresh service with no worker."""
         return Cluster(tempfile.mkdtemp(dir=self.folder), **settings)
+
+    def service_of(self, checkout: Path, **settings: Any) -> Cluster:
+        """The same, with the checkout's code."""
+        env = {"PYTHONPATH": import_path(checkout)}
+        return self.service(env=env, prefix=_started_as("serve"), **settings)
 
     @contextmanager
     def cluster(self, devices: int, checkout: Path = ROOT, **settings: Any) -> Iterator[Cluster]:
@@ -72,8 +83,7 @@ class Bench:
             settings["cpu_devices"] = devices
         # The tests' workers have a spy on their path, and no such thing belongs in a measurement.
         env = {"PYTHONPATH": import_path(checkout)}
-        allow_code = settings.get("allow_code", False)
-        with self.service(env=env, prefix=_started_as("serve"), allow_code=allow_code) as cluster:
+        with self.service_of(checkout, allow_code=settings.get("allow_code", False)) as cluster:
             cluster.add_worker(env=env, prefix=_started_as("worker"), **settings)
             yield cluster
 

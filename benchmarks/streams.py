@@ -1,7 +1,8 @@
 """50 simulated workers hold a job each, renew leases of 5 s, and report an epoch a second, while
 1,000 streams are open: 20 on each job, and then all on one. The delay runs from just before a
 worker sends an epoch until a reader has it. One process plays all the workers and readers, on the
-service's cores, and its own lag counts.
+service's cores, and its own lag counts: that is how late it runs a timer that is due every 5 ms.
+With --against, that checkout's service takes turns with this one's.
 """
 
 import asyncio
@@ -11,18 +12,23 @@ import re
 import resource
 import statistics
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
 
 import psutil
 import uvloop
 
 from benchmarks import wire
-from benchmarks.harness import Bench, CannotRun, cpu_seconds, judge, show
+from benchmarks.harness import OURS, THEIRS, Bench, CannotRun, cpu_seconds, judge, ratios, show
 from tests.support.cluster import TINY_JOB, Cluster
 from tests.support.fake_worker import epoch, offer
 
 TRIALS = 3
 TARGET_MS = 100
+TARGET_TIMES = 3
+"""Sooner than in release 0.1.0, which does instead."""
+_TICK_SECONDS = 0.005
 LEASE_SECONDS = 5
 _EPOCH = re.compile(rb'"epoch": ?(\d+), ?"loss"')
 
@@ -35,6 +41,7 @@ class Worker:
     sent_at: dict[int, float] = field(default_factory=dict)
 
     def sync(self, **fields: object) -> bytes:
+        """It names no protocol, so that every release takes it for its own."""
         return wire.request("POST", "/v1/workers/sync", {"worker": self.offer} | fields)
 
 
@@ -43,30 +50,49 @@ class Trial:
     delays_ms: list[float]
     lapses: int
     cpu_percent: float
+    own_lags_ms: list[float]
 
 
 def run(bench: Bench) -> None:
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    workers, readers, epochs = bench.size((50, 1000, 8), (3, 12, 1))
-    with bench.service(lease_seconds=bench.size(LEASE_SECONDS, 30)) as cluster:
+    workers, readers, epochs = bench.size((50, 1000, 5), (3, 12, 1))
+    with ExitStack() as stack:
+        lease_seconds = bench.size(LEASE_SECONDS, 30)
+        clusters = {
+            side: stack.enter_context(bench.service_of(checkout, lease_seconds=lease_seconds))
+            for side, checkout in bench.checkouts.items()
+        }
         # Only now, as the service is to see to its own limit.
         resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
 
-        def trial(watched: int) -> Trial:
+        def trial(cluster: Cluster, watched: int) -> Trial:
             return uvloop.run(_trial(cluster, workers, watched, readers, epochs))
 
-        trials = bench.interleave(
-            {"spread over the jobs": lambda: trial(workers), "on one job": lambda: trial(1)}
-        )
+        for where, watched in {"spread over the jobs": workers, "on one job": 1}.items():
+            print(f"  {readers:,} streams {where}")
+            sides = {side: partial(trial, cluster, watched) for side, cluster in clusters.items()}
+            _judge(bench.interleave(sides))
+
+
+def _judge(trials: dict[str, list[Trial]]) -> None:
+    tails = {}
     for side, results in trials.items():
-        print(f"  {readers:,} streams {side}")
         delays = [result.delays_ms for result in results]
-        show("  typical delay", [statistics.median(each) for each in delays], "ms", digits=1)
-        tails = [statistics.quantiles(each, n=100, method="inclusive")[-1] for each in delays]
-        p99 = show("  delay at p99", tails, "ms", digits=1)
-        show("  the service's CPU", [result.cpu_percent for result in results], "%", digits=0)
-        judge(f"{TARGET_MS} ms at p99", met=p99 <= TARGET_MS)
-        judge("no lease lapses", met=not any(result.lapses for result in results))
+        tails[side] = list(map(_p99, delays))
+        print(f"    {side}")
+        show("    typical delay", [statistics.median(each) for each in delays], "ms", digits=1)
+        show("    delay at p99", tails[side], "ms", digits=1)
+        show("    the generator's lag at p99", [_p99(r.own_lags_ms) for r in results], "ms", 1)
+        show("    the service's CPU", [result.cpu_percent for result in results], "%", digits=0)
+    judge(f"{TARGET_MS} ms at p99", met=statistics.median(tails[OURS]) <= TARGET_MS)
+    if THEIRS in tails:
+        sooner = show(f"  against {THEIRS}", ratios(tails[THEIRS], tails[OURS]), "times")
+        judge(f"or else {TARGET_TIMES} times as soon as {THEIRS}", met=sooner >= TARGET_TIMES)
+    judge("no lease lapses", met=not any(result.lapses for result in trials[OURS]))
+
+
+def _p99(values: list[float]) -> float:
+    return statistics.quantiles(values, n=100, method="inclusive")[-1]
 
 
 async def _trial(cluster: Cluster, count: int, watched: int, readers: int, epochs: int) -> Trial:
@@ -81,9 +107,12 @@ async def _trial(cluster: Cluster, count: int, watched: int, readers: int, epoch
         streams.append(asyncio.create_task(_read(url, workers[number % watched], is_open)))
         await asyncio.wait_for(is_open.wait(), 30)
     began, before = time.perf_counter(), cpu_seconds(service)
+    lags: list[float] = []
+    ticking = asyncio.create_task(_tick(lags))
     await asyncio.gather(*(_report(url, worker, epochs) for worker in workers))
     cpu_percent = 100 * (cpu_seconds(service) - before) / (time.perf_counter() - began)
     await asyncio.sleep(0.2)  # The last epoch is not to compete with the jobs' ends.
+    ticking.cancel()
     lapses = sum(lease.done() for lease in leases)
     async with wire.connect(url) as connection:
         for worker, lease in zip(workers, leases, strict=True):
@@ -93,7 +122,14 @@ async def _trial(cluster: Cluster, count: int, watched: int, readers: int, epoch
     delays = [delay for stream in await asyncio.gather(*streams) for delay in stream]
     if len(delays) != readers * epochs and not lapses:
         raise CannotRun(f"the readers got {len(delays):,} epochs of {readers * epochs:,}")
-    return Trial(delays, lapses, cpu_percent)
+    return Trial(delays, lapses, cpu_percent, lags)
+
+
+async def _tick(lags_ms: list[float]) -> None:
+    while True:
+        due = time.perf_counter() + _TICK_SECONDS
+        await asyncio.sleep(_TICK_SECONDS)
+        lags_ms.append(1000 * max(0, time.perf_counter() - due))
 
 
 async def _enlist(url: str, name: str) -> Worker:
