@@ -9,12 +9,12 @@ from functools import partial
 import uvloop
 
 from benchmarks import history, wire
-from benchmarks.harness import Bench, judge, ratios, show
+from benchmarks.harness import Bench, judge, ratios, require, show
 from tests.support.cluster import TINY_JOB, Cluster
 from tests.support.fake_worker import FakeWorker
 
 TRIALS = 5
-TARGET = 2
+TARGET = 1.5
 LONG_LEASE_SECONDS = 3600
 
 
@@ -44,7 +44,11 @@ def _fill(cluster: Cluster, jobs: int) -> dict[str, bytes]:
         long = history.train(cluster, worker, epochs=jobs)
     history.copy_job(cluster, short.job_id, range(ended - 2))
     history.copy_job(cluster, cluster.submit(TINY_JOB), range(ended, jobs - 2))
+    cluster.service.stop()  # It reads the queue's order as it starts.
+    cluster.start_service()
     last = cluster.submit(TINY_JOB)
+    place = cluster.job(last)["queue_position"]
+    require(f"the last of {jobs - ended:,} queued jobs has that place", place == jobs - ended)
     paths = {
         "list": "",
         "list of the queued": "?status=queued",

@@ -1,8 +1,10 @@
 """A seeded simulation of the real `plan`, beside plain FIFO: 10,000 jobs of 8 owners on 50 workers
 of 8 GPUs. Jobs take 1 to 32 devices on 1 to 4 workers, 0.5% are urgent, and one owner submits a
-third of all, in sweeps. A preempted job takes 10 s to stop and keeps its progress. Utilisation is
-taken until the last submit. Fairness is Jain's index of each owner's devices as a part of their
-max-min fair share, averaged over the time for which jobs wait.
+third of all, in sweeps. The planner knows no job's length. A fifth of the jobs run users' code, and
+so borrow no devices. A preempted job keeps its progress, but holds its devices for 10 s to stop and
+30 s to resume, which count as idle. Utilisation is taken until the last submit. Fairness is Jain's
+index of each owner's devices as a part of their max-min fair share, averaged over the time for
+which jobs wait. Each trial has another seed.
 """
 
 import statistics
@@ -11,7 +13,7 @@ from benchmarks.harness import Bench, judge, show
 from benchmarks.simulation import LONGEST_SECONDS, Outcome, fair_share, fifo, simulate, workload
 
 TRIALS = 1
-TARGET_UTILISATION = 90
+TARGET_UTILISATION = 92
 TARGET_PASS_MILLISECONDS = 50
 WORKERS, JOBS = 50, 10_000
 LOADS = (0.95, 1.2)

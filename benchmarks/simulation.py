@@ -23,6 +23,10 @@ DEVICES_PER_WORKER = 8
 OWNERS = [f"owner-{number}" for number in range(8)]
 SWEEPER = OWNERS[0]
 STOP_SECONDS = 10
+RESUME_SECONDS = 30
+"""A preempted job holds its devices for both of these, and gets nothing done."""
+_OWN_CODE_SHARE = 0.2
+"""These jobs borrow nothing."""
 _SHAPES = {(1, 1): 50, (2, 1): 20, (4, 1): 15, (8, 1): 10, (12, 2): 2, (16, 2): 2, (32, 4): 1}
 """The share of the jobs that has each number of devices and of nodes."""
 _URGENT_SHARE = 0.005
@@ -67,10 +71,12 @@ def workload(seed: int, jobs: int, workers: int, load: float) -> list[Submission
     work = sum(demand.least_devices * seconds for _, _, demand, seconds, _ in drafts)
     span = work / (load * workers * DEVICES_PER_WORKER)
     drafts.sort(key=lambda draft: draft[0])
-    return [
-        Submission(at * span, seconds, WaitingJob(f"{number:06}", owner, urgency, demand, urgency))
-        for number, (at, owner, demand, seconds, urgency) in enumerate(drafts)
-    ]
+    submissions = []
+    for number, (at, owner, demand, seconds, urgency) in enumerate(drafts):
+        asked = replace(demand, runs_code=draw.random() < _OWN_CODE_SHARE)
+        job = WaitingJob(f"{number:06}", owner, urgency, asked, urgency, False, asked.may_borrow)
+        submissions.append(Submission(at * span, seconds, job))
+    return submissions
 
 
 def fair_share(lanes: Lanes, workers: Sequence[KnownWorker]) -> Plan:
@@ -104,14 +110,19 @@ class _Simulation:
         self._policy = policy
         self._submissions = {each.job.id: each for each in submissions}
         self._seconds_left = {each.job.id: each.seconds for each in submissions}
-        self._holders: dict[str, list[RunningJob | None]] = {
-            f"gpu-{number:02}": [None] * DEVICES_PER_WORKER for number in range(workers)
+        self._workers = {
+            key: KnownWorker(key, key, "cuda", [None] * DEVICES_PER_WORKER, allows_code=True)
+            for key in (f"gpu-{number:02}" for number in range(workers))
         }
-        self._workers = [KnownWorker(key, key, "cuda", held) for key, held in self._holders.items()]
         self._lanes: Lanes = defaultdict(list)
         self._reserving: set[str] = set()
         self._running: dict[str, tuple[Start, float]] = {}
         """Each with the time at which it will give up its devices."""
+        self._works_from: dict[str, float] = {}
+        self._begun: set[str] = set()
+        self._span = submissions[-1].at
+        self._work = 0.0
+        """In device-seconds, up to the last submit."""
         self._held: Counter[str] = Counter()
         self._asked: Counter[str] = Counter()
         self._overtaken_at: dict[str, float] = {}
@@ -120,15 +131,13 @@ class _Simulation:
         self._outcome = Outcome()
 
     def run(self) -> Outcome:
-        span, capacity = self._events[-1][0], len(self._workers) * DEVICES_PER_WORKER
-        used = fairness = contended = 0.0
+        span, capacity = self._span, len(self._workers) * DEVICES_PER_WORKER
+        fairness = contended = 0.0
         while self._events:
             at, kind, job_id = heapq.heappop(self._events)
-            if at <= span:
-                used += (at - self._now) * self._held.total()
-                if self._asked.total() > self._held.total():
-                    fairness += (at - self._now) * _jain(self._held, self._asked, capacity)
-                    contended += at - self._now
+            if at <= span and self._asked.total() > self._held.total():
+                fairness += (at - self._now) * _jain(self._held, self._asked, capacity)
+                contended += at - self._now
             self._now = at
             job = self._submissions[job_id].job
             if kind == "submit":
@@ -139,7 +148,7 @@ class _Simulation:
             if not self._events or self._events[0][0] > at:
                 self._make_a_pass()
         assert not any(self._lanes.values()), "some jobs never started"
-        self._outcome.utilisation = used / (span * capacity)
+        self._outcome.utilisation = self._work / (span * capacity)
         self._outcome.fairness = fairness / contended if contended else 1
         return self._outcome
 
@@ -151,7 +160,7 @@ class _Simulation:
 
     def _make_a_pass(self) -> None:
         began = time.process_time()
-        decided = self._policy(self._lanes, self._workers)
+        decided = self._policy(self._lanes, list(self._workers.values()))
         self._outcome.pass_seconds.append(time.process_time() - began)
         for job_id in decided.reserving ^ self._reserving:
             lane = self._lane(self._submissions[job_id].job)
@@ -163,8 +172,13 @@ class _Simulation:
         for job_id in decided.preempt:
             start, end = self._running[job_id]
             self._outcome.preemptions += 1
-            self._seconds_left[job_id] = max(0, end - self._now - STOP_SECONDS)
-            self._hold(start, min(end, self._now + STOP_SECONDS), stopping=True)
+            self._seconds_left[job_id] = end - max(self._now, self._works_from[job_id])
+            self._count_work(self._submissions[job_id].job)
+            self._hold(start, self._now + STOP_SECONDS, stopping=True)
+
+    def _count_work(self, job: WaitingJob) -> None:
+        if (began := self._works_from.pop(job.id, None)) is not None:
+            self._work += max(0, min(self._now, self._span) - began) * job.demand.least_devices
 
     def _start(self, start: Start) -> None:
         submission, outcome = self._submissions[start.job_id], self._outcome
@@ -172,10 +186,14 @@ class _Simulation:
         self._lane(job).remove(job)
         assert sum(map(len, start.shares.values())) == job.demand.devices
         assert len(start.shares) == job.demand.nodes
-        assert not any(self._holders[key][i] for key, share in start.shares.items() for i in share)
+        for key, share in start.shares.items():
+            assert not any(self._workers[key].holders[index] for index in share)
         self._held[job.owner] += job.demand.least_devices
-        self._hold(start, self._now + seconds, stopping=False)
-        if seconds == submission.seconds:
+        is_first = job.id not in self._begun
+        self._begun.add(job.id)
+        self._works_from[job.id] = self._now + (0 if is_first else RESUME_SECONDS)
+        self._hold(start, self._works_from[job.id] + seconds, stopping=False)
+        if is_first:
             waited = self._now - submission.at
             outcome.waits.append(waited)
             outcome.light_waits += [waited] * (job.owner != SWEEPER)
@@ -188,22 +206,25 @@ class _Simulation:
 
     def _hold(self, start: Start, until: float, *, stopping: bool) -> None:
         job = self._submissions[start.job_id].job
-        self._mark(start, RunningJob(job.id, job.owner, job.priority, job.urgency, stopping))
+        holder = RunningJob(job.id, job.owner, job.priority, job.urgency, stopping, start.lender)
+        self._mark(start, holder)
         self._running[job.id] = start, until
         heapq.heappush(self._events, (until, "end", job.id))
 
     def _release(self, job: WaitingJob) -> None:
         self._mark(self._running.pop(job.id)[0], None)
         self._held[job.owner] -= job.demand.least_devices
-        if self._seconds_left.get(job.id):
+        self._count_work(job)
+        if job.id in self._seconds_left:
             self._enqueue(job)
         else:
             self._asked[job.owner] -= job.demand.least_devices
 
     def _mark(self, start: Start, holder: RunningJob | None) -> None:
         for worker_id, devices in start.shares.items():
-            for index in devices:
-                self._holders[worker_id][index] = holder
+            worker = self._workers[worker_id]
+            holders = [holder if i in devices else job for i, job in enumerate(worker.holders)]
+            self._workers[worker_id] = replace(worker, holders=holders)
 
 
 def _jain(held: Counter[str], asked: Counter[str], capacity: float) -> float:

@@ -264,7 +264,7 @@ class Job(Resource):
     """What a queued job waits for, that a running job is stopping, or why a job ended early."""
     queue_position: int | None = None
     """A queued job's place among its owner's queued jobs, by priority and then age, from 1. The
-    owners take turns by fair share. Null when it is not queued, or is beyond place 10,000."""
+    owners take turns by fair share. Null when it is not queued."""
     attempt: int
     """The number of the latest attempt; 0 before the first."""
     attempts: list[Attempt]

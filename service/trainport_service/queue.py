@@ -39,6 +39,7 @@ from trainport_service.database.change import Change
 from trainport_service.database.ids import next_id
 from trainport_service.errors import Rejection, key_reused, no_such
 from trainport_service.jobs import attempts, checkpoints, inputs, memory, recovery, results
+from trainport_service.jobs.positions import Move
 from trainport_service.jobs.recovery import Failure, Retry
 from trainport_service.scheduling.lanes import lane_of
 from trainport_service.signals import ESTIMATES
@@ -126,10 +127,12 @@ def is_at_stop(job: JobRow) -> bool:
     return stop is not None and bool(job.losses) and job.losses[-1].epoch >= stop
 
 
-def start(change: Change, job: JobRow, shares: Sequence[attempts.Share]) -> None:
+def start(
+    change: Change, job: JobRow, shares: Sequence[attempts.Share], lender: str | None = None
+) -> None:
     """Begin a queued job's next attempt on devices that are free, on one worker or several."""
     spec = memory.fitted(change, job, spec_of(job), shares)
-    _set_spec(job, attempts.begin(change, job, spec, shares))
+    _set_spec(job, attempts.begin(change, job, spec, shares, lender))
     _move(change, job, "running")
 
 
@@ -164,7 +167,7 @@ def finish(change: Change, assignment: AssignmentRow, exited: Exited) -> None:
             _move(change, job, "paused", reason)
         case "stopped" if job.desired == "queued":
             attempts.close(change, job, "preempted")
-            _go_on(change, job, Retry(spec, f"Attempt {job.attempt} made way for an urgent job."))
+            _go_on(change, job, Retry(spec, f"Attempt {job.attempt} made way for another job."))
         case "stopped":
             attempts.close(change, job, _wish(job) or "worker_stopped")
             _go_on(change, job, Retry(spec, f"Attempt {job.attempt} was stopped by its worker."))
@@ -191,9 +194,11 @@ def lose(change: Change, assignment: AssignmentRow, cause: str) -> None:
     finish(change, assignment, Exited(outcome="crashed", error=error))
 
 
-def preempt(change: Change, job_id: str, urgent_id: str) -> None:
-    reason = f"Making way for the urgent {urgent_id}: waiting for the worker's checkpoint."
-    _ask_to_stop(change, find(change, job_id), "queued", reason)
+def preempt(change: Change, job_id: str, other_id: str) -> None:
+    job = find(change, job_id)
+    has_borrowed = attempts.parts(change.session, job.id, job.attempt)[0].lender
+    why = "Giving up borrowed devices for" if has_borrowed else "Making way for the urgent"
+    _ask_to_stop(change, job, "queued", f"{why} {other_id}: waiting for the worker's checkpoint.")
 
 
 def fail_waiting(change: Change, job_id: str, error: JobError) -> None:
@@ -308,7 +313,9 @@ def _move(
     error: JobError | None = None,
 ) -> None:
     """The one place that sets a status. Its UPDATE is conditional on the old one: see `JobRow`."""
-    change.queued_jobs += (status == "queued") - (job.status == "queued")
+    if gain := (status == "queued") - (job.status == "queued"):
+        change.queued_jobs += gain
+        change.moves.append(Move(job.owner, job.niceness, job.id, joins=gain > 0))
     change.replan = True
     job.status, job.desired, job.status_reason = status, "running", reason
     job.error = error if status == "failed" else None

@@ -45,7 +45,8 @@ def random_job(draw, number):
     )
     owner = draw.choice(OWNERS)
     urgency = urgency_for(draw, owner)
-    return WaitingJob(str(number), owner, urgency, demand, urgency, draw.random() < 0.1)
+    reserving, may_borrow = draw.random() < 0.1, demand.may_borrow and draw.random() < 0.7
+    return WaitingJob(str(number), owner, urgency, demand, urgency, reserving, may_borrow)
 
 
 def situations():
@@ -101,3 +102,32 @@ def test_one_round_of_preemption_is_enough_for_the_job_that_asked():
             holders = [each for worker in workers for each in worker.holders if each]
             assert all(each.urgency < job.urgency for each in holders if each.id in victims)
     assert rounds > 50
+
+
+def test_borrowers_change_no_other_start_and_give_way_once_their_lender_can_start():
+    lent = recalled = 0
+    for jobs, workers, quotas in situations():
+        decided = plan(jobs, workers, quotas)
+        without = plan([replace(job, may_borrow=False) for job in jobs], workers, quotas)
+        in_turn = decided.starts[: len(without.starts)]
+        assert [replace(start, lender=None) for start in in_turn] == without.starts
+        assert (decided.reserving, decided.preempt) == (without.reserving, without.preempt)
+        for start in decided.starts[len(without.starts) :]:
+            lent += 1
+            lender = replace(jobs[int(start.lender)], reserving=True)
+            assert lender.id in decided.reserving
+            borrower = RunningJob(start.job_id, "other", lender=lender.id)
+            later = [
+                replace(
+                    w,
+                    holders=[
+                        borrower if index in start.shares.get(w.id, ()) else None
+                        for index in range(len(w.holders))
+                    ],
+                )
+                for w in workers
+            ]
+            then = plan([lender], later)
+            assert then.starts or then.preempt == {borrower.id: lender.id}
+            recalled += bool(then.preempt)
+    assert lent > recalled > 10

@@ -142,6 +142,11 @@ class Queue(RuleBasedStateMachine):
         jobs = self.bench.jobs()
         assert sorted(job.id for job in jobs) == self.job_ids
         self.no_device_is_given_twice(jobs)
+        queued = [job for job in jobs if job.status == "queued"]
+        queued.sort(key=lambda job: (-job.spec["priority"], job.id))
+        for owner in {job.owner for job in queued}:
+            places = [job.queue_position for job in queued if job.owner == owner]
+            assert places == list(range(1, len(places) + 1))
         for name, before in self.drained_at.items():
             assert self.attempts_on(name) <= before
         for job in jobs:
@@ -186,7 +191,7 @@ class Queue(RuleBasedStateMachine):
                     "worker_stopped",
                 }
             for other in jobs:
-                if other.id in (job.status_reason or ""):
+                if f"urgent {other.id}" in (job.status_reason or ""):
                     assert other.spec["priority"] > job.spec["priority"]
 
     def the_events_tell_its_story(self, job):

@@ -8,7 +8,7 @@ from tests.support.fake_worker import epoch, exited, offer
 from trainport_service import events, queue
 from trainport_service.cluster.views import all_workers
 from trainport_service.errors import Rejection
-from trainport_service.jobs import positions, views
+from trainport_service.jobs import views
 from trainport_service.tables import JobRow
 
 WORKER = offer(boot=1)
@@ -36,12 +36,17 @@ def instructions_by_action(folder, size):
         ended = bench.submit(parallel={"devices": 2})
         copy_job(bench, ended, size)
         bench.store.write(queue.cancel, ended)
-        copy_job(bench, bench.submit(parallel={"devices": 9}), size)
+        last = bench.submit(parallel={"devices": 9})
+        copy_job(bench, last, size)
         with bench.database.writer.begin() as connection:
             connection.exec_driver_sql(
                 "UPDATE jobs SET status = 'cancelled', finished_at = created_at "
-                "WHERE status = 'queued' AND rowid % 2"
+                "WHERE status = 'queued' AND rowid % 2 AND id != ?",
+                (last,),
             )
+        bench.restart()
+        queued = bench.jobs(3 * size, status="queued")
+        assert bench.job(last).queue_position == len(queued) > size / 2
 
         counted = []
         for engine in (bench.database.reader, bench.database.writer):
@@ -60,6 +65,7 @@ def instructions_by_action(folder, size):
                 10, tag="rare", status="queued", owner="local"
             ),
             "status": lambda: bench.job(long_job),
+            "status of the last in the queue": lambda: bench.job(last),
             "metrics": lambda: bench.store.read(views.epochs, long_job, size - 10, 100),
             "events": lambda: bench.store.read(events.read, long_job, size - 10, 100),
             "workers": lambda: bench.store.read(all_workers, bench.store.leases),
@@ -77,8 +83,7 @@ def instructions_by_action(folder, size):
         return work
 
 
-def test_no_request_does_more_work_with_ten_times_the_jobs_and_epochs(tmp_path, monkeypatch):
-    monkeypatch.setattr(positions, "MAX_POSITION", 50)
+def test_no_request_does_more_work_with_ten_times_the_jobs_and_epochs(tmp_path):
     small, large = (instructions_by_action(tmp_path / str(size), size) for size in (200, 2000))
     assert {
         name: (small[name], work) for name, work in large.items() if work > 1.2 * small[name]

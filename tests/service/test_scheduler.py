@@ -244,12 +244,14 @@ def test_urgent_jobs_preempt_within_their_quota():
     assert list(decided.preempt.values()) == ["1"]
 
 
-def test_no_wide_job_starves_in_an_endless_stream_of_narrow_ones():
+@pytest.mark.parametrize("may_borrow", [False, True])
+def test_no_wide_job_starves_in_an_endless_stream_of_narrow_ones(may_borrow):
     shapes = [Demand(8), Demand(16, nodes=2)]
     submissions = [
         Submission(number * 5, 100 + number % 97, job(f"{number:04}", owner=OWNERS[number % 2]))
         for number in range(800)
     ]
+    submissions = [replace(s, job=replace(s.job, may_borrow=may_borrow)) for s in submissions]
     for place, demand in enumerate(shapes, 100):
         narrow = submissions[place]
         submissions[place] = replace(narrow, job=replace(narrow.job, demand=demand))
@@ -284,3 +286,50 @@ def test_a_job_gets_one_mig_slice_and_never_several():
     sliced = [worker("w", "...", "cuda", is_sliced=True)]
     assert starts([job("1", "all"), job("2")], sliced) == {"1": ("w", [0]), "2": ("w", [1])}
     assert "cannot span MIG slices" in plan([job("1", 2)], sliced).reasons["1"]
+
+
+def borrower(name, devices=1, owner="bob"):
+    return replace(job(name, devices, owner), may_borrow=True)
+
+
+def lenders(jobs, workers, quotas=None):
+    return {start.job_id: start.lender for start in plan(jobs, workers, quotas).starts}
+
+
+def holding(name, *holders):
+    return KnownWorker(name, name, "cpu", holders)
+
+
+def test_kept_devices_are_lent_in_turn_and_within_quotas():
+    wide, workers = job("1", 4, reserving=True), [worker("w", "U...")]
+    waiting = [job("2", owner="eve"), borrower("3"), borrower("4"), borrower("5", 2, "eve")]
+    assert lenders([wide, *waiting], workers) == {"3": "1", "5": "1"}
+    assert lenders([wide, *waiting[:3]], workers, {"bob": 1}) == {"3": "1"}
+    for lends_nothing in (urgent("1", 4), job("1", 4, reserving=True, alone=True)):
+        assert lenders([lends_nothing, *waiting], workers) == {}
+
+
+def test_a_lender_stops_only_the_borrowers_in_its_way_and_only_to_start():
+    first, second = (RunningJob(name, "bob", lender="1") for name in "23")
+    wide = job("1", 2, reserving=True)
+    assert plan([wide], [holding("w", first, RUNNING["a"])]).preempt == {}
+    assert plan([wide], [holding("w", first, second, None)]).preempt == {"3": "1"}
+    stopping = holding("w", first, replace(second, stopping=True), None)
+    decided = plan([wide, borrower("4")], [stopping])
+    assert (decided.preempt, decided.starts) == ({}, [])
+    assert plan([job("0", 2, "eve")], [holding("w", first, second, None)]).preempt == {}
+
+
+def test_a_job_that_passes_its_owners_wide_one_gives_way_where_that_fills_a_gap():
+    jobs = [job("1", 3, reserving=True), borrower("3", owner="ann"), borrower("4")]
+    assert lenders(jobs, [worker("v", "b.."), worker("w", "b..")]) == {"3": "1", "4": None}
+    passer = RunningJob("3", "ann", lender="1")
+    assert plan([job("2", 2)], [holding("w", passer, None)]).preempt == {"3": "2"}
+    assert plan([job("2", 2)], [holding("w", passer, passer)]).preempt == {}
+    assert plan([job("4", 2)], [holding("w", passer, None)]).preempt == {}
+
+
+def test_a_worker_that_sends_results_is_not_idle_enough_for_a_timed_job():
+    storing = [worker("w", "..", is_storing=True)]
+    assert list(starts([job("1")], storing)) == ["1"]
+    assert "to be idle" in plan([job("1", alone=True)], storing).reasons["1"]

@@ -10,7 +10,6 @@ from trainport_service import queue
 from trainport_service.cluster import roster
 from trainport_service.cluster.views import all_workers
 from trainport_service.errors import Rejection
-from trainport_service.jobs import positions
 
 A, B = offer("a", 1, boot=1), offer("b", 2, boot=1)
 ECHO = exited("crashed", peer_lost=True)
@@ -155,18 +154,50 @@ def test_a_long_line_of_urgent_jobs_preempts_all_at_once(bench):
 def test_a_reservation_outlasts_a_restart(bench):
     bench.submit()
     bench.sync(B)
-    bench.submit(parallel={"devices": 2})
+    wide = bench.submit(parallel={"devices": 2})
     bench.restart()
-    assert bench.job(bench.submit("bob")).status == "queued"
+    assert bench.job(bench.submit("bob", parallel={"devices": 2})).status == "queued"
+    assert "1 of 2 free" in bench.job(wide).status_reason
 
 
-def test_a_place_counts_the_owners_queued_jobs_by_priority_and_age(bench, monkeypatch):
-    monkeypatch.setattr(positions, "MAX_POSITION", 3)
+def test_a_job_borrows_a_kept_device_and_gives_it_back_without_using_an_attempt(bench):
+    bench.submit()
+    (first,) = bench.sync(B).run
+    wide = bench.submit(parallel={"devices": 2})
+    narrow = bench.submit("bob", max_attempts=1)
+    (borrower,) = bench.sync(B, running=[first.id]).run
+    assert borrower.job_id == narrow
+    bench.restart()
+    later = bench.submit("bob")
+    assert bench.sync(B, running=[first.id, borrower.id]).stop == []
+    bench.report(first, exited("succeeded"))
+    reply = bench.sync(B, running=[borrower.id])
+    assert (reply.run, reply.stop) == ([], [borrower.id])
+    assert f"borrowed devices for {wide}" in bench.job(narrow).status_reason
+    bench.checkpoint(borrower, 7)
+    bench.report(borrower, exited("stopped"))
+    (part,) = bench.sync(B).run
+    assert part.job_id == wide
+    bench.report(part, exited("succeeded"))
+    run = {part.job_id: [each.step for each in part.checkpoints] for part in bench.sync(B).run}
+    assert run == {narrow: [7], later: []}
+    assert bench.job(narrow).attempts[0].end_reason == "preempted"
+
+
+def test_a_place_counts_the_owners_queued_jobs_by_priority_and_age(bench):
     paused = bench.submit()
     bench.store.write(queue.pause, paused)
     ids = [bench.submit(), bench.submit("bob"), *(bench.submit(priority=p) for p in (-1, 5, 0))]
-    expected = [None, 2, 1, None, 1, 3]
+    expected = [None, 2, 1, 4, 1, 3]
     assert [bench.job(job_id).queue_position for job_id in (paused, *ids)] == expected
+    assert [job.queue_position for job in bench.jobs()] == expected[::-1]
+
+    def cancel_and_fail(change):
+        queue.cancel(change, ids[0])
+        raise Rejection(409, "undone", "The transaction is rolled back.")
+
+    with pytest.raises(Rejection):
+        bench.store.write(cancel_and_fail)
     assert [job.queue_position for job in bench.jobs()] == expected[::-1]
 
 

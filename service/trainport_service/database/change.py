@@ -8,6 +8,7 @@ from datetime import datetime
 from sqlmodel import Session
 
 from trainport.resources import Resource
+from trainport_service.jobs.positions import Move
 from trainport_service.signals import Topic
 from trainport_service.tables import JobRow
 
@@ -45,6 +46,7 @@ class Change:
     """Whether the service may start jobs that run users' code."""
     replan: bool = False
     """Whether the queue or the free devices changed."""
+    moves: list[Move] = field(default_factory=list)
     events: list[NewEvent] = field(default_factory=list)
     woken: set[Topic] = field(default_factory=set)
     obsolete_files: list[str] = field(default_factory=list)

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Concatenate, ParamSpec, TypeVar
 
 from sqlalchemy.exc import DBAPIError
-from sqlmodel import Session, func, select
+from sqlmodel import Session, select
 
 from trainport.settings import LOCAL
 from trainport_service import events, queue
@@ -21,11 +21,12 @@ from trainport_service.database.opening import Database
 from trainport_service.errors import CannotStart, is_disk_full
 from trainport_service.groups import life
 from trainport_service.jobs import results
+from trainport_service.jobs.positions import Positions
 from trainport_service.scheduling.dispatch import Outlook, dispatch
 from trainport_service.signals import EVERYTHING, Topic
 from trainport_service.storage import is_full
 from trainport_service.storage.opening import open_storage
-from trainport_service.tables import InstallationRow, JobRow
+from trainport_service.tables import InstallationRow
 from trainport_service.webhooks import deliveries
 
 logger = logging.getLogger(__name__)
@@ -38,7 +39,6 @@ class Store:
     """Its methods block. Only `read` and those that begin with `is_` may run beside another."""
 
     outlook: Outlook
-    _queued_jobs: int
 
     def __init__(
         self,
@@ -109,15 +109,17 @@ class Store:
             Session(self._database.writer, expire_on_commit=False) as session,
             session.begin(),
         ):
-            change = Change(session, self._clock.now(), self._queued_jobs, self._allows_code)
+            positions = self.outlook.positions
+            change = Change(session, self._clock.now(), positions.total, self._allows_code)
             result = action(change, *args, **kwargs)
             life.advance(change)
-            outlook = dispatch(change) if change.replan else self.outlook
+            outlook = dispatch(change, positions) if change.replan else self.outlook
             life.note_starts(change)
             events.store(change)
             deliveries.record(change)
             obsolete = results.unshared(session, change.obsolete_files)
-        self.outlook, self._queued_jobs = outlook, change.queued_jobs
+        positions.apply(change.moves)
+        self.outlook = outlook
         self._wake(change.woken)
         change.log_lines.write(logger)
         self.storage.remove(obsolete)
@@ -152,9 +154,7 @@ class Store:
 
     def _load(self, session: Session) -> None:
         # A pass is due at once, since what queued jobs wait for is not stored.
-        self.outlook = Outlook(next_retry_at=self._clock.now())
-        queued = select(func.count()).where(JobRow.status == "queued")
-        self._queued_jobs = session.exec(queued).one()
+        self.outlook = Outlook(Positions(session), next_retry_at=self._clock.now())
         for worker in workers.online(session):
             self.leases.renew(worker.id, self.leases.last_seen(worker.id) or worker.last_seen_at)
 

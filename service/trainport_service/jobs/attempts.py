@@ -24,7 +24,9 @@ _PARTS = (
 )
 
 
-def begin(change: Change, job: JobRow, spec: AnyResolved, shares: Sequence[Share]) -> AnyResolved:
+def begin(
+    change: Change, job: JobRow, spec: AnyResolved, shares: Sequence[Share], lender: str | None
+) -> AnyResolved:
     """Returns the spec with all filled in that depends on the hardware."""
     count = sum(len(devices) for _, devices in shares)
     kind = shares[0][0].offer.accelerator
@@ -59,12 +61,19 @@ def begin(change: Change, job: JobRow, spec: AnyResolved, shares: Sequence[Share
             node=node,
             worker_id=worker.id,
             devices=devices,
+            lender=lender,
         )
         for node, (worker, devices) in enumerate(shares)
     ]
     change.session.add_all([attempt, *assignments])
     wake_workers(change, assignments)
     return spec
+
+
+def release_devices(change: Change, job: JobRow, part: AssignmentRow) -> None:
+    """A job that is timed keeps them, so that its workers stay idle until its end."""
+    if not job.alone:
+        part.released_at, change.replan = change.now, True
 
 
 def end_part(change: Change, job: JobRow, part: AssignmentRow, exited: Exited) -> Exited | None:

@@ -1,40 +1,52 @@
-"""A queued job's place in its owner's queue. One index answers, and only its front is read."""
+"""A queued job's place in its owner's queue.
 
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
+A database can only count the jobs ahead one by one. So the order is also kept in memory, where a
+place is found by bisection.
+"""
 
-from sqlalchemy import Connection, Row, bindparam, tuple_
-from sqlmodel import col, func, select
+from bisect import bisect_left, insort
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from sqlmodel import Session, col, select
 
 from trainport_service.tables import JobRow
 
-MAX_POSITION = 10_000
-
-_ORDER = col(JobRow.niceness), col(JobRow.id)
-_QUEUE = (
-    select(JobRow.id)
-    .where(JobRow.owner == bindparam("owner"), JobRow.status == "queued")
-    .order_by(*_ORDER)
-    .limit(bindparam("limit"))
+_QUEUED = (
+    select(JobRow.owner, JobRow.niceness, JobRow.id)
+    .where(JobRow.status == "queued")
+    .order_by(col(JobRow.niceness), col(JobRow.id))
 )
-_FIRST = tuple_(bindparam("first_niceness"), bindparam("first"))
-_LAST = tuple_(bindparam("last_niceness"), bindparam("last"))
-_AHEAD = select(func.count()).select_from(_QUEUE.where(tuple_(*_ORDER) < _FIRST).subquery())
-_BETWEEN = _QUEUE.where(tuple_(*_ORDER) >= _FIRST, tuple_(*_ORDER) <= _LAST)
 
 
-def positions(connection: Connection, queued: Sequence[Row[Any]]) -> dict[str, int]:
-    """From 1. Jobs beyond `MAX_POSITION` are left out."""
-    by_owner: defaultdict[str, list[tuple[int, str]]] = defaultdict(list)
-    for job in queued:
-        by_owner[job.owner].append((job.niceness, job.id))
-    places: dict[str, int] = {}
-    for owner, jobs in by_owner.items():
-        (niceness, first), (last_niceness, last) = min(jobs), max(jobs)
-        values = {"owner": owner, "first_niceness": niceness, "first": first, "limit": MAX_POSITION}
-        ahead = connection.execute(_AHEAD, values).scalar_one()
-        values |= {"last_niceness": last_niceness, "last": last}
-        ids = connection.scalars(_BETWEEN, values).all() if len(jobs) > 1 else [first]
-        places |= {job_id: place for place, job_id in enumerate(ids, ahead + 1)}
-    return {job_id: place for job_id, place in places.items() if place <= MAX_POSITION}
+class Move(NamedTuple):
+    """A job has joined the queue, or left it."""
+
+    owner: str
+    niceness: int
+    job_id: str
+    joins: bool
+
+
+class Positions:
+    """Only the writer changes it, after each commit. Any thread may read it."""
+
+    def __init__(self, session: Session) -> None:
+        self._queues: dict[str, list[tuple[int, str]]] = {}
+        for owner, niceness, job_id in session.connection().execute(_QUEUED):
+            self._queues.setdefault(owner, []).append((niceness, job_id))
+        self.total = sum(map(len, self._queues.values()))
+
+    def apply(self, moves: Iterable[Move]) -> None:
+        for owner, niceness, job_id, joins in moves:
+            queue, entry = self._queues.setdefault(owner, []), (niceness, job_id)
+            if joins:
+                insort(queue, entry)
+                self.total += 1
+            elif queue[(place := bisect_left(queue, entry)) : place + 1] == [entry]:
+                del queue[place]
+                self.total -= 1
+
+    def of(self, owner: str, niceness: int, job_id: str) -> int:
+        """From 1. It is right even for a job whose commit has yet to be applied here."""
+        return 1 + bisect_left(self._queues.get(owner, ()), (niceness, job_id))

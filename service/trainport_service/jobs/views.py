@@ -15,7 +15,6 @@ from trainport_service.errors import Rejection, no_such, quoted
 from trainport_service.jobs.best import best_of
 from trainport_service.jobs.inputs import shown_spec
 from trainport_service.jobs.listing import Listing, job_ids
-from trainport_service.jobs.positions import positions
 from trainport_service.scheduling.dispatch import Outlook
 from trainport_service.tables import ArtifactRow, AttemptRow, EpochRow, JobRow
 
@@ -96,19 +95,18 @@ def _jobs(session: Session, outlook: Outlook, rows: Sequence[Row[Any]]) -> list[
         for attempt in session.connection().execute(_ATTEMPTS, {"job_ids": started}):
             attempts[attempt.job_id].append(Attempt.model_validate(attempt._asdict()))
 
-    places = positions(session.connection(), [row for row in rows if row.status == "queued"])
-
     def describe(row: Row[Any]) -> Job:
         fields = row._asdict() | {
             "name": row.spec["name"],
             "spec": shown_spec(row.id, row.spec),
-            "queue_position": places.get(row.id),
             "best_step": _best_step(row.best_point, row.best, row.spec.get("task")),
             "attempts": attempts[row.id],
             "placement": attempts[row.id][-1].placement if row.attempt else None,
         }
-        if row.status == "queued" and row.retry_at is None:
-            fields["status_reason"] = outlook.reason(row.id, row.lane)
+        if row.status == "queued":
+            fields["queue_position"] = outlook.positions.of(row.owner, row.niceness, row.id)
+            if row.retry_at is None:
+                fields["status_reason"] = outlook.reason(row.id, row.lane)
         return Job.model_validate(fields)
 
     return [describe(row) for row in rows]

@@ -1,6 +1,6 @@
 """Shows the scheduler the queue and the workers, and starts the jobs that it picks."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 
 from sqlalchemy import Connection, text
@@ -9,6 +9,7 @@ from sqlmodel import col, func, select
 from trainport.events import StatusChange
 from trainport_service import queue
 from trainport_service.database.change import Change
+from trainport_service.jobs.positions import Positions
 from trainport_service.scheduler import BEHIND, ESTIMATING, plan
 from trainport_service.scheduling import claims, lanes
 from trainport_service.scheduling.known import PATIENCE, known_worker
@@ -23,10 +24,11 @@ _NO_CODE = "The service runs no users' code now. Start it with --allow-code."
 _HELD = (
     select(AssignmentRow.worker_id, AssignmentRow.devices, JobRow.id, JobRow.owner)
     .add_columns(col(JobRow.niceness), col(JobRow.by_admin), col(JobRow.status_reason))
-    .add_columns(col(JobRow.alone))
+    .add_columns(col(JobRow.alone), col(AssignmentRow.lender), col(AssignmentRow.released_at))
     .join(JobRow, col(JobRow.id) == AssignmentRow.job_id)
     .where(col(AssignmentRow.finished_at).is_(None))
 )
+_WORKERS = select(WorkerRow)
 _RESERVING = select(JobRow.id).where(text("reserving"))
 _NEXT_RETRY = select(func.min(JobRow.retry_at)).where(col(JobRow.retry_at).is_not(None))
 
@@ -35,6 +37,7 @@ _NEXT_RETRY = select(func.min(JobRow.retry_at)).where(col(JobRow.retry_at).is_no
 class Outlook:
     """What the last plan found. It lives in memory, as one change can alter every job's reason."""
 
+    positions: Positions
     by_job: dict[str, str] = field(default_factory=dict)
     by_lane: dict[str, str] = field(default_factory=dict)
     """For the jobs so far back that the plan did not look at them."""
@@ -47,7 +50,7 @@ class Outlook:
         return self.by_job.get(job_id) or self.by_lane.get(lane, BEHIND)
 
 
-def dispatch(change: Change) -> Outlook:
+def dispatch(change: Change, positions: Positions) -> Outlook:
     change.session.flush()
     connection = change.session.connection()
     workers, patience_ends = known_workers(connection, change.now)
@@ -74,6 +77,7 @@ def dispatch(change: Change) -> Outlook:
         folder for _, job in waiting if job.id in decided.reasons for folder in job.demand.folders
     }
     outlook = Outlook(
+        positions,
         by_job=decided.reasons,
         by_lane={lane: decided.reasons.get(job.id, BEHIND) for lane, job in waiting},
         next_retry_at=min(
@@ -92,9 +96,9 @@ def _carry_out(change: Change, decided: Plan, was_reserving: set[str]) -> None:
             (change.session.get_one(WorkerRow, worker_id), devices)
             for worker_id, devices in start.shares.items()
         ]
-        queue.start(change, queue.find(change, start.job_id), shares)
-    for victim_id, urgent_id in decided.preempt.items():
-        queue.preempt(change, victim_id, urgent_id)
+        queue.start(change, queue.find(change, start.job_id), shares, start.lender)
+    for victim_id, other_id in decided.preempt.items():
+        queue.preempt(change, victim_id, other_id)
     for job_id in decided.reserving ^ was_reserving:
         queue.find(change, job_id).reserving = job_id in decided.reserving
 
@@ -105,22 +109,27 @@ def known_workers(
     """Also the times at which jobs will give up waiting for an absent one's GPUs."""
     holders: dict[tuple[str, int], RunningJob] = {}
     alone: dict[str, RunningJob] = {}
+    storing = set()
     for row in connection.execute(_HELD):
+        if row.released_at:
+            storing.add(row.worker_id)
+            continue
         urgency = urgency_of(-row.niceness, by_admin=row.by_admin)
         # A running job has a reason only while it is stopping.
-        job = RunningJob(row.id, row.owner, -row.niceness, urgency, bool(row.status_reason))
+        stopping = bool(row.status_reason)
+        job = RunningJob(row.id, row.owner, -row.niceness, urgency, stopping, row.lender)
         holders |= {(row.worker_id, index): job for index in row.devices}
         if row.alone:
             alone[row.worker_id] = job
     workers, patience_ends = [], []
-    for row in connection.execute(select(WorkerRow)):
+    for row in connection.execute(_WORKERS):
         indices = range(len(row.offer.devices))
         known = known_worker(
             row, now, [holders.get((row.id, i), alone.get(row.id)) for i in indices]
         )
         if known.accelerator == "cuda" and not (row.online or known.long_gone):
             patience_ends.append(row.last_seen_at + PATIENCE)
-        workers.append(known)
+        workers.append(replace(known, is_storing=True) if row.id in storing else known)
     return workers, patience_ends
 
 

@@ -100,7 +100,9 @@ def fronts(
 def _waiting(lane: str, niceness: int, job_id: str, reserving: Container[str]) -> WaitingJob:
     owner, by_admin, demand = _parse(lane)
     urgency = urgency_of(-niceness, by_admin=by_admin)
-    return WaitingJob(job_id, owner, -niceness, demand, urgency, job_id in reserving)
+    return WaitingJob(
+        job_id, owner, -niceness, demand, urgency, job_id in reserving, demand.may_borrow
+    )
 
 
 @lru_cache(maxsize=1024)

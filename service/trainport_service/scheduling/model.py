@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from trainport.spec import Accelerator
@@ -50,6 +51,11 @@ class Demand:
     """Its estimate is still to come. It waits for that where this much might not fit."""
 
     @property
+    def may_borrow(self) -> bool:
+        """Users' code may lose work when it is stopped, and a job that shrinks would stay small."""
+        return not (self.runs_code or self.alone or self.min_devices)
+
+    @property
     def least_devices(self) -> int:
         return self.min_devices or (self.nodes if self.devices == "all" else self.devices)
 
@@ -65,6 +71,8 @@ class WaitingJob:
     """The priority as it counts between owners: see `urgency_of`."""
     reserving: bool = False
     """The last plan kept devices for it."""
+    may_borrow: bool = False
+    """It can be stopped at any time without loss, so it may use devices kept for another job."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +83,8 @@ class RunningJob:
     urgency: int = 0
     stopping: bool = False
     """It will give up its devices shortly."""
+    lender: str | None = None
+    """The job that it started ahead of, and is to give way to: see `Loans`."""
 
 
 def urgency_of(priority: int, *, by_admin: bool) -> int:
@@ -108,13 +118,15 @@ class KnownWorker:
     """For each device, where it is known. For a CPU slot, that of the whole machine."""
     estimates: bool = False
     """Whether it can estimate a job's memory."""
+    is_storing: bool = False
+    """It is sending the results of a job that holds no device any more."""
 
-    @property
+    @cached_property
     def working(self) -> dict[int, RunningJob | None]:
         """The holders of the other devices, by index."""
         return {i: job for i, job in enumerate(self.holders) if i not in self.withdrawn}
 
-    @property
+    @cached_property
     def size(self) -> int:
         """The most devices that it can give to one job."""
         count = len(self.holders) - len(self.withdrawn)
@@ -129,6 +141,7 @@ Shares = dict[str, list[int]]
 class Start:
     job_id: str
     shares: Shares
+    lender: str | None = None
 
 
 @dataclass(frozen=True)

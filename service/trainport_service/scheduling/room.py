@@ -16,6 +16,8 @@ Workers = Sequence[KnownWorker]
 
 def with_room(demand: Demand, workers: Workers) -> list[KnownWorker]:
     """The workers as this job sees them: without the devices that are sure to be too small."""
+    if not (demand.memory or demand.more_than):
+        return [worker for worker in workers if worker.size]
     widest = max((worker.size for worker in workers), default=0)
     seen = (_only(worker, _large_enough(demand, worker, widest)) for worker in workers)
     return [worker for worker in seen if worker.size]
@@ -35,8 +37,9 @@ def among(pools: Sequence[Workers], devices: Mapping[str, set[int]]) -> Mapping[
 def not_shrunk_too_far(demand: Demand, pools: Sequence[Workers]) -> Demand:
     """On fewer devices, each has more of a sharded model."""
     need, least = demand.memory, demand.min_devices
-    sizes = [size for pool in pools for worker in pool for size in _gpu_sizes(worker)]
-    if not (need and least and sizes) or demand.devices == "all":
+    if not (need and least) or demand.devices == "all":
+        return demand
+    if not (sizes := [size for pool in pools for worker in pool for size in _gpu_sizes(worker)]):
         return demand
     enough = (n for n in range(least, demand.devices) if need.at_least(n) <= min(sizes))
     return replace(demand, min_devices=next(enough, demand.devices))
@@ -45,9 +48,11 @@ def not_shrunk_too_far(demand: Demand, pools: Sequence[Workers]) -> Demand:
 def best_first(demand: Demand, pools: Sequence[Workers]) -> Iterator[list[list[KnownWorker]]]:
     """The smallest cards that take the job as it is, then larger ones too. Failing those, the
     largest of the others first, on which it has to save memory."""
-    sizes = sorted({size for pool in pools for worker in pool for size in _gpu_sizes(worker)})
     need, is_fixed = demand.memory, demand.devices != "all" and not demand.device_ids
-    if not (need and is_fixed and len(sizes) > 1) or demand.min_devices or demand.alone:
+    if not (need and is_fixed) or demand.min_devices or demand.alone:
+        return
+    sizes = sorted({size for pool in pools for worker in pool for size in _gpu_sizes(worker)})
+    if len(sizes) < 2:
         return
     ample = [size for size in sizes if need.as_asked <= USABLE_SHARE * size]
     spans = [(ample[0], size) for size in ample]
@@ -55,7 +60,7 @@ def best_first(demand: Demand, pools: Sequence[Workers]) -> Iterator[list[list[K
     for low, high in spans:
         seen = [[_between(worker, low, high) for worker in pool] for pool in pools]
         seen = [[worker for worker in pool if worker.size] for pool in seen]
-        if enough := [pool for pool in seen if _suffices(demand, pool)]:
+        if enough := [pool for pool in seen if suffices(demand, pool)]:
             yield enough
 
 
@@ -140,6 +145,6 @@ def _only(worker: KnownWorker, indices: Sequence[int]) -> KnownWorker:
     return replace(worker, withdrawn={**worker.withdrawn, **others}) if others else worker
 
 
-def _suffices(demand: Demand, pool: Workers) -> bool:
+def suffices(demand: Demand, pool: Workers) -> bool:
     most = sum(sorted(worker.size for worker in pool)[-demand.nodes :])
     return len(pool) >= demand.nodes and most >= demand.least_devices

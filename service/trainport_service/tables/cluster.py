@@ -51,7 +51,7 @@ class AttemptRow(Row, table=True):
 
 
 class AssignmentRow(Row, table=True):
-    """One worker's part in an attempt. It holds its devices until `finished_at` is set."""
+    """One worker's part in an attempt. It holds its devices until it is released or finished."""
 
     __tablename__ = "assignments"
     __table_args__ = (
@@ -67,6 +67,8 @@ class AssignmentRow(Row, table=True):
     attempt: int
     worker_id: str
     devices: list[int] = document(list[int])
+    lender: str | None = None
+    """The queued job that this one started ahead of, and is to give way to."""
     node: int = 0
     state: NodeState = document(NodeState, default_factory=NodeState)
     reports_taken: int = Field(default=0, sa_type=BigInteger)
@@ -75,4 +77,6 @@ class AssignmentRow(Row, table=True):
     """How this part ended. The attempt is judged once all its parts have."""
     exited: bool = False
     """Whether the worker itself reported the end."""
+    released_at: datetime | None = None
+    """From then on its processes are gone, and its worker only sends their results."""
     finished_at: datetime | None = None
