@@ -58,9 +58,10 @@ def take(change: Change, assignment_id: str, batch: ReportBatch) -> None:
             case Started():
                 if report.voids:
                     epochs = [epoch for epoch in epochs if epoch.epoch <= report.epochs_done]
-                    points = [point for point in points if point.step <= report.progress.step]
+                    kept = report.progress.step or steps.BEFORE_ALL
+                    points = [point for point in points if point.step <= kept]
                     results.rewind(change, job, report.epochs_done, report.progress.step)
-                    steps.rewind(change, job, report.progress.step)
+                    steps.rewind(change, job, kept)
                 if report.hub_commit:  # For every later attempt, and for whoever posts it again.
                     job.spec = job.spec | {
                         "model": job.spec["model"] | {"revision": report.hub_commit}
@@ -72,6 +73,9 @@ def take(change: Change, assignment_id: str, batch: ReportBatch) -> None:
                 events.emit(change, job, "epoch", report.epoch)
                 job.progress = report.progress
             case Stepped():
+                if (last_kept := report.voids_after) is not None:
+                    points = [point for point in points if point.step <= last_kept]
+                    steps.rewind(change, job, last_kept)
                 points.append(report.point)
             case Progressed():
                 events.emit(change, job, "progress", report.progress)

@@ -22,8 +22,11 @@ MAX_FILES = MAX_TAGS = 1000
 _RECORDS_AT_ONCE = 10_000
 _SEARCH_SHARE_OF_TIME = 0.02
 _ALIASES = {"acc": "accuracy", "learning_rate": "lr", "gradient_norm": "grad_norm"}
-# Lightning's placeholder, and the totals with which Hugging Face's Trainer ends.
-_NO_CURVE = re.compile(r"hp_metric|train/(?:total_flos|train_(?:runtime|loss|\w+_per_second))")
+# Lightning's placeholder, and the timings and closing totals of Hugging Face's Trainer.
+_NO_CURVE = re.compile(
+    r"hp_metric|train/(?:total_flos|train_loss)"
+    r"|(?:train/train_|eval/|test/)(?:runtime|samples_per_second|steps_per_second)"
+)
 _RATE_OF_OPTIMIZER = re.compile(r"lr-\w+")
 
 

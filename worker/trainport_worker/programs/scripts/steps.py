@@ -208,7 +208,7 @@ class Steps:
         if self._began is None and is_training:
             # Only now is it known where the script went on. What lay beyond will come again.
             self._began, position.step = (draft.step, self._clock()), draft.step
-            if self._is_resumed and self._voids_after is None:
+            if self._voids_after is None:
                 self._voids_after = draft.step
         fields = {name: values.pop(name, None) for name in _FIELDS}
         point = StepPoint(step=draft.step, epoch=draft.epoch, metrics=dict(values), **fields)
