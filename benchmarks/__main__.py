@@ -18,6 +18,7 @@ GROUPS = {
     "big": ["sharding", "resharding", "memory"],
     "service": ["tiny_jobs", "load", "streams", "scale", "idle", "shape_error", "serving"],
     "others": ["checkpoints", "recovery", "preemption", "scheduling", "upload", "transfers"],
+    "scripts": ["small_files"],
 }
 BENCHMARKS = [name for names in GROUPS.values() for name in names]
 COMPARING = ("first_loss", "tiny_jobs", "streams", "serving")

@@ -20,7 +20,7 @@ A job on several workers has an assignment for each, and these nodes learn of ea
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from trainport.kinds import STRATEGIES, Strategy
 from trainport.manifest import Manifest
@@ -37,11 +37,13 @@ from trainport.resources import (
 from trainport.script_spec import AnyResolved
 from trainport.spec import MAX_DEVICES, Accelerator, Name
 
-PROTOCOL_VERSION = 2
+PROTOCOL_VERSION = 3
 MAX_REPORTS_PER_BATCH = 500
 MAX_REPORT_BATCH_BYTES = 4 * 2**20
 MAX_LOG_BYTES_PER_RANK = 10 * 2**20
 MAX_NODES = 64
+MAX_SCRIPT_FILES = 10_000
+"""In each of a script's folders."""
 MAX_CALLS_PER_WORKER = 2
 MAX_CALL_SECONDS = 600
 MAX_MERGE_SECONDS = 2 * 3600
@@ -55,6 +57,16 @@ def is_artifact_name(name: str) -> bool:
     """A relative path that stays inside the folder that it is saved to."""
     is_plain = len(name) <= 200 and name.isprintable() and "\\" not in name
     return is_plain and {"", ".", ".."}.isdisjoint(name.split("/"))
+
+
+def _as_artifact_name(name: str) -> str:
+    if not is_artifact_name(name):
+        raise ValueError("Give a relative path of up to 200 printable characters")
+    return name
+
+
+ArtifactName = Annotated[str, AfterValidator(_as_artifact_name)]
+Sha256 = Annotated[str, Field(pattern="^[0-9a-f]{64}$")]
 
 
 class DeviceOffer(Resource):
@@ -218,6 +230,43 @@ class StoredDataset(Resource):
     """For a folder that is read in place, where it lies under the data root."""
 
 
+class NamedFile(Resource):
+    """A file that is fetched by its hash: see `trainport.script_files`."""
+
+    name: str
+    """Its path."""
+    sha256: Sha256
+    """What it must hash to."""
+    size_bytes: Count
+    """Its size."""
+
+
+class ProjectFile(NamedFile):
+    """A file that a script has made or changed in its project folder."""
+
+    name: ArtifactName
+    """Its path from the project's root."""
+    modified_ns: Count = 0
+    """Its time, by which some scripts tell their newest checkpoint."""
+    is_executable: bool = False
+    """Whether it may be run."""
+    is_kept: bool = True
+    """Whether it is an artifact too."""
+
+
+class ScriptFiles(Resource):
+    """What is put into a script's project folder. The uploads are among the `bundles`."""
+
+    project: list[ProjectFile]
+    """What earlier attempts wrote there."""
+    inherited: list[NamedFile]
+    """The artifacts that `script.inputs` names, each as `JOB/NAME`."""
+    upload_names: dict[str, str]
+    """The names of the uploads, by their ids."""
+    datasets: dict[str, StoredDataset]
+    """The datasets that `script.inputs` names, by their ids."""
+
+
 class JobInputs(Resource):
     """A job's spec, and the files that it names."""
 
@@ -268,6 +317,8 @@ class Assignment(JobInputs):
     """What remains of the job's `timeout_seconds`."""
     env: dict[str, str] = Field(default={}, repr=False)
     """A script's `env`, whose values the spec hides."""
+    script_files: ScriptFiles | None = None
+    """For a script."""
     stop_after_epoch: int | None = None
     """Exit as `stopped`, with a checkpoint, once this epoch has ended."""
 

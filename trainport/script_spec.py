@@ -4,7 +4,7 @@ import re
 import warnings
 from copy import copy
 from re import _parser  # type: ignore[attr-defined]
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, cast
 
 from pydantic import AfterValidator, BeforeValidator, Discriminator, Field, Tag, TypeAdapter
 
@@ -23,8 +23,41 @@ from trainport.spec import (
     Strict,
 )
 
+if TYPE_CHECKING:
+    from pathspec import PathSpec
+
 HIDDEN = "[hidden]"
 SCRIPT_JOB = "script job"
+MAX_INPUTS = 50
+
+SourceKind = Literal["file", "dataset", "job", "path"]
+_SOURCE = re.compile(
+    r"(?P<file>file_[0-9a-f]{20})|(?P<dataset>ds_[0-9a-f]{20})|(?P<job>job_[0-9a-f]{20}(?:/.*)?)"
+)
+_ARCHIVE = re.compile(r"\.(zip|tar|tgz|tar\.(gz|bz2|xz))$", re.IGNORECASE)
+
+
+def kind_of_source(source: str) -> SourceKind:
+    found = _SOURCE.fullmatch(source)
+    return cast(SourceKind, found.lastgroup) if found else "path"
+
+
+def is_local(source: str) -> bool:
+    """A path on the caller's own machine, which the client uploads."""
+    return source.partition("/")[0] in (".", "..", "~", "")
+
+
+def is_meant_unpacked(place: str, upload_name: str) -> bool | None:
+    """By the names, as a `.pt` or an `.npz` is a zip too. None if only the content can tell."""
+    if _ARCHIVE.search(place) or upload_name.endswith((".pth.tar", ".pt.tar")):
+        return False
+    return bool(_ARCHIVE.search(upload_name)) if "." in upload_name else None
+
+
+def keep_rules(patterns: list[str]) -> "PathSpec[Any]":
+    from pathspec import PathSpec  # Here, as it would slow the start of every command.
+
+    return PathSpec.from_lines("gitignore", [re.sub(r"^(!?)\./", r"\1/", p) for p in patterns])
 
 
 def _number_as_text(value: Any) -> Any:
@@ -60,6 +93,7 @@ Word = Annotated[
 ]
 Variable = Annotated[str, Field(pattern="^[A-Za-z_][A-Za-z0-9_]{0,199}$")]
 Requirement = Annotated[str, Field(min_length=1, max_length=2000, pattern=r"^[^\x00-\x1f\x7f]*$")]
+Source = Annotated[str, Field(min_length=1, max_length=1000, pattern=r"^[^\x00-\x1f\x7f]*$")]
 MetricName = Annotated[Name, Field(max_length=MAX_NAME_CHARACTERS)]
 MetricPattern = Annotated[str, Field(max_length=500), AfterValidator(_one_group)]
 
@@ -74,6 +108,16 @@ class ScriptSpec(Strict):
     """In place of `code`: a zip or tar of a project, sent to `POST /v1/files`."""
     entrypoint: Name | None = OPTION
     """With `bundle`: the file to run, such as `train.py`, or a module, such as `pkg.train`."""
+    workdir: Name | None = OPTION
+    """The folder of the project to run in. `entrypoint` is looked for there first."""
+    inputs: Annotated[dict[Name, Source], Field(max_length=MAX_INPUTS)] | None = OPTION
+    """What to put at these paths, which start at the project's root: a file's id, of which an
+    archive is unpacked; a dataset's id; a job's id for its artifacts, or `JOB/NAME` for some of
+    them; or a path under the data root."""
+    keep: Annotated[list[Name], Field(max_length=100)] | None = OPTION
+    """Patterns as in `.gitignore`, for the files that become artifacts. By default they are all
+    that the script makes or changes in its project, but for caches. What a pattern with `!`
+    matches is not stored for later attempts either."""
     args: Annotated[list[Word], Field(max_length=1000)] = []
     """Its arguments, one for each word. No shell reads them."""
     env: Annotated[dict[Variable, Word], Field(max_length=200)] = {}
@@ -88,6 +132,14 @@ class ScriptSpec(Strict):
     group finds the number in a printed line. It replaces the default for that name."""
     grace_seconds: Annotated[float, Field(ge=0, le=600)] = 10
     """The time between SIGTERM and SIGKILL when the job is cancelled, paused or preempted."""
+
+    def sources(self, kind: SourceKind) -> dict[str, str]:
+        """Those of `inputs` that are of this kind, by field."""
+        return {
+            f"script.inputs.{place}": source
+            for place, source in (self.inputs or {}).items()
+            if kind_of_source(source) == kind
+        }
 
 
 def _as_in_any_job(name: str) -> Any:
@@ -113,7 +165,7 @@ class ScriptJobSpec(Strict):
     stall_seconds: Annotated[float, Field(ge=1, le=1e9)] | None = None
     """Fail as `stalled` when the script prints and reports nothing for this long."""
     checkpoint_every_seconds: Annotated[float, Field(ge=0.1, le=1e9)] = 60
-    """How often `TRAINPORT_CHECKPOINT_DIR` is stored, if it has changed."""
+    """How often the project folder and `TRAINPORT_CHECKPOINT_DIR` are stored, if they changed."""
     webhook: str | None = _as_in_any_job("webhook")
 
     @property

@@ -72,6 +72,7 @@ def test_run_again_keeps_what_was_asked_and_derives_the_rest_anew(team, as_admin
 def test_jobs_with_code_run_again_to_the_digit(open_tab, tmp_path):
     model = {"code": "class Net: ...", "args": {"scale": 1.0, "salt": 2**53 + 1}}
     script = {"code": "print(1)\n", "args": ["--fast"], "env": {"TOKEN": "secret"}}
+    script |= {"workdir": "src", "keep": ["*.pt", "!tmp/"]}
     with Service(tmp_path, allow_code=True) as service:
         tab = open_tab(service)
         for asked in ({"dataset": "synthetic", "model": model}, {"script": script}):

@@ -1,6 +1,8 @@
 """What the pages show, on a service with keys whose workers say what the test tells them to."""
 
+import io
 import re
+import zipfile
 
 from playwright.sync_api import expect
 
@@ -260,6 +262,10 @@ def test_a_script_gets_charts_as_it_prints_and_shows_its_source(open_tab, tmp_pa
         worker.report(assignment, last)
         assert tab.read_out("bleu", "End") == ["Epoch", "3", "bleu", "31.00"]
         assert len(tab.points("Loss")) == 3
+        for name in ("model.pt", "plots/loss.png"):
+            worker.put_artifact(assignment, name)
+        with zipfile.ZipFile(io.BytesIO(tab.download("All files"))) as archive:
+            assert archive.namelist() == ["model.pt", "plots/loss.png"]
         tab.page.close()
 
 

@@ -1,5 +1,7 @@
 """A script over two workers, and from one worker to another."""
 
+import re
+
 import pytest
 
 from tests.scripts.jobs import RESUMING, artifacts, losses, order, script, until_logged
@@ -25,11 +27,18 @@ def test_torchrun_joins_the_ranks_of_two_unequal_workers(pair):
         dist.all_reduce(total)
         print("Epoch 1, Loss:", total)
         (OUT / f"rank{RANK}").touch()
+        Path("shard").touch()
         dist.destroy_process_group()
     """
     job = pair.run(script(code) | SPREAD)
     assert losses(job) == {1: 6}
-    assert artifacts(pair, job["id"]) == ["node1/rank1", "node1/rank2", "rank0"]
+    assert artifacts(pair, job["id"]) == [
+        "node1/rank1",
+        "node1/rank2",
+        "node1/shard",
+        "rank0",
+        "shard",
+    ]
 
 
 def test_a_failure_on_the_second_worker_ends_the_first_and_keeps_its_outputs(pair, tmp_path):
@@ -47,15 +56,50 @@ def test_a_failure_on_the_second_worker_ends_the_first_and_keeps_its_outputs(pai
 
 
 def test_after_a_pause_every_worker_gets_the_checkpoint(pair):
-    job_id = pair.submit(script(RESUMING, args=[4]) | SPREAD)
+    code = "    print('has', os.path.exists('own')); RANK or Path('own').touch()" + RESUMING
+    job_id = pair.submit(script(code, args=[4]) | SPREAD)
     until_logged(pair, job_id, "[rank 0] saved 2")
     assert order(pair, "pause", job_id)["status"] == "paused"
     assert order(pair, "resume", job_id)["status"] == "succeeded"
     assert "[rank 2] starting at 2" in pair.logs(job_id)
+    assert "[rank 2] has True" in pair.logs(job_id)
+    assert artifacts(pair, job_id) == ["own"]
+
+
+def test_a_trainer_that_is_paused_goes_on_from_its_own_checkpoint_on_another_worker(pair):
+    code = """
+        import torch
+        from transformers import Trainer, TrainerCallback, TrainingArguments
+        from transformers.trainer_utils import get_last_checkpoint
+
+        class Model(torch.nn.Linear):
+            def forward(self, x):
+                return {"loss": super().forward(x).square().mean()}
+
+        class Wait(TrainerCallback):
+            def on_step_begin(self, args, state, control, **_):
+                print("at step", state.global_step)
+                if state.global_step == 5 and not last:
+                    time.sleep(600)
+
+        last = os.path.isdir("out") and get_last_checkpoint("out") or None
+        args = TrainingArguments("out", max_steps=8, save_steps=2, save_total_limit=1,
+                                 use_cpu=True, disable_tqdm=True, report_to=[])
+        rows = [{"x": torch.ones(2)}] * 64
+        Trainer(Model(2, 1), args, train_dataset=rows, callbacks=[Wait()]).train(last)
+    """
+    job_id = pair.submit(script(code) | {"parallel": {"workers": ["a"]}})
+    until_logged(pair, job_id, "at step 5")
+    order(pair, "pause", job_id)
+    pair.call("POST", f"/v1/jobs/{job_id}/resume", json={"parallel": {"workers": ["b"]}})
+    assert pair.wait(job_id)["status"] == "succeeded"
+    assert re.findall(r"at step (\d)", pair.logs(job_id)) == list("0123454567")
+    assert {name.split("/")[1] for name in artifacts(pair, job_id)} == {"checkpoint-8"}
 
 
 def test_after_a_killed_worker_another_goes_on_from_the_last_whole_checkpoint(pair):
-    spec = script(RESUMING, args=[6]) | {"max_attempts": 2, "checkpoint_every_seconds": 0.1}
+    mark = "    print(sorted(os.listdir())); Path(os.environ['TRAINPORT_ATTEMPT']).touch()"
+    spec = script(mark + RESUMING, args=[6]) | {"max_attempts": 2, "checkpoint_every_seconds": 0.1}
     job_id = pair.submit(spec | {"parallel": {"workers": ["a"]}})
 
     def stored(step):
@@ -66,6 +110,7 @@ def test_after_a_killed_worker_another_goes_on_from_the_last_whole_checkpoint(pa
     pair.call("POST", "/v1/workers/b/drain")
     pair.call("POST", f"/v1/jobs/{job_id}/resume", json={"parallel": {"workers": ["a", "b"]}})
     stored(2)
+    wait_until(lambda: "2" in artifacts(pair, job_id), "a version of the project")
     pair.a.kill()
     pair.call("POST", "/v1/workers/b/undrain")
     job = pair.wait(job_id)
@@ -75,4 +120,5 @@ def test_after_a_killed_worker_another_goes_on_from_the_last_whole_checkpoint(pa
         "succeeded",
     ]
     assert job["placement"]["workers"][0]["name"] == "b"
+    assert "['1', '2', 'script.py']" in pair.logs(job_id)
     assert losses(job) == {epoch: 1 / epoch for epoch in range(1, 7)}

@@ -35,16 +35,18 @@ def submit(
 
     document = read_spec(spec)
     values = with_code(document)
-    if bundle:
+    if bundle or "script" in values:
         with transfer.sending("Packing", "Storing") as show:
-            values = client.with_bundle(values, bundle, on_progress=show)
+            if bundle:
+                values = client.with_bundle(values, bundle, start=document.folder, on_progress=show)
+            values = client.with_inputs(values, document.folder, on_progress=show)
     with document.locating_refusals():
         if dry_run:
             with err.status("Checking"):
                 checked = client.dry_run(values)
             print_json(checked) if as_json else views.print_dry_run(checked)
         else:
-            _report_queued(client, client.submit(values), watch, as_json)
+            report_queued(client, client.submit(values), watch, as_json)
 
 
 @connected
@@ -173,7 +175,7 @@ def resume(
     )
     if job.status == "succeeded":
         say(err, _why_done(job))
-    _report_queued(client, job, watch, as_json)
+    report_queued(client, job, watch, as_json)
 
 
 def _why_done(job: Job) -> str:
@@ -184,7 +186,7 @@ def _why_done(job: Job) -> str:
     return f"It has done its {job.progress.epochs} epochs. For more, give --epochs."
 
 
-def _report_queued(client: Client, job: Job, watch: bool, as_json: bool) -> None:
+def report_queued(client: Client, job: Job, watch: bool, as_json: bool) -> None:
     if not watch:
         print_json(job) if as_json else say(out, job.id)
         if job.status == "queued" and not as_json:

@@ -5,7 +5,6 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated
 
 import typer
-from rich.text import Text
 
 from trainport.cli import groups
 from trainport.cli.connected import connected
@@ -51,7 +50,7 @@ def download(
         list[str] | None,
         typer.Argument(
             metavar="[NAME]...",
-            help="Artifacts, such as model.onnx or huggingface.tar; by default all that exist.",
+            help="Artifacts, such as model.onnx, or folders of them; by default all that exist.",
         ),
     ] = None,
     output: Annotated[
@@ -61,22 +60,24 @@ def download(
     as_json: Json = False,
 ) -> None:
     """Save a job's weights and other artifacts, checked against their hashes."""
-    saved = []
     job = client.job(job_id)
-    names = names or [artifact.name for artifact in client.artifacts(job_id)]
-    if not names:
-        raise Failure(f"{job.id} has no artifacts. Its status is {job.status}.")
     folder = output or _inside(Path(), job.id)
     if folder.exists() and not folder.is_dir():
         raise Failure(f"{folder} is a file. Give a folder as --output.")
-    for name in names:
-        with err.status(Text(f"Fetching {harmless(name)}")):
-            path = client.download(job_id, name, to=_inside(folder, name))
-        saved.append({"name": name, "path": str(path), "size_bytes": path.stat().st_size})
-        if not as_json:
-            say(out, str(path))
+    with err.status("Fetching"):
+        paths = client.download_all(job_id, *names or (), to=folder)
+    if not paths:
+        raise Failure(f"{job.id} has no artifacts. Its status is {job.status}.")
     if as_json:
-        print_json(saved)
+        print_json([_describe(path, folder) for path in paths])
+    else:
+        for path in paths:
+            say(out, str(path))
+
+
+def _describe(path: Path, folder: Path) -> dict[str, str | int]:
+    name = path.relative_to(folder).as_posix()
+    return {"name": name, "path": str(path), "size_bytes": path.stat().st_size}
 
 
 @connected

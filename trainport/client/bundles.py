@@ -3,7 +3,7 @@
 import stat
 import zipfile
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,10 +21,10 @@ _NEVER_PACKED = frozenset({".git", "__pycache__"})
 _UNIX = 3
 
 
-def pack(folder: Path, to: Path) -> None:
+def pack(folder: Path, to: Path, without: Collection[Path] = ()) -> None:
     """Write a zip whose bytes depend only on the files' names, contents and executable bits."""
     with zipfile.ZipFile(to, "w") as archive:
-        for file in _choose_files(folder):
+        for file in _choose_files(folder, without):
             member = zipfile.ZipInfo(file.name)
             member.create_system, member.compress_type = _UNIX, zipfile.ZIP_DEFLATED
             member.external_attr = (stat.S_IFREG | (0o755 if file.is_executable else 0o644)) << 16
@@ -52,7 +52,7 @@ def parts_without_code(spec: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     return parts
 
 
-def _choose_files(folder: Path) -> list[Entry]:
+def _choose_files(folder: Path, without: Collection[Path]) -> list[Entry]:
     if not folder.is_dir():
         raise TrainportError("invalid_path", f"{folder} is not a folder. Give the code's folder.")
     root = folder.resolve()
@@ -62,7 +62,7 @@ def _choose_files(folder: Path) -> list[Entry]:
         path = root / name
         if path.name in _NEVER_PACKED or (is_folder and _is_environment(path)):
             return False
-        return not rules.ignores(path, is_folder)
+        return Path(name) not in without and not rules.ignores(path, is_folder)
 
     files, skipped, size = list[Entry](), list[str](), 0
     for file in walk(root, wanted, skipped, confined=True):
@@ -108,5 +108,8 @@ def _too_large(folder: Path, files: list[Entry]) -> TrainportError:
             largest = max((f for f in files if f.name.startswith(top)), key=lambda f: f.size)
             line += f" in {counts[top]:,} file{'s' * (counts[top] > 1)}, such as {largest.name}"
         lines.append(line)
-    lines.append("Add what the code does not need to .gitignore. Data goes by `trainport upload`.")
+    lines.append(
+        "Add what the code does not need to .gitignore. Data goes by `trainport upload`, "
+        "or to a script as an input."
+    )
     return TrainportError("too_large", "\n".join(lines))

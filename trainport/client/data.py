@@ -94,22 +94,66 @@ class DataCalls(Calls):
         self._delete(path_of("file", file_id))
 
     def with_bundle(
-        self, spec: Mapping[str, Any], folder: StrPath, *, on_progress: OnProgress | None = None
+        self,
+        spec: Mapping[str, Any],
+        folder: StrPath,
+        *,
+        start: StrPath = ".",
+        on_progress: OnProgress | None = None,
     ) -> dict[str, Any]:
         """A copy of `spec` in which each custom part or script that lacks code has `folder`'s.
 
         The folder is packed without what git ignores, and sent unless you have sent it before.
+        `start` is as for `with_inputs`, which comes after this.
         """
-        from trainport.client import bundles  # Here, as few calls need its imports.
+        from trainport.client import bundles, inputs  # Here, as few calls need their imports.
 
         parts, source = bundles.parts_without_code(spec), Path(folder).expanduser()
+        # Data that lies in the project and is an input at that very place is not sent twice.
+        sent_apart = [
+            Path(place)
+            for place, path in inputs.local_inputs(spec, Path(start)).items()
+            if path.resolve() == (source / place).resolve()
+        ]
         with tempfile.TemporaryDirectory() as scratch:
             packed = Path(scratch) / "bundle.zip"
-            bundles.pack(source, packed)
+            bundles.pack(source, packed, sent_apart)
             same = self._pages("/v1/files", Page[File], "id", sha256=sha256_of(packed), limit=1)
-            name = "".join(filter(str.isprintable, source.resolve().name[:100])) + ".zip"
+            name = _name_for(source.resolve()) + ".zip"
             file = next(same, None) or self.upload_file(packed, name=name, on_progress=on_progress)
         return {**spec, **{key: part | {"bundle": file.id} for key, part in parts.items()}}
+
+    def with_inputs(
+        self,
+        spec: Mapping[str, Any],
+        start: StrPath = ".",
+        *,
+        on_progress: OnProgress | None = None,
+    ) -> dict[str, Any]:
+        """A copy of `spec` in which each local path of `script.inputs` is the id of an upload.
+
+        A path is local if it is a `Path`, or begins with `./`, `../`, `~/` or `/`. A relative one
+        is taken from `start`. What you have sent before is not sent again.
+        """
+        from trainport.client import inputs
+
+        ids = {}
+        for place, path in inputs.local_inputs(spec, Path(start)).items():
+            with tempfile.TemporaryDirectory() as scratch:
+                file, name = path, _name_for(path)
+                if path.is_dir():
+                    file, name = Path(scratch) / "input.zip", _name_for(path.resolve()) + ".zip"
+                    inputs.pack(path, file)
+                same = self._pages("/v1/files", Page[File], "id", sha256=sha256_of(file))
+                # The name decides whether it is unpacked, and what it is called in a folder.
+                found = next((each for each in same if each.name == name), None)
+                ids[place] = (
+                    found or self.upload_file(file, name=name, on_progress=on_progress)
+                ).id
+        if not ids:
+            return dict(spec)
+        script = spec["script"]
+        return {**spec, "script": {**script, "inputs": {**script["inputs"], **ids}}}
 
     def _send(
         self, kind: str, model: type[Model], form: Form, key: str | None, **params: Any
@@ -143,3 +187,7 @@ class DataCalls(Calls):
             fault = FieldError(field=field, message=error.message)
             raise TrainportError("invalid_request", f"{field}: {error.message}", [fault], 422)
         return dataset
+
+
+def _name_for(path: Path) -> str:
+    return "".join(filter(str.isprintable, path.name[-190:]))

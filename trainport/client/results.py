@@ -4,7 +4,7 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, TypeVar, Unpack
 
 import httpx
@@ -52,10 +52,22 @@ class ResultCalls(Calls):
         """
         hashes = self._hashes(job_id)
         if name not in hashes and name not in EXPORTS:
-            advice = suggest(name, [*hashes, *EXPORTS]) if hashes else "It has produced none yet."
-            raise TrainportError("not_found", f"{job_id} has no artifact {name!r}. {advice}")
+            raise _no_artifact(job_id, name, hashes)
         path = Path(to) / Path(name).name if Path(to).is_dir() else Path(to)
+        return self._download(job_id, name, hashes, path)
 
+    def download_all(self, job_id: str, *names: str, to: StrPath = ".") -> list[Path]:
+        """Save all the artifacts, or the files and folders `names`, below the folder `to`."""
+        hashes, chosen = self._hashes(job_id), dict[str, Path]()
+        for asked in names or [""]:
+            folder = asked and asked.rstrip("/") + "/"
+            found = [name for name in hashes if name == asked or name.startswith(folder)]
+            if asked and not found and asked not in EXPORTS:
+                raise _no_artifact(job_id, asked, hashes)
+            chosen |= {name: _inside(Path(to), name) for name in found or filter(None, [asked])}
+        return [self._download(job_id, name, hashes, path) for name, path in chosen.items()]
+
+    def _download(self, job_id: str, name: str, hashes: dict[str, str], path: Path) -> Path:
         source, held = job_path(job_id, "artifacts", name), WORK_SECONDS * (name in EXPORTS)
         path.parent.mkdir(parents=True, exist_ok=True)
         with atomic(path) as partial:
@@ -146,6 +158,19 @@ class ResultCalls(Calls):
                 return take(reply)
 
         return persist(attempt, self._retry_seconds)
+
+
+def _no_artifact(job_id: str, name: str, known: Iterable[str]) -> TrainportError:
+    advice = suggest(name, [*known, *EXPORTS]) if known else "It has produced none yet."
+    return TrainportError("not_found", f"{job_id} has no artifact {name!r}. {advice}")
+
+
+def _inside(folder: Path, name: str) -> Path:
+    relative = PurePosixPath(name)
+    if relative.is_absolute() or ".." in relative.parts:
+        detail = f"{name!r} would lie outside {folder}, so it is not saved."
+        raise TrainportError("invalid_path", detail)
+    return folder / relative
 
 
 def _model_path(model: str, action: str) -> str:

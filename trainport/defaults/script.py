@@ -1,5 +1,6 @@
 """Completes a script job, without reading any of its code."""
 
+import posixpath
 import re
 from pathlib import PurePosixPath
 
@@ -7,7 +8,14 @@ from trainport.catalogue import IMAGE_SETS
 from trainport.defaults.parallel import merged, resolve_parallel
 from trainport.defaults.parts import given
 from trainport.refusal import Refusal, suggest
-from trainport.script_spec import HIDDEN, ResolvedScriptJob, ScriptJobSpec, ScriptSpec
+from trainport.script_spec import (
+    HIDDEN,
+    ResolvedScriptJob,
+    ScriptJobSpec,
+    ScriptSpec,
+    is_local,
+    keep_rules,
+)
 from trainport.spec import DatasetSpec, ParallelSpec, ResolvedParallel, ResumeRequest
 
 _SET_FOR_IT = re.compile(
@@ -25,12 +33,15 @@ def resolve_script(job: ScriptJobSpec) -> ResolvedScriptJob:
         raise Refusal("script.requirements", detail)
     if job.dataset:
         _check_dataset(job.dataset)
-    filled = {
-        "script": script.model_copy(
-            update={"env": dict.fromkeys(script.env, HIDDEN), "env_from": None}
-        ),
-        "parallel": _parallel(job.parallel),
+    _check_keep(script.keep or [])
+    workdir = script.workdir and str(_inside_project("script.workdir", script.workdir))
+    completed = {
+        "env": dict.fromkeys(script.env, HIDDEN),
+        "env_from": None,
+        "workdir": workdir,
+        "inputs": _inputs(script.inputs or {}, workdir) or None,
     }
+    filled = {"script": script.model_copy(update=completed), "parallel": _parallel(job.parallel)}
     return ResolvedScriptJob.model_validate(dict(job) | filled)
 
 
@@ -71,6 +82,53 @@ def _check_source(script: ScriptSpec) -> None:
             "Name a Python file inside the bundle, such as `train.py`, or a module, such as "
             "`pkg.train`. Its arguments go in script.args.",
         )
+
+
+def _inside_project(field: str, given: str, advice: str = "") -> PurePosixPath:
+    path = PurePosixPath(given)
+    if path.is_absolute() or ".." in path.parts or given.partition("/")[0] == "~":
+        detail = f"A path starts at the project's root, and cannot leave it. {advice}"
+        raise Refusal(field, detail.strip())
+    if "\\" in given or any(len(part.encode()) > 255 for part in path.parts):
+        raise Refusal(field, "Separate its folders with `/`, each of at most 255 bytes.")
+    return path
+
+
+def _inputs(inputs: dict[str, str], workdir: str | None) -> dict[str, str]:
+    """With each path in its shortest spelling."""
+    spelt: dict[str, str] = {}
+    for place, source in inputs.items():
+        field = f"script.inputs.{place}"
+        meant = posixpath.normpath(posixpath.join(workdir or "", place))
+        advice = (
+            "For a script that reads `../data`, bundle the folder above it, name its own as "
+            "script.workdir, and put the input at `data`."
+            if meant.startswith(("..", "/", "~"))
+            else f"Write {meant!r}."
+        )
+        path = str(_inside_project(field, place, advice))
+        if path in spelt or f"{path}/" in spelt:
+            raise Refusal(field, "Another input has this path already. Remove one of them.")
+        if is_local(source) or ".." in source.split("/"):
+            raise Refusal(
+                field,
+                "Give the id of a file, a dataset or a job, or a path that starts at the data "
+                "root. `trainport run`, `trainport submit` and the client's `with_inputs` upload "
+                "a path of your own.",
+            )
+        spelt[path + "/" * place.endswith("/")] = posixpath.normpath(source)
+    return spelt
+
+
+def _check_keep(patterns: list[str]) -> None:
+    for index, pattern in enumerate(patterns):
+        field = f"script.keep.{index}"
+        _inside_project(field, pattern.lstrip("!/").replace("\\", ""))
+        try:
+            keep_rules([pattern])
+        except (ValueError, re.error):
+            detail = "Write a pattern as in `.gitignore`, such as `*.pt`, `out/` or `!tmp/`."
+            raise Refusal(field, detail) from None
 
 
 def _check_env(env: dict[str, str]) -> None:

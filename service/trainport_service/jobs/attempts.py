@@ -13,6 +13,7 @@ from trainport.protocol import Exited
 from trainport.resources import JobError, PlacedWorker, Placement
 from trainport.script_spec import AnyResolved
 from trainport_service.database.change import Change
+from trainport_service.jobs import script_files
 from trainport_service.tables import AssignmentRow, AttemptRow, JobRow, WorkerRow
 
 Share = tuple[WorkerRow, list[int]]
@@ -80,6 +81,8 @@ def end_part(change: Change, job: JobRow, part: AssignmentRow, exited: Exited) -
     """Free its devices. If it is the last, returns the end that speaks for the attempt."""
     part.finished_at, part.ending = change.now, exited
     change.replan = True
+    if "script" in job.spec:
+        script_files.drop_arrivals(change, part)
     all_parts = parts(change.session, job.id, part.attempt)
     if still_open := [each for each in all_parts if not each.finished_at]:
         wake_workers(change, still_open)

@@ -13,7 +13,7 @@ from trainport.defaults.built_in import BUILT_IN
 from trainport.defaults.lineage import OVERLAP, inherit, overlap_warning
 from trainport.kinds import is_language
 from trainport.manifest import Manifest
-from trainport.protocol import StoredDataset, StoredFile
+from trainport.protocol import ScriptFiles, StoredDataset, StoredFile
 from trainport.refusal import Refusal
 from trainport.resources import JobWarning
 from trainport.script_spec import (
@@ -23,12 +23,13 @@ from trainport.script_spec import (
     AnyResolved,
     ResolvedScriptJob,
     ScriptJobSpec,
+    is_meant_unpacked,
 )
 from trainport.spec import MAX_SEED, JobSpec, ResolvedSpec
 from trainport_service.data import data_root
 from trainport_service.database.change import Change
 from trainport_service.errors import Rejection, quoted
-from trainport_service.jobs.input_files import check_bundle, check_weights, uses_of
+from trainport_service.jobs import input_files, script_files, script_inputs
 from trainport_service.jobs.results import WEIGHTS, model_files
 from trainport_service.storage import Storage
 from trainport_service.tables import (
@@ -42,6 +43,7 @@ from trainport_service.tables import (
 )
 
 _WEIGHTS_FIELD = "model.weights"
+_SCRIPT_INPUTS = "script.inputs."
 _ROLES = {"dataset.id": "dataset", "dataset.validation": "validation"}
 
 
@@ -85,6 +87,11 @@ def check_script(
     _refuse_upload_by_name(session, submitted.dataset.name if submitted.dataset else None)
     spec = resolve_script(submitted)
     _look_up(session, spec, storage, root)
+    script = spec.script
+    script_inputs.check(session, script, root)
+    if script.bundle and script.workdir:
+        bundle = session.get_one(UserFileRow, script.bundle).file_id
+        input_files.check_workdir(script.workdir, storage.examined(bundle, input_files.folders_of))
     return CheckedScript(spec)
 
 
@@ -126,7 +133,7 @@ def _look_up(
     """Checks each upload that the spec names, and returns the datasets' manifests."""
     manifests: dict[str, Manifest] = {}
     for field, input_id in _named(spec).items():
-        if field in _ROLES:
+        if _is_dataset(field, input_id):
             manifests[input_id] = manifest_of(session, root, field, input_id)
         else:
             _check_file(session, storage, field, input_id)
@@ -144,6 +151,9 @@ def attach(change: Change, job: JobRow, spec: AnyResolved) -> None:
         places = select(DatasetRow.path, col(DatasetRow.facts))
         found = session.exec(places.where(col(DatasetRow.id).in_(input_ids)))
         job.folders = sorted({path for path, facts in found if path and facts.in_place})
+    if isinstance(spec, ResolvedScriptJob):
+        job.folders = sorted({*job.folders, *spec.script.sources("path").values()})
+        script_inputs.inherit(session, job.id, spec.script)
     if isinstance(spec, ResolvedSpec) and spec.init_from:
         session.add_all(
             InheritedRow(job_id=job.id, **row.model_dump(exclude={"job_id"}))
@@ -198,8 +208,8 @@ def locate(session: Session, job_id: str | None, spec: AnyResolved) -> Located:
     require_present(session, spec)
     located = Located({}, {})
     for field, input_id in _named(spec).items():
-        if field in _ROLES:
-            located.datasets[_ROLES[field]] = session.get_one(DatasetRow, input_id)
+        if _is_dataset(field, input_id):
+            located.datasets[_ROLES.get(field, input_id)] = session.get_one(DatasetRow, input_id)
         else:
             key = ("model", WEIGHTS) if field == _WEIGHTS_FIELD else ("bundle", input_id)
             located.files[key] = session.get_one(UserFileRow, input_id)
@@ -212,7 +222,18 @@ def locate(session: Session, job_id: str | None, spec: AnyResolved) -> Located:
 
 def describe(session: Session, job_id: str, spec: AnyResolved, url: str) -> dict[str, Any]:
     """The fields of an `Assignment` that name its inputs. Each file lies at `url`/role/name."""
-    return locate(session, job_id, spec).describe(lambda role: f"{url}/{role}/")
+    located = locate(session, job_id, spec)
+    found = located.describe(lambda role: f"{url}/{role}/")
+    if isinstance(spec, ResolvedScriptJob):
+        found["script_files"] = ScriptFiles(
+            project=script_files.saved(session, job_id),
+            inherited=script_inputs.inherited(session, job_id),
+            upload_names={
+                row.id: row.name for row in located.files.values() if isinstance(row, UserFileRow)
+            },
+            datasets={key: found.pop(key) for key in {*spec.script.sources("dataset").values()}},
+        )
+    return found
 
 
 def file_id(session: Session, job_id: str, role: str, name: str) -> str:
@@ -235,6 +256,8 @@ def _named(spec: AnyJob) -> dict[str, str]:
         named = {
             "dataset.id": spec.dataset and spec.dataset.id,
             "script.bundle": spec.script.bundle,
+            **spec.script.sources("file"),
+            **spec.script.sources("dataset"),
         }
         return {field: value for field, value in named.items() if isinstance(value, str)}
     # With init_from, `weights` only says where the parent began.
@@ -251,6 +274,10 @@ def _named(spec: AnyJob) -> dict[str, str]:
     }
 
 
+def _is_dataset(field: str, input_id: str) -> bool:
+    return field in _ROLES or (field.startswith(_SCRIPT_INPUTS) and input_id.startswith("ds_"))
+
+
 def _refuse_upload_by_name(session: Session, name: str | None) -> None:
     if name is None or name in BUILT_IN or name == "custom":
         return
@@ -265,7 +292,7 @@ def _refuse_upload_by_name(session: Session, name: str | None) -> None:
 
 def _first_gone(session: Session, spec: AnyResolved) -> tuple[str, str] | None:
     for field, input_id in _named(spec).items():
-        key = col(DatasetRow.id if field in _ROLES else UserFileRow.id)
+        key = col(DatasetRow.id if _is_dataset(field, input_id) else UserFileRow.id)
         if session.exec(select(key).where(key == input_id)).first() is None:
             return field, input_id
     return None
@@ -297,10 +324,14 @@ def manifest_of(session: Session, root: Path | None, field: str, dataset_id: str
 
 def _check_file(session: Session, storage: Storage, field: str, given: str) -> None:
     row = session.get(UserFileRow, given)
-    if row is None or (uses := storage.examined(row.file_id, uses_of)) is None:
+    if row is None or (uses := storage.examined(row.file_id, input_files.uses_of)) is None:
         raise _unknown(field, given)
-    check_kind = check_weights if field == _WEIGHTS_FIELD else check_bundle
-    check_kind(field, uses, row.name)
+    if field == _WEIGHTS_FIELD:
+        input_files.check_weights(field, uses, row.name)
+    elif not field.startswith(_SCRIPT_INPUTS):
+        input_files.check_bundle(field, uses, row.name)
+    elif is_meant_unpacked(field.removeprefix(_SCRIPT_INPUTS), row.name):
+        input_files.check_archive(field, uses, row.name)
 
 
 def _parent_files(session: Session, job_id: str) -> tuple[ArtifactRow, ArtifactRow]:

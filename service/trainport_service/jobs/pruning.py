@@ -17,6 +17,7 @@ from trainport_service.tables import (
     DeliveryRow,
     GroupRow,
     JobRow,
+    ProjectFileRow,
     VersionRow,
 )
 
@@ -79,7 +80,7 @@ def _size(session: Session, job_ids: Any) -> int:
     """A file with two names counts once."""
     of_each = (
         select(table.file_id, table.size_bytes).where(col(table.job_id).in_(job_ids))
-        for table in (ArtifactRow, CheckpointRow)
+        for table in (ArtifactRow, CheckpointRow, ProjectFileRow)
     )
     files = union(*of_each).subquery()
     return int(session.exec(select(func.sum(files.c.size_bytes))).one() or 0)

@@ -13,12 +13,14 @@ from trainport_service.errors import Rejection, no_such
 from trainport_service.jobs import best, checkpoints
 from trainport_service.storage import Upload
 from trainport_service.tables import (
+    ArrivalRow,
     ArtifactRow,
     CheckpointRow,
     EpochRow,
     FileRow,
     InheritedRow,
     JobRow,
+    ProjectFileRow,
     UserFileRow,
     VersionFileRow,
 )
@@ -39,6 +41,7 @@ _OUTDATED_WEIGHTS = JobWarning(
         "once it trains, to store the newer weights."
     ),
 )
+_SHARING = (ArtifactRow, InheritedRow, ProjectFileRow, ArrivalRow)
 _OF_JOB = col(EpochRow.job_id) == bindparam("job")
 _INSERT = insert(EpochRow)
 _FORGET = delete(EpochRow).where(_OF_JOB, col(EpochRow.epoch) == bindparam("number"))
@@ -142,7 +145,7 @@ def has_artifact(session: Session, job_id: str, name: str) -> bool:
 def file_ids(session: Session, job_id: str | None = None) -> list[str]:
     """The stored files of one job, or of all."""
     found: list[str] = []
-    for table in (CheckpointRow, ArtifactRow, InheritedRow):
+    for table in (CheckpointRow, *_SHARING):
         query = select(table.file_id)
         found += session.exec(query if job_id is None else query.where(table.job_id == job_id))
     return found if job_id else [*found, *session.exec(select(VersionFileRow.file_id))]
@@ -153,7 +156,7 @@ def unshared(session: Session, candidates: list[str]) -> set[str]:
     free = set(candidates)
     for start in range(0, len(candidates), _IDS_PER_QUERY):
         some = candidates[start : start + _IDS_PER_QUERY]
-        for table in (ArtifactRow, InheritedRow, UserFileRow, VersionFileRow):
+        for table in (*_SHARING, UserFileRow, VersionFileRow):
             column = col(table.file_id)
             free.difference_update(session.exec(select(column).where(column.in_(some))))
     return free

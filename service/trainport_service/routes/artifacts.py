@@ -1,9 +1,14 @@
 """The files that a job produced."""
 
+import io
+import zipfile
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 from urllib.parse import quote
 
 from fastapi import APIRouter, Header, Path, Query, Request, Response
+from fastapi.responses import StreamingResponse
+from sqlmodel import Session, col, select
 
 from trainport.resources import Artifact, Page
 from trainport.spec import Name
@@ -15,6 +20,7 @@ from trainport_service.routes.common import (
     BINARY,
     CALL_REFUSALS,
     MAX_PAGE,
+    NO_SNIFFING,
     NO_SUCH_JOB,
     JobId,
     Limit,
@@ -24,12 +30,14 @@ from trainport_service.routes.common import (
     while_connected,
 )
 from trainport_service.routes.strict import StrictRoute
+from trainport_service.storage import BLOCK_BYTES, Storage
+from trainport_service.tables import ArtifactRow
 from trainport_service.worker_calls import trained
 
-router = APIRouter(prefix="/v1/jobs/{job_id}/artifacts", tags=["Results"], route_class=StrictRoute)
+router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["Results"], route_class=StrictRoute)
 
 
-@router.get("", responses=NO_SUCH_JOB)
+@router.get("/artifacts", responses=NO_SUCH_JOB)
 async def list_artifacts(
     service: Service,
     job_id: JobId,
@@ -41,7 +49,26 @@ async def list_artifacts(
 
 
 @router.get(
-    "/{name:path}",
+    "/artifacts.zip",
+    response_class=Response,
+    responses={200: {"description": "The zip, made as it is sent.", "content": BINARY}}
+    | NO_SUCH_JOB,
+)
+async def download_artifacts(service: Service, job_id: JobId) -> Response:
+    """All the job's files in one zip, which is not compressed."""
+
+    def find(session: Session) -> Sequence[ArtifactRow]:
+        views.require_job(session, job_id)
+        query = select(ArtifactRow).where(ArtifactRow.job_id == job_id)
+        return session.exec(query.order_by(col(ArtifactRow.name))).all()
+
+    blocks = _zipped(service.store.storage, await service.read(find))
+    headers = _disposition(f"{job_id}.zip") | NO_SNIFFING
+    return StreamingResponse(blocks, headers=headers, media_type="application/octet-stream")
+
+
+@router.get(
+    "/artifacts/{name:path}",
     response_class=Response,
     responses={
         200: {"description": "The file. Its `ETag` is its SHA-256.", "content": BINARY},
@@ -80,6 +107,32 @@ async def download_artifact(
     if known and etag["ETag"] in known:
         return Response(status_code=304, headers=etag)
     return await stored_file(service, request, row.file_id, etag | _disposition(row.name))
+
+
+class _Unsent(io.BytesIO):
+    """What has been written since the last `take`. A zip that cannot seek never goes back."""
+
+    def tell(self) -> int:
+        raise OSError
+
+    def take(self) -> bytes:
+        content = self.getvalue()
+        self.truncate(self.seek(0))
+        return content
+
+
+def _zipped(storage: Storage, rows: Sequence[ArtifactRow]) -> Iterator[bytes]:
+    unsent, unsent_bytes = _Unsent(), 0
+    with zipfile.ZipFile(unsent, "w") as archive:
+        for row in rows:
+            member = zipfile.ZipInfo(row.name, row.created_at.timetuple()[:6])
+            member.file_size, member.external_attr = row.size_bytes, 0o100644 << 16
+            with storage.open(row.file_id) as file, archive.open(member, "w") as packed:
+                while block := file.read(BLOCK_BYTES):
+                    if (unsent_bytes := unsent_bytes + packed.write(block)) >= BLOCK_BYTES:
+                        yield unsent.take()
+                        unsent_bytes = 0
+    yield unsent.take()
 
 
 def _disposition(name: str) -> dict[str, str]:

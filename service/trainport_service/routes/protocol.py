@@ -51,7 +51,7 @@ SentAs = Annotated[
 
 _STEP = "The optimizer steps that had been taken."
 _REPEAT = "Tells an attempt's checkpoints of one step apart. A later one has a higher number."
-_ENDED = refusals({409: "`assignment_ended`: the worker should end its processes."})
+ENDED = refusals({409: "`assignment_ended`: the worker should end its processes."})
 NOT_STORED = refusals(
     {
         400: "`checksum_mismatch` or `invalid_piece`: send it again.",
@@ -68,13 +68,13 @@ FILE_REPLY: Responses = {
 }
 
 
-@router.post("/assignments/{assignment_id}/reports", status_code=204, responses=_ENDED)
+@router.post("/assignments/{assignment_id}/reports", status_code=204, responses=ENDED)
 async def send_reports(service: Service, assignment_id: AssignmentId, batch: ReportBatch) -> None:
     """Report epochs, progress, warnings, output and, last of all, the exit."""
     await service.write_in_batch(reports.take, assignment_id, batch)
 
 
-@router.put("/assignments/{assignment_id}/uploads/{key}", responses=_ENDED | NOT_STORED)
+@router.put("/assignments/{assignment_id}/uploads/{key}", responses=ENDED | NOT_STORED)
 async def plan_upload(
     service: Service, assignment_id: AssignmentId, key: TransferKey, asked: TransferRequest
 ) -> TransferPlan:
@@ -100,7 +100,7 @@ async def upload_piece(
 @router.put(
     "/assignments/{assignment_id}/checkpoint",
     status_code=204,
-    responses=_ENDED | NOT_STORED,
+    responses=ENDED | NOT_STORED,
     openapi_extra=FILE_BODY,
 )
 async def upload_checkpoint(
@@ -130,7 +130,7 @@ async def upload_checkpoint(
     "/assignments/{assignment_id}/checkpoints/{name}",
     response_class=Response,
     responses=FILE_REPLY
-    | _ENDED
+    | ENDED
     | refusals({404: "`not_found` or `file_missing`: try the checkpoint before it."}),
 )
 async def download_checkpoint(
@@ -154,7 +154,7 @@ async def download_checkpoint(
 @router.get(
     "/assignments/{assignment_id}/inputs/{role}/{name}",
     response_class=Response,
-    responses=FILE_REPLY | _ENDED,
+    responses=FILE_REPLY | ENDED,
 )
 async def download_input(
     service: Service,
@@ -174,7 +174,7 @@ async def download_input(
 @router.put(
     "/assignments/{assignment_id}/artifacts/{name:path}",
     status_code=204,
-    responses=_ENDED | NOT_STORED,
+    responses=ENDED | NOT_STORED,
     openapi_extra=FILE_BODY,
 )
 async def upload_artifact(
@@ -190,9 +190,7 @@ async def upload_artifact(
     await _receive(service, request, assignment_id, sha256, upload, record)
 
 
-@router.post(
-    "/assignments/{assignment_id}/artifacts/{name:path}", status_code=204, responses=_ENDED
-)
+@router.post("/assignments/{assignment_id}/artifacts/{name:path}", status_code=204, responses=ENDED)
 async def link_artifact(
     service: Service, assignment_id: AssignmentId, name: ArtifactName, sha256: Sha256
 ) -> None:

@@ -10,12 +10,17 @@ from fastapi.routing import APIRoute
 
 from trainport.protocol import MAX_REPORT_BATCH_BYTES, ReportBatch
 from trainport.refusal import Refusal, suggest
+from trainport.script_files import MAX_FILE_SET_BYTES, MAX_FILE_SET_VALUES, FileSet
 from trainport_service.database import reserve
 from trainport_service.errors import Rejection
 from trainport_service.web import strict_json
 from trainport_service.web.validation import dotted
 
 MAX_JSON_BYTES = 2**20
+_LARGER: dict[Any, tuple[int, int]] = {
+    ReportBatch: (MAX_REPORT_BATCH_BYTES, strict_json.MAX_VALUES),
+    FileSet: (MAX_FILE_SET_BYTES, MAX_FILE_SET_VALUES),
+}
 
 
 class StrictRoute(APIRoute):
@@ -23,7 +28,10 @@ class StrictRoute(APIRoute):
         handle = super().get_route_handler()
         parameters = _query_names(self.dependant)
         body_type = self.body_field.field_info.annotation if self.body_field else None
-        limit = MAX_REPORT_BATCH_BYTES if body_type is ReportBatch else MAX_JSON_BYTES
+        limit, max_values = next(
+            (limits for kind, limits in _LARGER.items() if body_type is kind),
+            (MAX_JSON_BYTES, strict_json.MAX_VALUES),
+        )
         # A job must have ended before it, or what it uses, can be deleted.
         frees_space = self.methods == {"DELETE"} or self.path.endswith(("/cancel", "/prune"))
 
@@ -31,7 +39,7 @@ class StrictRoute(APIRoute):
             reserve.is_allowed.set(frees_space)
             _check_query(request, parameters)
             if body_type:
-                request = _JsonRequest(request, await _read(request, limit))
+                request = _JsonRequest(request, await read_body(request, limit), max_values)
             return await handle(request)
 
         return handle_strictly
@@ -40,12 +48,12 @@ class StrictRoute(APIRoute):
 class _JsonRequest(Request):
     """A request that is JSON whatever its label says: `curl -d` calls everything a form."""
 
-    def __init__(self, request: Request, body: bytes) -> None:
+    def __init__(self, request: Request, body: bytes, max_values: int) -> None:
         headers = [header for header in request.scope["headers"] if header[0] != b"content-type"]
         headers.append((b"content-type", b"application/json"))
         super().__init__({**request.scope, "headers": headers}, request.receive)
         self._bytes = body.strip() and body
-        self._value = strict_json.parse(body) if self._bytes else None
+        self._value = strict_json.parse(body, max_values) if self._bytes else None
 
     async def body(self) -> bytes:
         return self._bytes
@@ -70,13 +78,13 @@ def _check_query(request: Request, known: list[str]) -> None:
 
 async def read_json_body(request: Request, limit: int, advice: str) -> bytes:
     """For the routes that take JSON or a file. `advice` is for a file that was sent bare."""
-    body = await _read(request, limit, f"Send less, or a file. {advice}")
+    body = await read_body(request, limit, f"Send less, or a file. {advice}")
     if not body.removeprefix(codecs.BOM_UTF8).lstrip().startswith((b"{", b"[")):
         raise Rejection(400, "invalid_json", f"The body is not JSON. Is it a file? {advice}")
     return body
 
 
-async def _read(request: Request, limit: int, advice: str = "Send less.") -> bytes:
+async def read_body(request: Request, limit: int, advice: str = "Send less.") -> bytes:
     body = bytearray()
     if int(request.headers.get("content-length", 0)) <= limit:
         async for chunk in request.stream():

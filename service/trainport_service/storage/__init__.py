@@ -6,19 +6,20 @@ those that are read once and never recorded. Nothing that the writer calls waits
 
 import asyncio
 import hashlib
+import io
 import logging
 import re
 import secrets
 import shutil
 from collections import deque
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterable
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar, cast
 
-from trainport.files import partial_path, publish
+from trainport.files import partial_path, publish, sync_to_disk
 from trainport_service.errors import Rejection
 from trainport_service.storage.bucket import THREADS, Bucket, BucketAway
 from trainport_service.upkeep import backup_hold
@@ -28,6 +29,7 @@ logger = logging.getLogger(__name__)
 BLOCK_BYTES = 2**20
 MIN_FREE_BYTES = 2**20
 _DELETIONS_AT_ONCE = 200
+_SMALL_FILES_AT_ONCE = 8
 
 Result = TypeVar("Result")
 
@@ -101,7 +103,7 @@ class Storage:
         self._doomed: deque[str] = deque()
         """To be deleted from the bucket."""
         self._links: dict[Path, str] = {}
-        self._findings: dict[str, Any] = {}
+        self._findings: dict[str, dict[object, Any]] = {}
         self._threads = ThreadPoolExecutor(THREADS, "storage")
 
     async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
@@ -134,6 +136,53 @@ class Storage:
         except BaseException:
             self.remove([partial.name, path.name])
             raise
+
+    async def receive_small(self, files: Mapping[str, bytes]) -> list[Upload]:
+        """By their SHA-256. They go straight to where recorded files lie, side by side."""
+        uploads = [Upload(secrets.token_hex(16), key, len(file)) for key, file in files.items()]
+
+        def put(upload: Upload) -> None:
+            if self.bucket:
+                self.bucket.put(upload.file_id, io.BytesIO(files[upload.sha256]))
+            else:  # Under its own name, which nothing knows until it is recorded.
+                self.path(upload.file_id).write_bytes(files[upload.sha256])
+
+        try:
+            await self._for_each(put, uploads)
+            if not self.bucket:  # Only now, so that the disk can write them out together.
+                paths = [*(self.path(upload.file_id) for upload in uploads), self._folder]
+                await self._for_each(sync_to_disk, paths)
+        except BaseException:
+            self.remove(upload.file_id for upload in uploads)
+            raise
+        return uploads
+
+    async def read_small(self, file_ids: list[str]) -> list[bytes]:
+        """Those that are still there, in any order."""
+        files = []
+
+        def read(file_id: str) -> None:
+            try:
+                with self.open(file_id) as file:
+                    files.append(file.read())
+            except Rejection as rejection:
+                if rejection.status != 404:
+                    raise
+
+        await self._for_each(read, file_ids)
+        return files
+
+    async def _for_each(self, work: Callable[[Result], None], items: list[Result]) -> None:
+        """A failure is raised only once no thread is at work any more."""
+
+        def do_share(first: int) -> None:
+            for item in items[first::_SMALL_FILES_AT_ONCE]:
+                work(item)
+
+        shares = (self.call(do_share, first) for first in range(_SMALL_FILES_AT_ONCE))
+        for outcome in await asyncio.gather(*shares, return_exceptions=True):
+            if outcome:
+                raise outcome
 
     @asynccontextmanager
     async def scratch(self) -> AsyncIterator[Path]:
@@ -201,7 +250,7 @@ class Storage:
         raise Rejection(404, "file_missing", detail)
 
     def examined(self, file_id: str, examine: Callable[[BinaryIO], Result]) -> Result | None:
-        """For use inside `Runtime.read`, with one `examine` for each file. None if it is gone."""
+        """For use inside `Runtime.read`. None if the file is gone."""
 
         def look() -> Result | None:
             try:
@@ -214,9 +263,9 @@ class Storage:
 
         if not self.bucket:
             return look()
-        if file_id not in self._findings:
-            raise Unexamined(lambda: self._findings.update({file_id: look()}))
-        return cast(Result | None, self._findings[file_id])
+        if examine not in (findings := self._findings.setdefault(file_id, {})):
+            raise Unexamined(lambda: findings.update({examine: look()}))
+        return cast(Result | None, findings[examine])
 
     def remove(self, file_ids: Iterable[str]) -> None:
         """Those that a running backup may need are put off until `remove_held`."""

@@ -8,6 +8,7 @@ from trainport_service.tables.groups import GroupRow, MemberRow
 from trainport_service.tables.jobs import JobRow, TagRow
 from trainport_service.tables.keys import KeyRow
 from trainport_service.tables.results import (
+    ArrivalRow,
     ArtifactRow,
     CheckpointRow,
     EpochRow,
@@ -15,12 +16,14 @@ from trainport_service.tables.results import (
     FileRow,
     InheritedRow,
     LogRow,
+    ProjectFileRow,
     StepRow,
 )
 from trainport_service.tables.uploads import DatasetRow, InputRow, UploadRow, UserFileRow
 from trainport_service.tables.webhooks import DeliveryRow, WebhookSecretRow
 
 __all__ = [
+    "ArrivalRow",
     "ArtifactRow",
     "AssignmentRow",
     "AttemptRow",
@@ -41,6 +44,7 @@ __all__ = [
     "KeyRow",
     "LogRow",
     "MemberRow",
+    "ProjectFileRow",
     "Row",
     "StepRow",
     "TagRow",

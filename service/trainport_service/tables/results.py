@@ -113,8 +113,35 @@ class ArtifactRow(FileRow, table=True):
     name: str = Field(primary_key=True)
 
 
+class ProjectFileRow(FileRow, table=True):
+    """A file of the last version of a script's project folder: see `ProjectFile`."""
+
+    __tablename__ = "project_files"
+    __table_args__ = (belongs_to("jobs.id"), Index("ix_project_files_file", "file_id"))
+
+    name: str = Field(primary_key=True)
+    modified_ns: int = Field(sa_type=BigInteger)
+    is_executable: bool
+    is_kept: bool
+    artifact: str | None
+    """The artifact that shares its file, and goes when it goes."""
+
+
+class ArrivalRow(FileRow, table=True):
+    """A script's file that has been sent, and waits for the rest of its set."""
+
+    __tablename__ = "arrivals"
+    __table_args__ = (belongs_to("jobs.id"), Index("ix_arrivals_file", "file_id"))
+
+    sha256: str = Field(primary_key=True)
+    assignment_id: str = Field(primary_key=True)
+
+
 class InheritedRow(FileRow, table=True):
-    """An artifact of a job's `init_from`, as it was at submit. The two rows share one file."""
+    """An artifact of a job's `init_from`, as it was at submit. The two rows share one file.
+
+    One that is among a script's inputs is named `JOB/NAME`.
+    """
 
     __tablename__ = "inherited"
     __table_args__ = (belongs_to("jobs.id"), Index("ix_inherited_file", "file_id"))

@@ -19,7 +19,6 @@ from trainport_worker.agent.peers import Peers
 from trainport_worker.agent.ranks import Ranks
 from trainport_worker.agent.replies import Revoked
 from trainport_worker.agent.uploads import Uploads
-from trainport_worker.programs.scripts.folders import outputs
 from trainport_worker.runtime.messages import (
     STOPPED,
     Control,
@@ -135,11 +134,7 @@ class Attempt:
             artifacts = {path.name: path for path in finished.artifacts}
             if isinstance(self.assignment.spec, ResolvedScriptJob):
                 # Not left to the host, so that they are kept however the script has ended.
-                artifacts, omissions = await asyncio.to_thread(
-                    outputs, self._scratch, self.assignment.node
-                )
-                for omission in omissions:
-                    self._outbox.warn("output_skipped", omission)
+                await self._uploads.gather_script_results(self._scratch, self.assignment.node)
             whole = await self._uploads.finish(artifacts, give_up=lambda: self.stopping)
         exited = finished.exit if whole or finished.exit.error else STOPPED.exit
         return exited.model_copy(update={"peer_lost": finished.peer_lost})

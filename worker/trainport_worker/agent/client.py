@@ -41,6 +41,7 @@ class ServiceClient:
         )
         self._transfers = Transfers(self._http)
         self.upload, self.download = self._transfers.upload, self._transfers.download
+        self.exchange = self._transfers.exchange
 
     async def close(self) -> None:
         await self._transfers.close()

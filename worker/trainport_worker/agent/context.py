@@ -8,7 +8,7 @@ from trainport_worker.agent.devices import Machine
 from trainport_worker.agent.health import Health
 from trainport_worker.agent.launcher import Launcher
 from trainport_worker.runtime.cache import Cache
-from trainport_worker.runtime.data_root import find_folder
+from trainport_worker.runtime.data_root import find_path
 
 
 @dataclass
@@ -25,4 +25,4 @@ class WorkerContext:
     advertise_host: str | None = None
 
     def find(self, path: str) -> Path | None:
-        return find_folder(self.data_root, path)
+        return find_path(self.data_root, path)

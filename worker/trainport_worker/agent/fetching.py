@@ -8,12 +8,13 @@ from pathlib import Path
 
 from trainport.images import ListedFile, changes_since
 from trainport.manifest import LISTING_FILE
-from trainport.protocol import JobInputs, StoredDataset, StoredFile
+from trainport.protocol import Assignment, JobInputs, StoredDataset, StoredFile
 from trainport_worker.agent.context import WorkerContext
+from trainport_worker.agent.script_files import ScriptFiles
 from trainport_worker.agent.transfers import OnTrouble
 from trainport_worker.runtime.cache import RETRY_SECONDS
 from trainport_worker.runtime.errors import JobFailure
-from trainport_worker.runtime.messages import LocalDataset, LocalFiles
+from trainport_worker.runtime.messages import LocalDataset, LocalFiles, LocalScriptFiles
 
 _CHANGES_SHOWN = 5
 
@@ -37,6 +38,23 @@ class Fetcher(ExitStack):
             weights=await self.file(job.weights) if job.weights and needs_weights else None,
             parent_metadata=await self.file(job.parent_metadata) if job.parent_metadata else None,
             bundles=await self.files(job.bundles),
+            script=await self._script_files(job) if isinstance(job, Assignment) else None,
+        )
+
+    async def _script_files(self, assignment: Assignment) -> LocalScriptFiles | None:
+        if (files := assignment.script_files) is None:
+            return None
+        context = self._context
+        contents = context.scratch_dir / assignment.id / "contents"
+        source = ScriptFiles(context.client, assignment.id, self._on_trouble)
+        await source.fetch([*files.project, *files.inherited], contents)
+        return LocalScriptFiles(
+            project=files.project,
+            inherited=files.inherited,
+            contents=contents,
+            upload_names=files.upload_names,
+            datasets={key: await self.dataset(each) for key, each in files.datasets.items()},
+            data_root=context.data_root,
         )
 
     async def files(self, files: dict[str, StoredFile]) -> dict[str, Path]:
@@ -81,7 +99,7 @@ class Fetcher(ExitStack):
     def _unchanged_folder(self, dataset: StoredDataset, listing: Path) -> Path:
         recorded = [ListedFile(*file) for file in json.loads(listing.read_bytes())]
         folder = self._context.find(dataset.path or "")
-        if folder is None:
+        if folder is None or not folder.is_dir():
             problem = "is not under this worker's --data-root. Mount it, and resume the job."
         elif changes := changes_since(recorded, folder):
             more = len(changes) - _CHANGES_SHOWN

@@ -21,6 +21,7 @@ from trainport_worker.runtime.messages import (
     Control,
     Finished,
     Joined,
+    ProjectFrozen,
     RankMessage,
     Restored,
     encode,
@@ -209,6 +210,8 @@ class Ranks:
                 self._restoring.discard(rank)
             case CheckpointWritten():
                 self._uploads.offer(message)
+            case ProjectFrozen():
+                self._uploads.offer_project(message.folder)
             case Finished():
                 self._busy.discard(rank)
                 self._outcome.hear(rank, message)

@@ -86,6 +86,26 @@ class Transfers:
                     return True
         return False
 
+    async def exchange(
+        self,
+        method: str,
+        url: str,
+        body: bytes,
+        on_trouble: OnTrouble | None,
+        *,
+        gives_up: bool = True,
+    ) -> bytes:
+        """One request to the service that may have to wait for its bucket. Returns the reply."""
+
+        async def call(_: bool) -> bytes:
+            headers = {"Content-Length": str(len(body))}
+            request = self.service.request(
+                method, url, content=_blocks(body), headers=headers, timeout=_TIMEOUT
+            )
+            return (await checked(request)).content
+
+        return await _Patience(on_trouble, gives_up=gives_up).retried(call)
+
     async def to_bucket(self, method: str, url: str, **options: Any) -> httpx.Response:
         """With a client that has no key. The caller closes the reply."""
         address = httpx.URL(url)
@@ -172,7 +192,7 @@ class _Upload:
 
     async def _send_pieces(self, plan: TransferPlan) -> None:
         at_once, room = _AT_ONCE_PER_FILE if plan.direct else 1, self._transfers.sending
-        async with _under_way() as tasks:
+        async with under_way() as tasks:
             for number, start in enumerate(range(0, self._size_bytes, plan.piece_bytes)):
                 await room.acquire()
                 try:
@@ -242,7 +262,7 @@ class _Download:
     async def run(self) -> str:
         """Returns the SHA-256 of what came."""
         size_bytes = self._file.size_bytes
-        async with _under_way() as tasks:
+        async with under_way() as tasks:
             for start in range(0, size_bytes, _RANGE_BYTES):
                 span = range(start, min(start + _RANGE_BYTES, size_bytes))
                 tasks.append(asyncio.create_task(self._fetch(span)))
@@ -304,7 +324,7 @@ class _Download:
 
 
 @asynccontextmanager
-async def _under_way() -> AsyncIterator[deque[asyncio.Task[Any]]]:
+async def under_way() -> AsyncIterator[deque[asyncio.Task[Any]]]:
     """Like a task group, but a failure is raised as itself, and when its task's turn comes."""
     tasks: deque[asyncio.Task[Any]] = deque()
     try:

@@ -1,16 +1,22 @@
 """Sends an attempt's checkpoints and artifacts, while training goes on."""
 
 import asyncio
+import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from urllib.parse import quote
 
 from trainport.protocol import CheckpointPart
+from trainport.script_files import FileSet
 from trainport.transfers import PIECE_BYTES
 from trainport_worker.agent.client import ServiceClient
 from trainport_worker.agent.outbox import Outbox
 from trainport_worker.agent.replies import Refused, Revoked, ServiceFull, StorageLost
+from trainport_worker.agent.script_files import ScriptFiles
+from trainport_worker.programs.scripts.project import LEDGER_FILE, content_in, read_ledger
+from trainport_worker.programs.scripts.results import Results, gather
 from trainport_worker.runtime.messages import CheckpointWritten
 
 _FULL_DISK_RETRY_SECONDS = 2
@@ -44,6 +50,9 @@ class Uploads:
         self._lanes: dict[int, _Lane] = {}
         self._sent: dict[tuple[int, int], str] = {}
         """The SHA-256 of the large artifacts that are stored, by their devices and inodes."""
+        self._script_files = ScriptFiles(client, assignment_id, self.warn_of_bucket)
+        self._project_sender: asyncio.Task[None] | None = None
+        self._script_results: Results | None = None
         self.tasks = asyncio.TaskGroup()
         """To be entered for as long as anything is offered or sent."""
 
@@ -57,6 +66,17 @@ class Uploads:
         lane.waiting, lane.unsent = _File(written.path, part), None
         if lane.sender is None or lane.sender.done():
             lane.sender = self.tasks.create_task(self._empty(lane))
+
+    def offer_project(self, frozen: Path) -> None:
+        self._project_sender = self.tasks.create_task(self._send_project(frozen))
+
+    async def gather_script_results(self, scratch_dir: Path, node: int) -> None:
+        """For `finish` to send."""
+        if self._project_sender:
+            await self._project_sender
+        self._script_results = await asyncio.to_thread(gather, scratch_dir, node)
+        for code, message in self._script_results.warnings:
+            self._outbox.warn(code, message)
 
     def warn_of_bucket(self, cause: str) -> None:
         if not self._has_warned:
@@ -82,6 +102,9 @@ class Uploads:
         warned = False
         while True:
             try:
+                if (results := self._script_results) and not results.is_empty:
+                    await self._outbox.flush()
+                    await self._script_files.store(results.files, results.sources.get)
                 while remaining:
                     await self._send_artifact(*remaining[-1])
                     remaining.pop()
@@ -111,6 +134,24 @@ class Uploads:
         sha256 = await self._client.upload(url, path, self.warn_of_bucket)
         if facts.st_size > PIECE_BYTES:
             self._sent[facts.st_dev, facts.st_ino] = sha256
+
+    async def _send_project(self, frozen: Path) -> None:
+        """The host builds the next version on the ledger of the last one that was stored."""
+        ledger = await asyncio.to_thread(read_ledger, frozen)
+        try:
+            await self._outbox.flush()
+            files = FileSet(project=list(ledger.files.values()))
+            await self._script_files.store(files, partial(content_in, frozen))
+        except Revoked:
+            raise
+        except (Refused, FileNotFoundError) as error:
+            self._outbox.warn(
+                "disk_full" if type(error) is ServiceFull else "checkpoint_refused",
+                f"The service did not store the project, and its last version stands: {error}",
+            )
+        else:
+            await asyncio.to_thread((frozen / LEDGER_FILE).replace, frozen.parent / LEDGER_FILE)
+        await asyncio.to_thread(shutil.rmtree, frozen)
 
     async def _empty(self, lane: _Lane) -> None:
         while file := lane.waiting:

@@ -26,19 +26,36 @@ class _Member:
     open: Callable[[], IO[bytes] | None]
 
 
-def unpack(archive: Path, folder: Path, max_bytes: int = MAX_UNPACKED_BYTES) -> None:
+@dataclass(frozen=True)
+class Limits:
+    subject: str = "The bundle"
+    files: int = MAX_FILES
+    size_bytes: int = MAX_UNPACKED_BYTES
+    advice: str = "Leave data and outputs out of it."
+
+
+def is_archive(path: Path) -> bool:
+    """Not what `torch.save` writes, though that is a zip."""
+    if not (tarfile.is_tarfile(path) or zipfile.is_zipfile(path)):
+        return False
+    first = next(_members(path), None)
+    return first is not None and not first.name.endswith("/data.pkl")
+
+
+def unpack(archive: Path, folder: Path, limits: Limits | None = None) -> None:
     """Only plain files are taken: a link could point anywhere."""
+    limits = limits or Limits()
     folder.mkdir(parents=True, exist_ok=True)
     try:
-        _check_size(archive, max_bytes)
+        _check_size(archive, limits)
         for member in _members(archive):
-            _write(member, folder)
+            _write(member, folder, limits.subject)
     except (zipfile.BadZipFile, tarfile.TarError, zlib.error, EOFError, OSError) as error:
         if is_disk_full(error):
             raise
-        raise _unreadable(error) from None
+        raise _unreadable(error, limits.subject) from None
     except (RuntimeError, ValueError) as error:  # A password, a rare method, or a NUL in a name.
-        raise _unreadable(error) from None
+        raise _unreadable(error, limits.subject) from None
 
 
 def project_root(folder: Path, has_entry: Callable[[Path], bool]) -> Path:
@@ -49,15 +66,15 @@ def project_root(folder: Path, has_entry: Callable[[Path], bool]) -> Path:
     return folder
 
 
-def _check_size(archive: Path, max_bytes: int) -> None:
+def _check_size(archive: Path, limits: Limits) -> None:
     size_bytes = 0
     for count, member in enumerate(_members(archive), start=1):
         size_bytes += member.size_bytes
-        if count > MAX_FILES or size_bytes > max_bytes:
+        if count > limits.files or size_bytes > limits.size_bytes:
             raise JobFailure(
                 "user_code",
-                f"The bundle holds more than {MAX_FILES:,} files or {max_bytes // 2**30} GiB. "
-                "Leave data and outputs out of it.",
+                f"{limits.subject} holds more than {limits.files:,} files or "
+                f"{limits.size_bytes // 2**30} GiB. {limits.advice}",
             )
 
 
@@ -84,13 +101,13 @@ def _name_of(info: zipfile.ZipInfo) -> str:
     return name.replace("\\", "/")
 
 
-def _write(member: _Member, folder: Path) -> None:
+def _write(member: _Member, folder: Path, subject: str) -> None:
     name = PurePosixPath(member.name)
     if name.is_absolute() or ".." in name.parts:
         raise JobFailure(
             "user_code",
-            f"The bundle has the path {member.name!r}, which leads out of it. Pack the project "
-            "from inside its own folder.",
+            f"{subject} has the path {member.name!r}, which leads out of it. Pack it from inside "
+            "its own folder.",
         )
     if "__MACOSX" in name.parts or name.name.startswith("._") or name.name == ".DS_Store":
         return
@@ -104,6 +121,6 @@ def _write(member: _Member, folder: Path) -> None:
         path.chmod(0o755)
 
 
-def _unreadable(error: Exception) -> JobFailure:
-    message = f"The bundle cannot be unpacked ({error}). Send a whole zip or tar, with no password."
+def _unreadable(error: Exception, subject: str) -> JobFailure:
+    message = f"{subject} cannot be unpacked ({error}). Send a whole zip or tar, with no password."
     return JobFailure("user_code", message)

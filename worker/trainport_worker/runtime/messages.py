@@ -11,8 +11,10 @@ from trainport.protocol import (
     EpochEnded,
     Exited,
     Logged,
+    NamedFile,
     Outcome,
     Progressed,
+    ProjectFile,
     Started,
     Stepped,
     Warned,
@@ -30,6 +32,18 @@ class LocalDataset(BaseModel):
     """Where the images are, if they are read in place."""
 
 
+class LocalScriptFiles(BaseModel):
+    """An assignment's `script_files`, once they have been fetched."""
+
+    project: list[ProjectFile]
+    inherited: list[NamedFile]
+    contents: Path
+    """A folder with the files of both, named by their SHA-256."""
+    upload_names: dict[str, str]
+    datasets: dict[str, LocalDataset]
+    data_root: Path | None
+
+
 class LocalFiles(BaseModel):
     """What an assignment names, once it has been fetched."""
 
@@ -40,7 +54,8 @@ class LocalFiles(BaseModel):
     weights: Path | None = None
     parent_metadata: Path | None = None
     bundles: dict[str, Path] = {}
-    """The archives of the user's code, by their ids."""
+    """The archives of the user's code, and the uploads among a script's inputs, by their ids."""
+    script: LocalScriptFiles | None = None
 
 
 class ModelRequest(BaseModel):
@@ -171,6 +186,13 @@ class CheckpointWritten(BaseModel):
     """In a sharded job every rank writes a part, with the same `epoch`, `step` and `repeat`."""
 
 
+class ProjectFrozen(BaseModel):
+    """A version of a script's project. The folder is gone once that is stored or given up."""
+
+    type: Literal["project"] = "project"
+    folder: Path
+
+
 class Finished(BaseModel):
     """A rank's last word. Rank 0 speaks for the job, the others only for their own part."""
 
@@ -193,7 +215,8 @@ def failure(
 
 
 _ForTheService = Started | EpochEnded | Stepped | Progressed | Warned | Logged
-RankMessage = _ForTheService | Beat | Arrived | Joined | Restored | CheckpointWritten | Finished
+_ForTheAgent = Beat | Arrived | Joined | Restored | CheckpointWritten | ProjectFrozen | Finished
+RankMessage = _ForTheService | _ForTheAgent
 RANK_MESSAGE: TypeAdapter[RankMessage] = TypeAdapter(
     Annotated[RankMessage, Field(discriminator="type")]
 )

@@ -22,11 +22,13 @@ from trainport_worker.programs.scripts.endings import Unreachable
 from trainport_worker.programs.scripts.environments import python_for
 from trainport_worker.programs.scripts.epochs import Epochs, Position
 from trainport_worker.programs.scripts.folders import OUTPUT
-from trainport_worker.programs.scripts.inputs import lay_out_dataset, lay_out_project
+from trainport_worker.programs.scripts.inputs import Layout, lay_out_dataset, lay_out_project
 from trainport_worker.programs.scripts.launching import launch
 from trainport_worker.programs.scripts.logged import EventFiles
 from trainport_worker.programs.scripts.printed import LineReader
+from trainport_worker.programs.scripts.project import Project
 from trainport_worker.programs.scripts.rank import Rank
+from trainport_worker.programs.scripts.saving import Saving
 from trainport_worker.programs.scripts.snapshots import Snapshots
 from trainport_worker.programs.scripts.watch import Watch
 from trainport_worker.runtime.channel import Channel
@@ -65,15 +67,21 @@ def _run(request: ScriptRequest, channel: Channel, hide: Callable[[str], str]) -
 
     with channel.busy():
         reader = LineReader(script.metric_patterns, channel.warn)
-        project, entry = lay_out_project(request)
+        project, workdir, entry = lay_out_project(request)
         python = python_for(request, project, say)
         snapshots = Snapshots(request.scratch_dir, request.last_checkpoint, channel)
         checkpoint = request.files.checkpoint
-        position = snapshots.restore(checkpoint[0]) if checkpoint else Position()
+        layout = Layout(request, project, say)
+        layout.add_inputs()
+        restored = layout.restore()
+        position = Position.model_validate_json(restored or "{}")
+        if checkpoint:
+            position = snapshots.restore(checkpoint[0])
+        files = Project.begin(request.scratch_dir, project, script.keep, layout.saved)
         plan = {
             "command": [str(python), *entry, *script.args],
-            "folder": str(project),
-            "env": _environment(request, python, project, snapshots.folder),
+            "folder": str(workdir),
+            "env": _environment(request, python, project, workdir, snapshots.folder),
             "pipe": PIPE_VARIABLE,
         }
     pipes.mkdir(0o700)
@@ -85,20 +93,32 @@ def _run(request: ScriptRequest, channel: Channel, hide: Callable[[str], str]) -
     launcher = launch(request, pipes, channel)
     if request.node == 0:
         # Which epochs a script repeats after its checkpoint, only the script knows.
-        started = Started(epochs_done=0, progress=position.progress, voids=checkpoint is None)
-        channel.send(started)
+        is_afresh = not (checkpoint or layout.saved)
+        channel.send(Started(epochs_done=0, progress=position.progress, voids=is_afresh))
 
     def tidy(text: str) -> str:
-        return hide(text).replace(f"{project}/./", "").replace(f"{project}/", "")
+        return hide(text).replace(f"{workdir}/./", "").replace(f"{project}/", "")
 
     epochs = Epochs(position, channel.send)
+    saving = Saving(request, channel, files, ranks, epochs)
     watch = Watch(
-        request, channel, launcher, ranks, snapshots, epochs, event_files, hide=hide, tidy=tidy
+        request,
+        channel,
+        launcher,
+        ranks,
+        snapshots,
+        saving,
+        epochs,
+        event_files,
+        hide=hide,
+        tidy=tidy,
     )
     return asyncio.run(watch.run(reader))
 
 
-def _environment(request: ScriptRequest, python: Path, project: Path, kept: Path) -> dict[str, str]:
+def _environment(
+    request: ScriptRequest, python: Path, project: Path, workdir: Path, kept: Path
+) -> dict[str, str]:
     """What the script gets on top of the worker's own variables and torchrun's."""
     output = request.scratch_dir.resolve() / OUTPUT
     output.mkdir()
@@ -110,7 +130,7 @@ def _environment(request: ScriptRequest, python: Path, project: Path, kept: Path
     usual = {
         "PYTHON_EXEC": str(python),  # What a `torchrun` that the script starts will run.
         "TMPDIR": _short_path_to(request.scratch_dir / "tmp"),
-        "PWD": str(project),
+        "PWD": str(workdir),
         "PYTHONIOENCODING": "utf-8:backslashreplace",
         "PYTHONFAULTHANDLER": "1",
         "OPENBLAS_NUM_THREADS": str(request.threads),

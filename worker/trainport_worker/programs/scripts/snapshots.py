@@ -12,7 +12,7 @@ import psutil
 
 from trainport_worker.programs.scripts.epochs import Position
 from trainport_worker.programs.scripts.folders import CHECKPOINT, entries
-from trainport_worker.runtime.bundles import MAX_FILES, unpack
+from trainport_worker.runtime.bundles import MAX_FILES, Limits, unpack
 from trainport_worker.runtime.channel import Channel
 from trainport_worker.runtime.errors import JobFailure, disk_full_message, is_disk_full
 from trainport_worker.runtime.messages import CheckpointWritten
@@ -41,7 +41,7 @@ class Snapshots:
         if headers.get(_FORMAT_KEY) != _FORMAT:
             message = "The checkpoint is from a newer Trainport. Upgrade this worker, and resume."
             raise JobFailure("training_error", message)
-        unpack(archive, self.folder, MAX_CHECKPOINT_BYTES)
+        unpack(archive, self.folder, Limits("The checkpoint", size_bytes=MAX_CHECKPOINT_BYTES))
         archive.unlink()
         self._stored = self._list()
         return Position.model_validate_json(headers[_POSITION_KEY])

@@ -15,6 +15,7 @@ from trainport_worker.programs.scripts.epochs import Epochs
 from trainport_worker.programs.scripts.logged import EventFiles
 from trainport_worker.programs.scripts.printed import LineReader, Reading
 from trainport_worker.programs.scripts.rank import Rank
+from trainport_worker.programs.scripts.saving import Saving
 from trainport_worker.programs.scripts.snapshots import Snapshots
 from trainport_worker.programs.scripts.steps import Steps
 from trainport_worker.runtime.channel import Channel
@@ -46,6 +47,7 @@ class Watch:
         launcher: int,
         ranks: list[Rank],
         snapshots: Snapshots,
+        saving: Saving,
         epochs: Epochs,
         event_files: EventFiles,
         *,
@@ -57,6 +59,7 @@ class Watch:
         self._launcher = launcher
         self._ranks = ranks
         self._snapshots = snapshots
+        self._saving = saving
         self._epochs = epochs
         position = epochs.position
         self._steps = Steps(position.curve, lambda: position.progress, channel.send)
@@ -83,6 +86,7 @@ class Watch:
             if self._request.node == 0:
                 tasks.create_task(self._store_checkpoints())
                 tasks.create_task(self._follow_event_files())
+            tasks.create_task(self._saving.run(self._ending, self._send_all_read))
             await self._until(lambda: self._told_to_stop or self._launcher_ended or self._failed())
             self._channel.send(Beat(busy=True))
             self._ending.set()
@@ -93,6 +97,7 @@ class Watch:
             await self._read_event_files(search=True)
         self._steps.send()
         self._epochs.send()
+        self._saving.end()
         await self._store_last_checkpoint()
         return await self._outcome()
 
@@ -135,12 +140,15 @@ class Watch:
                 await asyncio.wait_for(self._ending.wait(), wait)
                 return
             if await asyncio.to_thread(self._snapshots.has_changed):
-                # A later attempt skips the epochs and steps that a checkpoint holds.
-                await self._read_event_files(until=self._ending.is_set)
-                self._steps.send()
-                self._epochs.send_if_whole()
+                await self._send_all_read()
             is_done = await asyncio.to_thread(self._snapshots.store, self._epochs.position)
             wait = every if is_done else min(every, _RETRY_SECONDS)
+
+    async def _send_all_read(self) -> None:
+        """A later attempt skips the epochs and steps that the stored files hold."""
+        await self._read_event_files(until=self._ending.is_set)
+        self._steps.send()
+        self._epochs.send_if_whole()
 
     async def _store_last_checkpoint(self) -> None:
         if not self._snapshots.has_changed():
@@ -189,6 +197,8 @@ class Watch:
         grace = self._request.spec.script.grace_seconds
         if self._launcher_ended:
             await asyncio.sleep(_TICK_SECONDS)  # The shims' last words may be unread.
+        if not self._all_gone():
+            await self._saving.settle(grace, self._all_gone)
         if not await self._until(self._terminate_between_saves, grace):
             self._send_to_all(signal.SIGTERM)
         if not await self._until(self._all_gone, grace) or self._launcher_ended:
@@ -201,7 +211,7 @@ class Watch:
             return False  # Not yet started.
         for rank in self._ranks:
             rank.signal(signal.SIGSTOP)
-        if is_safe := not self._is_saving():
+        if is_safe := not (self._is_saving() or self._saving.is_writing()):
             self._send_to_all(signal.SIGTERM)
         for rank in self._ranks:
             rank.signal(signal.SIGCONT)
@@ -214,6 +224,7 @@ class Watch:
     def _send_to_all(self, number: int) -> None:
         if any(rank.is_running for rank in self._ranks):
             self._cut_a_save_short = self._is_saving()
+            self._saving.look()
         for rank in self._ranks:
             rank.was_signalled |= rank.is_running
             rank.signal(number)

@@ -107,6 +107,7 @@ export class JobForm extends Form {
     return [
       h("div.fields", main),
       this.value.script?.code !== undefined && this.code("Script", "script.code"),
+      !trains && h("div.fields", { "data-key": "script-files" }, this.#scriptFiles()),
       h("details", h("summary", "More settings", setCount > 0 && ` (${setCount} set)`), h("div.fields", more)),
     ];
   }
@@ -156,6 +157,15 @@ export class JobForm extends Form {
     } else if (!this.value.model && !this.value.init_from) {
       this.set(["model"], { name: "huggingface", repo: EXAMPLE_REPO, lora: true });
     }
+  }
+
+  #scriptFiles() {
+    const sources = "By their paths in the project: the id of a file, a dataset or a job, or a path under the data root.";
+    return [
+      this.text("Folder to run in", "script.workdir", { maxlength: 200, placeholder: "the project's root" }),
+      this.list("Files to keep", "script.keep", "all that it writes"),
+      this.json("Inputs", "script.inputs", sources, '{"data": "file_…", "model.pt": "job_…/model.pt"}'),
+    ];
   }
 
   #hubOptions() {

@@ -30,6 +30,7 @@ import {
 import { serveButton } from "./endpoints.js";
 import { LogCard } from "./logs.js";
 
+const FILES_SHOWN = 200;
 const WEIGHTS = "model.safetensors";
 const ONNX = "model.onnx";
 const MERGED = "huggingface.tar";
@@ -55,7 +56,7 @@ export function jobPage(page) {
     page.title(`${nameOf(job)} (${job.status})`);
     patch(top, header(job, files.data, refresh), notices(job), summary(job, history.epochs.at(-1)), warnings(job.warnings));
     patch(spec, specCards(job.spec));
-    patch(side, filesCard(job, files.data, steps.points), job.attempts.length > 0 && attemptsCard(job));
+    patch(side, filesCard(job, files, steps.points), job.attempts.length > 0 && attemptsCard(job));
     board.showJob(job, { epochs: history.epochs, steps: steps.points });
     logs.follow(job);
     return isActive(job) ? 0.5 : 5;
@@ -178,7 +179,7 @@ function purposesOf(job) {
   ]);
 }
 
-function filesCard(job, artifacts, points) {
+function filesCard(job, { data: artifacts, has_more }, points) {
   const { id, losses, spec } = job;
   const purposes = spec.script ? new Map() : purposesOf(job);
   const has = (wanted) => artifacts.some(({ name }) => name === wanted);
@@ -190,8 +191,16 @@ function filesCard(job, artifacts, points) {
   });
   const csv = (name, size) => ({ id: name, button: downloadButton(`${name}.csv`, `jobs/${id}/${name}`, `${name}.csv`, { format: "csv" }), size });
   const exports = spec.script || !has(WEIGHTS) ? [] : [spec.model.name === "huggingface" && MERGED, !isLanguageTask(spec.task) && ONNX];
+  const shown = artifacts.slice(0, FILES_SHOWN);
+  const all = {
+    id: "artifacts.zip",
+    button: downloadButton("All files", `jobs/${id}/artifacts.zip`, `${id}.zip`),
+    purpose: shown.length < artifacts.length && `${has_more ? "over " : ""}${plural(artifacts.length, "file")}, of which ${shown.length} are listed`,
+    size: has_more ? "zip" : bytes(artifacts.reduce((sum, { size_bytes }) => sum + size_bytes, 0)),
+  };
   const files = [
-    ...artifacts.map(({ name, size_bytes }) => artifact(name, bytes(size_bytes))),
+    spec.script && artifacts.length > 1 && all,
+    ...shown.map(({ name, size_bytes }) => artifact(name, bytes(size_bytes))),
     ...exports.map((name) => name && !has(name) && artifact(name, "made on request")),
     losses.length > 0 && csv("metrics", plural(losses.at(-1).epoch, "epoch")),
     points.length > 0 && csv("steps", plural(points.at(-1).step, "step")),

@@ -1,0 +1,127 @@
+"""A script's inputs, through the API and the command line."""
+
+import io
+import tarfile
+
+import pytest
+
+from tests.scripts.jobs import artifacts, bundle, order, script, zipped
+from tests.support.cluster import Cluster
+
+SHOW = """
+    given = {str(p): p.read_bytes() for p in sorted(Path().rglob("*"))
+             if p.is_file() and p.suffix not in (".py", ".parquet")}
+    print(given)
+"""
+TABLE = "a,b\n" + "".join(f"{n},{2 * n}\n" for n in range(20))
+NOWHERE = {"parallel": {"workers": ["absent"]}}
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("inputs")
+    root = folder / "root"
+    (root / "sets" / "words").mkdir(parents=True)
+    (root / "sets" / "words" / "a.txt").write_text("shared")
+    (folder / "private").write_text("private")
+    (root / "sets" / "words" / "out").symlink_to(folder / "private")
+    with Cluster(folder, allow_code=True, data_root=root) as cluster:
+        cluster.add_worker(allow_code=True, data_root=root)
+        cluster.saver = cluster.run(
+            script("os.mkdir('out'); [Path(n).write_text(n) for n in ('out/m.pt', 'outer')]")
+        )["id"]
+        yield cluster
+
+
+def upload(site, name, content):
+    return site.call("POST", "/v1/files", files={"file": (name, content)}).json()["id"]
+
+
+def tarred(name, content):
+    buffer, member = io.BytesIO(), tarfile.TarInfo(name)
+    member.size = len(content)
+    with tarfile.open(fileobj=buffer, mode="w:gz") as archive:
+        archive.addfile(member, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def test_each_kind_of_source_arrives_as_the_jobs_own_copy(site):
+    packed, weights = tarred("top/a.txt", b"packed"), zipped({"data.pkl": ""})
+    archive = upload(site, "a.tar.gz", packed)
+    table = site.call("POST", "/v1/datasets", files={"file": ("t.csv", TABLE)}).json()["id"]
+    inputs = {
+        "./data/": archive,
+        "data/whole.tar.gz": archive,
+        "weights/": upload(site, "w.pt", weights),
+        "rows.csv": table,
+        "all": site.saver,
+        "some": f"{site.saver}/out",
+        "one.pt": f"{site.saver}/out/m.pt",
+        "words": "sets/words",
+        "word": "sets/words/a.txt",
+    }
+    expected = {
+        "all/out/m.pt": b"out/m.pt",
+        "all/outer": b"outer",
+        "data/top/a.txt": b"packed",
+        "data/whole.tar.gz": packed,
+        "one.pt": b"out/m.pt",
+        "rows.csv": TABLE.replace("a,b", '"a","b"').encode(),
+        "some/m.pt": b"out/m.pt",
+        "weights/w.pt": weights,
+        "word": b"shared",
+        "words/a.txt": b"shared",
+    }
+    spoil = "    for name in [*given, DATA / 'data.parquet']: Path(name).write_text('spoilt')"
+    spoiling = site.run(script(SHOW + spoil, inputs=inputs) | {"dataset": table})["id"]
+    reading = site.run(script(SHOW, inputs=inputs))["id"]
+    for job_id in (spoiling, reading):
+        note, shown = site.logs(job_id).splitlines()
+        assert shown == str(expected)
+        assert "'out', a link that leads out of the data root" in note
+    assert (artifacts(site, spoiling), artifacts(site, reading)) == (sorted(expected), [])
+
+
+def test_an_upload_in_use_cannot_be_deleted_and_a_jobs_artifacts_outlive_it(site):
+    file = upload(site, "a.txt", b"text")
+    source = site.run(script("Path('m.pt').write_text('kept')"))["id"]
+    job_id = site.submit(script(SHOW, inputs={"a": file, ".": source}) | NOWHERE)
+    assert site.http.delete(f"/v1/files/{file}").json()["code"] == "in_use"
+    site.call("DELETE", f"/v1/jobs/{source}")
+    waiting = site.http.post("/v1/jobs", json=script("", inputs={"a": job_id}))
+    assert "is queued. Wait for its end" in waiting.json()["detail"]
+
+    order(site, "pause", job_id)
+    site.call("POST", f"/v1/jobs/{job_id}/resume", json={"parallel": {"workers": ["worker"]}})
+    assert site.wait(job_id)["status"] == "succeeded"
+    assert site.logs(job_id) == "{'a': b'text', 'm.pt': b'kept'}\n"
+
+    ended = order(site, "cancel", site.submit(script("", inputs={"a": file}) | NOWHERE))["id"]
+    site.call("DELETE", f"/v1/files/{file}")
+    assert site.http.post(f"/v1/jobs/{ended}/resume").json()["code"] == "input_deleted"
+
+
+def test_mistakes_are_refused_at_submit(site):
+    project = {"bundle": bundle(site, {"top/mnist/main.py": ""}), "entrypoint": "main.py"}
+    cut = upload(site, "cut.zip", zipped({"a": "b"})[:-10])
+    cases = [
+        ({"workdir": "../a"}, "workdir", "cannot leave"),
+        ({"workdir": "minst"}, "workdir", "no folder 'minst'"),
+        ({"workdir": "mnist", "inputs": {"../data": cut}}, "inputs.../data", "Write 'data'"),
+        ({"inputs": {"../data": cut}}, "inputs.../data", "bundle the folder above"),
+        ({"inputs": {"/etc": cut}}, "inputs./etc", "cannot leave"),
+        ({"inputs": {"a": "sets", "./a/": "sets"}}, "inputs../a/", "has this path already"),
+        ({"inputs": {"a": cut}}, "inputs.a", "not a whole zip"),
+        ({"inputs": {"a": "./mine"}}, "inputs.a", "`trainport run`"),
+        ({"inputs": {"a": "sets/../../private"}}, "inputs.a", "starts at the data root"),
+        ({"inputs": {"a": "sets/words/out"}}, "inputs.a", "leads outside"),
+        ({"inputs": {"a": "corpus"}}, "inputs.a", "begins with `./`"),
+        ({"inputs": {"a": "ds_" + "0" * 20}}, "inputs.a", "no dataset"),
+        ({"inputs": {"a": "job_" + "0" * 20}}, "inputs.a", "no job"),
+        ({"inputs": {"a": f"{site.saver}/OUT"}}, "inputs.a", "no artifact 'OUT'"),
+        ({"keep": ["*.pt", "../a"]}, "keep.1", "cannot leave"),
+        ({"keep": ["!"]}, "keep.0", "`.gitignore`"),
+    ]
+    for fields, field, words in cases:
+        (error,) = site.http.post("/v1/jobs", json={"script": project | fields}).json()["errors"]
+        assert (error["field"], words in error["message"]) == (f"script.{field}", True), error
