@@ -443,6 +443,13 @@ class Logged(Resource):
     """Whole lines, each with its newline."""
 
 
+class Released(Resource):
+    """Every process is gone, so the devices may go to another job while the results are sent."""
+
+    type: Literal["released"] = "released"
+    """The kind of report."""
+
+
 Outcome = Literal[
     "succeeded",
     "stopped",
@@ -475,7 +482,7 @@ class Exited(Resource):
 
 
 Report = Annotated[
-    Started | EpochEnded | Stepped | Progressed | Warned | Logged | Exited,
+    Started | EpochEnded | Stepped | Progressed | Warned | Logged | Released | Exited,
     Field(discriminator="type"),
 ]
 
