@@ -10,9 +10,11 @@ from tests.support.fast import Fast
 # For the processes that tests start: many share few cores, and each imports the same source.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 
 PACKAGES = ("trainport", "trainport_service", "trainport_worker")
 RUN_ON_IMPORT = (".__main__", ".migrations.env", ".sitecustomize")
+IMPORT_MLFLOW = (".mirror.fields", ".mirror.runs")
 
 
 def pytest_addoption(parser):
@@ -32,7 +34,7 @@ def pytest_collection_finish(session):
     if draws_examples and not session.config.getoption("fast"):
         for name in PACKAGES:
             for module in pkgutil.walk_packages(importlib.import_module(name).__path__, f"{name}."):
-                if not module.name.endswith(RUN_ON_IMPORT):
+                if not module.name.endswith(RUN_ON_IMPORT + IMPORT_MLFLOW):
                     importlib.import_module(module.name)
 
 

@@ -20,6 +20,7 @@ LOCAL = "local"
 """As `storage`, the data folder."""
 HUB_TOKENS = ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN")
 BUCKET_SECRETS = ("AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
+MLFLOW_SECRETS = ("MLFLOW_TRACKING_PASSWORD", "MLFLOW_TRACKING_TOKEN")
 
 
 def _place(text: str) -> str:
@@ -36,6 +37,16 @@ def _sources(text: str) -> str:
     for prefix in prefixes_in(text):
         Source.parse(prefix)
     return text
+
+
+def _server(text: str) -> str:
+    """With no login, which MLflow would quote in its errors."""
+    if not re.fullmatch(r"https?://[^\s/@?#]+(/[^\s?#]*)?", text):
+        raise ValueError(
+            "write it as http://HOST:PORT, and give any login as MLFLOW_TRACKING_USERNAME and "
+            "MLFLOW_TRACKING_PASSWORD"
+        )
+    return text.rstrip("/")
 
 
 def _fit_for_a_header(key: SecretStr) -> SecretStr:
@@ -66,6 +77,9 @@ class ServiceSettings(_Settings):
     """Networks, with commas between, that webhooks may reach though they are not public."""
     allow_source: Annotated[str, AfterValidator(_sources)] | None = None
     """Prefixes of URLs, with commas between, from which datasets may be imported."""
+    mlflow_url: Annotated[str, AfterValidator(_server)] | None = None
+    """The MLflow server to which every job is mirrored."""
+    mlflow_experiment: Name = "trainport"
 
 
 class WorkerSettings(_Settings):

@@ -13,11 +13,12 @@ from pydantic import ValidationError
 from trainport.addresses import is_loopback
 from trainport.concealment import conceal
 from trainport.keys import OWN_WORKER_VARIABLE
-from trainport.settings import BUCKET_SECRETS, HUB_TOKENS, ServiceSettings
+from trainport.settings import BUCKET_SECRETS, HUB_TOKENS, MLFLOW_SECRETS, ServiceSettings
 from trainport_service.access.keyring import Keyring
 from trainport_service.app import create_app
 from trainport_service.database.opening import open_database
 from trainport_service.errors import CannotStart
+from trainport_service.mirror.backlog import Mirror
 from trainport_service.runtime import Runtime
 
 logger = logging.getLogger(__name__)
@@ -42,7 +43,7 @@ def serve(settings: ServiceSettings) -> None:
     with open_database(settings) as database:
         runtime = Runtime(database, settings)
         # They stay for the service's own use, but no longer where /proc shows them.
-        names = *BUCKET_SECRETS, *HUB_TOKENS
+        names = *BUCKET_SECRETS, *HUB_TOKENS, *MLFLOW_SECRETS
         secrets = {name: os.environ[name] for name in names if name in os.environ}
         conceal(*secrets)
         os.environ.update(secrets)
@@ -53,8 +54,14 @@ def serve(settings: ServiceSettings) -> None:
 
 class _Server(uvicorn.Server):
     def __init__(self, runtime: Runtime, keyring: Keyring, listener: socket.socket) -> None:
+        app = create_app(runtime, keyring)
+        if runtime.settings.mlflow_url:
+            mirror = Mirror(runtime.settings)
+            runtime.signals.listeners.append(mirror.note)
+            runtime.keep_running(mirror.keep_up)
+            app.state.metrics.sources.append(mirror.metrics)
         config = uvicorn.Config(
-            create_app(runtime, keyring),
+            app,
             loop="uvloop",  # It sets TCP_NODELAY on every socket that it accepts.
             http="httptools",
             ws="none",

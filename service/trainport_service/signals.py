@@ -47,6 +47,8 @@ class Signals:
 
     def __init__(self) -> None:
         self.closed = False
+        self.listeners: list[Callable[[Collection[Topic]], None]] = []
+        """They hear of every topic."""
         self._watches: defaultdict[Topic, set[Watch]] = defaultdict(set)
         self._latest_calls: dict[Topic, tuple[object, asyncio.Task[Any]]] = {}
 
@@ -78,6 +80,8 @@ class Signals:
         return result
 
     def wake(self, topics: Collection[Topic]) -> None:
+        for listener in self.listeners:
+            listener(topics)
         for topic in self._watches if EVERYTHING in topics else topics:
             self._latest_calls.pop(topic, None)
             for watch in self._watches.get(topic, ()):

@@ -14,7 +14,13 @@ from trainport.cli.output import Failure
 from trainport.cli.supervisor import command_line, run_together
 from trainport.concealment import conceal
 from trainport.keys import OWN_WORKER_VARIABLE, digest, new_secret
-from trainport.settings import BUCKET_SECRETS, HUB_TOKENS, ServiceSettings, WorkerSettings
+from trainport.settings import (
+    BUCKET_SECRETS,
+    HUB_TOKENS,
+    MLFLOW_SECRETS,
+    ServiceSettings,
+    WorkerSettings,
+)
 
 # In place of pydantic's messages, which would quote a regular expression.
 _FORMATS = {
@@ -25,6 +31,9 @@ _FORMATS = {
     "advertise_host": "Give a host name or an address",
     "storage": "Write it as s3://BUCKET/PREFIX, with letters, digits and . _ - = only, or as local",
     "allow_source": "Write each as s3://BUCKET/PREFIX or hf://datasets/OWNER/NAME",
+    "mlflow_url": "Write it as http://HOST:PORT, and give any login as MLFLOW_TRACKING_USERNAME "
+    "and MLFLOW_TRACKING_PASSWORD",
+    "mlflow_experiment": "Give 1 to 200 printable characters",
     "cache_limit": "Give a size such as 20GB",
     "warm_memory": "Give a size such as 16GB",
 }
@@ -32,6 +41,7 @@ _SECRETS = (
     "allow_source",
     "api_key",
     "database_url",
+    "mlflow_url",
     "storage",
     "url",
 )  # A URL may hold a password.
@@ -93,6 +103,12 @@ AllowSource = Annotated[
     list[str] | None,
     _setting("--allow-source", "PREFIX", "Let users import datasets from here. May be repeated."),
 ]
+MlflowUrl = Annotated[
+    Text, _setting("--mlflow-url", "URL", "Mirror every job to this MLflow server.")
+]
+MlflowExperiment = Annotated[
+    Text, _setting("--mlflow-experiment", "NAME", "The experiment that their runs go to.")
+]
 WorkerKey = Annotated[Text, _setting("--api-key", "KEY", "A key made with --role worker.")]
 AdvertiseHost = Annotated[
     Text, _setting("--advertise-host", "HOST", "Where other workers' ranks reach this machine.")
@@ -111,6 +127,8 @@ def up(
     allow_code: AllowCode = False,
     allow_webhooks_to: AllowWebhooksTo = None,
     allow_source: AllowSource = None,
+    mlflow_url: MlflowUrl = None,
+    mlflow_experiment: MlflowExperiment = None,
     name: Name = None,
     gpus: Gpus = None,
     cpu_devices: CpuDevices = None,
@@ -128,8 +146,8 @@ def up(
     service, worker = environment(ServiceSettings, flags), environment(WorkerSettings, flags)
     unused = () if "hf://" in service.get(variable_for("allow_source"), "") else HUB_TOKENS
     service = _without(service, _KEY, *unused) | {OWN_WORKER_VARIABLE: digest(credential)}
-    worker = _without(worker, *_DATABASE, *BUCKET_SECRETS)
-    conceal(_KEY, *_DATABASE, *HUB_TOKENS, *BUCKET_SECRETS)
+    worker = _without(worker, *_DATABASE, *BUCKET_SECRETS, *MLFLOW_SECRETS)
+    conceal(_KEY, *_DATABASE, *HUB_TOKENS, *BUCKET_SECRETS, *MLFLOW_SECRETS)
     raise typer.Exit(run_together(service, worker, worker_may_leave=exit_when_idle is not None))
 
 
@@ -145,6 +163,8 @@ def serve(
     allow_code: AllowCode = False,
     allow_webhooks_to: AllowWebhooksTo = None,
     allow_source: AllowSource = None,
+    mlflow_url: MlflowUrl = None,
+    mlflow_experiment: MlflowExperiment = None,
 ) -> None:
     """Run the service alone: the API and the queue."""
     become("service", _without(environment(ServiceSettings, context.params), _KEY))

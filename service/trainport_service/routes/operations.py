@@ -64,8 +64,10 @@ async def check_health(
 
 @router.get("/metrics", response_class=PlainTextResponse)
 async def get_prometheus_metrics(service: Service, request: Request) -> Response:
-    """Jobs, workers, endpoints, requests, webhooks and free disk, in Prometheus's text format."""
+    """Jobs, workers, endpoints, requests, webhooks, MLflow and the disk, in Prometheus's format."""
     served = of_serving(service.serving, await views.endpoints(service))
+    for source in request.app.state.metrics.sources:
+        served += source()
     text = await service.read(request.app.state.metrics.render, service.store, served)
     return Response(text, media_type="text/plain; version=0.0.4; charset=utf-8")
 

@@ -7,6 +7,7 @@ from trainport_service.tables.fine_tunings import FineTuningRow
 from trainport_service.tables.groups import GroupRow, MemberRow
 from trainport_service.tables.jobs import JobRow, TagRow
 from trainport_service.tables.keys import KeyRow
+from trainport_service.tables.mirror import MirrorRow
 from trainport_service.tables.results import (
     ArrivalRow,
     ArtifactRow,
@@ -44,6 +45,7 @@ __all__ = [
     "KeyRow",
     "LogRow",
     "MemberRow",
+    "MirrorRow",
     "ProjectFileRow",
     "Row",
     "StepRow",

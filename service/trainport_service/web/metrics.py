@@ -1,7 +1,7 @@
 """What Prometheus reads. Requests are counted in memory; the rest is asked of the database."""
 
 from collections import Counter as Tally
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, get_args
@@ -33,6 +33,8 @@ class _Families:
 
 class Metrics:
     def __init__(self) -> None:
+        self.sources: list[Callable[[], list[Metric]]] = []
+        """Of optional parts. They are called on the event loop."""
         self._registry = CollectorRegistry()
         ProcessCollector(registry=self._registry)
         self._requests = Counter(
