@@ -59,7 +59,7 @@ def test_a_driver_or_card_that_does_not_suit_torch_is_told_what_to_install(
 
 @pytest.mark.parametrize(
     ("operators", "spins"),
-    [({}, "10000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, None)],
+    [({}, "30000"), ({"GOMP_SPINCOUNT": "7"}, "7"), ({"OMP_WAIT_POLICY": "active"}, None)],
 )
 def test_threads_spin_briefly_unless_the_operator_says_otherwise(tmp_path, operators, spins):
     assert _fork_server_environment(operators, tmp_path).get("GOMP_SPINCOUNT") == spins

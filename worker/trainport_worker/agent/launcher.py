@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 MAX_LINE_BYTES = 2**20
 # OpenMP's default, 300,000, spins for milliseconds on a thread that a busy machine is not running.
 # This many still bridge the gap from one operation to the next, which sleeping at once does not.
-_SPINS_BEFORE_SLEEP = 10_000
+_SPINS_BEFORE_SLEEP = 30_000
 
 
 class ForkServerFailed(Exception):
