@@ -13,7 +13,15 @@ from benchmarks.machine import describe_machine
 from benchmarks.works import WORKS
 
 GROUPS = {
-    "training": ["first_loss", "throughput", "loader", "accuracy", "halving", "language"],
+    "training": [
+        "first_loss",
+        "throughput",
+        "compiling",
+        "loader",
+        "accuracy",
+        "halving",
+        "language",
+    ],
     "applications": ["report", "ranking", "fast_recipe", "frozen", "record"],
     "big": ["sharding", "resharding", "memory"],
     "service": ["tiny_jobs", "load", "streams", "scale", "idle", "shape_error", "serving"],
@@ -68,9 +76,9 @@ def parse_arguments() -> argparse.Namespace:
         type=existing,
         help="a zip of CIFAR-10 images in class folders (default: CIFAR-10 in --datasets-dir)",
     )
-    add("--work", choices=WORKS, action="append", help="`throughput`: only this; may be repeated")
+    add("--work", choices=WORKS, action="append", help="`throughput`, `compiling`: only this")
     add("--ranks", type=int, choices=(1, 2), action="append", help="`throughput`: only so many")
-    add("--longer", type=count, default=1, help="`throughput`: times the epochs, as a GPU needs")
+    add("--seconds", type=count, default=30, help="`throughput`: how long our job is to train")
     add(
         "--megabytes",
         type=count,
@@ -118,7 +126,7 @@ def main() -> int:
                 cifar10=options.cifar10,
                 works=options.work,
                 ranks=options.ranks,
-                longer=options.longer,
+                seconds=options.seconds,
                 data=options.data,
                 cases=options.case,
                 generated=options.generated,

@@ -46,7 +46,7 @@ class Bench:
     cifar10: Path | None = None
     works: list[str] | None = None
     ranks: list[int] | None = None
-    longer: int = 1
+    seconds: int = 30
     data: Path | None = None
     cases: list[str] | None = None
     generated: bool = False

@@ -16,6 +16,7 @@ from benchmarks.works import WORKS
 from tests.support.cluster import Cluster
 
 TRIALS = 5
+EPOCHS = 3
 FIRST_LOSSES_PER_TRIAL = 5
 CASES = [("mlp", 1), ("mlp", first_loss.RANKS), ("small_cnn", 1)]
 
@@ -35,9 +36,9 @@ def run(bench: Bench) -> None:
             rows = work.batch_size * bench.size(work.steps, 2)
             dataset = {"name": work.data, "limit": rows}
             # An older checkout may have another default.
-            job = work.job(dataset, ranks, epochs=bench.longer) | {"precision": "fp32"}
+            job = work.job(dataset, ranks, epochs=EPOCHS) | {"precision": "fp32"}
             print(f"\n  -- {name} on {ranks} rank{'s' * (ranks > 1)}, {rows:,} images")
-            _compare_training(bench, clusters, job, rows * bench.longer)
+            _compare_training(bench, clusters, job, rows * EPOCHS)
 
 
 def _compare_first_losses(bench: Bench, clusters: dict[str, Cluster]) -> None:

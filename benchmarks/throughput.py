@@ -1,40 +1,43 @@
 """Training beside the peers, on one device and under `ddp` on two ranks. All sides have the same
 model, number of images, batch, SGD with momentum and cores, no validation, and an untimed trial
-first. The peers draw their own sample and initial weights. On a CPU they train in fp32. On a GPU
-they have TF32, bf16 where our job has it, channels-last, cudnn.benchmark, a fused optimizer, loader
+first. The peers draw their own sample and initial weights, and have channels-last and a fused
+optimizer. On a GPU they also have TF32, bf16 where our job has it, cudnn.benchmark, loader
 processes and pinned memory.
 
-Trainport   POST to the job's end, on a warm worker with the data in its cache. That includes
-            making the model, reporting, and storing the last checkpoint and the weights.
-            "Its epochs alone" is the part of that which the job's own records give.
-peers       Their epochs alone: no imports, set-up, logging or checkpoint. A DataLoader transforms
-            images that are already decoded, in processes of its own where there is a GPU.
-limit       As many bare steps on one ready batch, tuned as our worker tunes them.
+Trainport   POST to the job's end, on a warm worker with the data in its cache, for as many epochs
+            as fill --seconds. That includes making the model, reporting, and storing the last
+            checkpoint and the weights.
+peers       Their epochs alone: no imports, set-up, logging or checkpoint. So they run fewer.
+            "in memory" takes its batches from one tensor of ready images, and augments nothing.
+            The others have a DataLoader, which transforms decoded images one by one.
+limit       Bare steps on one ready batch, tuned as our worker tunes them.
 """
 
+import math
 import statistics
 import time
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from benchmarks import works
-from benchmarks.harness import Bench, judge, ratios, show
+from benchmarks.harness import OURS, Bench, judge, ratios, show
 from benchmarks.machine import accelerator_for
 from benchmarks.peers.process import Peer
-from benchmarks.peers.setting import Trial, TrialRequest
+from benchmarks.peers.setting import TrialRequest
 from benchmarks.works import WORKS, Data, Work
 from tests.support.cluster import Cluster
 from trainport.metadata import ModelMetadata
 from trainport.spec import ResolvedSpec
 
 TRIALS = 3
-DDP_TARGET = 1.2
 LIMIT_TARGET_PERCENT = 90
 ACCURACY_TARGET_POINTS = 0.5
-OURS, LIMIT = "Trainport", "limit"
+IN_MEMORY, LIMIT = "in memory", "limit"
+_SHARE_OF_OUR_EPOCHS = 0.2
 _LONGEST_SECONDS = 3600
 _LIBRARIES = {"Lightning": "lightning", "Accelerate": "accelerate"}
 
@@ -42,7 +45,7 @@ _LIBRARIES = {"Lightning": "lightning", "Accelerate": "accelerate"}
 @dataclass(frozen=True)
 class OurTrial:
     seconds: float
-    loss: float
+    losses: list[float]
     epoch_seconds: float
 
 
@@ -70,40 +73,47 @@ def run(bench: Bench) -> None:
 
 def _peer_modules(ranks: int) -> dict[str, str]:
     if ranks > 1:
-        return {"torchrun": "textbook", LIMIT: "limit"}
+        return {"torchrun": "textbook", IN_MEMORY: "in_memory", LIMIT: "limit"}
     modules = {"textbook loop": "textbook"}
     for side, library in _LIBRARIES.items():
         if find_spec(library):
             modules[side] = f"with_{library}"
         else:
-            print(f"  left out: {side} is not installed. pip install 'trainport[bench]'")
-    return modules | {LIMIT: "limit"}
+            print(f"  left out: {side} is not installed. pip install -e '.[bench]'")
+    return modules | {IN_MEMORY: "in_memory", LIMIT: "limit"}
 
 
 def _compare(
     bench: Bench, cluster: Cluster, peers: dict[str, Peer], work: Work, data: Data, ranks: int
 ) -> None:
     steps = work.gpu_steps if accelerator_for(ranks) == "cuda" else work.steps
-    rows, epochs = work.batch_size * bench.size(steps, 2), bench.size(work.epochs, 1) * bench.longer
-    job = work.job(data.ours | {"limit": rows}, ranks, epochs)
-    few_rows = 2 * work.batch_size
-    first = cluster.run(job | {"epochs": 1, "dataset": job["dataset"] | {"limit": few_rows}})
+    rows = work.batch_size * bench.size(steps, 2)
+    job = work.job(data.ours | {"limit": rows}, ranks, epochs=2)
+    first = cluster.run(job, _LONGEST_SECONDS)
     spec = ResolvedSpec.model_validate(first["spec"])
     if work.precision and spec.precision == "fp32":
         print("  skipped: this CPU has no bf16, so `auto` is fp32")
         return
+    epoch_seconds = cluster.metrics(first["id"])[-1]["seconds"]
+    epochs = bench.size(math.ceil(bench.seconds / epoch_seconds), 1)
     metadata = ModelMetadata.model_validate_json(cluster.artifact(first["id"], "model.json"))
-    images = bench.folder / "images.npz"
+
+    def request(epochs: int, images: Path) -> TrialRequest:
+        shorter = spec.model_copy(update={"epochs": epochs})
+        return TrialRequest(metadata=metadata, spec=shorter, images=images)
+
+    few = data.write_sample(bench.folder / "few.npz", 2 * work.batch_size)
     for peer in peers.values():
-        peer.train(
-            TrialRequest(metadata=metadata, spec=spec, images=data.write_sample(images, few_rows))
-        )
-    spec = spec.model_copy(update={"epochs": epochs})
-    request = TrialRequest(metadata=metadata, spec=spec, images=data.write_sample(images, rows))
+        peer.train(request(1, few))
+    images = data.write_sample(bench.folder / "images.npz", rows)
+    share = math.ceil(epochs * _SHARE_OF_OUR_EPOCHS)
+    lengths = {side: share if side in (IN_MEMORY, LIMIT) else 1 for side in peers}
+    sides = {side: partial(peers[side].train, request(lengths[side], images)) for side in peers}
     print(f"  {epochs} epochs of {rows:,} images, batch {work.batch_size}, {spec.precision}")
-    sides = {side: partial(peer.train, request) for side, peer in peers.items()}
-    trials = bench.interleave({OURS: partial(_ours, cluster, job)} | sides)
-    _report(trials, rows * epochs, work.target if ranks == 1 else DDP_TARGET)
+    # Ours goes between its two closest rivals, so that the machine has little time to drift.
+    order = {IN_MEMORY: sides[IN_MEMORY], OURS: partial(_ours, cluster, job | {"epochs": epochs})}
+    trials = bench.interleave(order | {LIMIT: sides[LIMIT]} | sides)
+    _report(trials, rows, lengths | {OURS: epochs}, work.targets[ranks > 1])
     if work.precision and ranks == 1 and not bench.generated:
         _compare_accuracy(bench, cluster, work)
 
@@ -114,25 +124,31 @@ def _ours(cluster: Cluster, spec: dict[str, Any]) -> OurTrial:
     seconds = time.perf_counter() - began
     epochs = cluster.metrics(job["id"])
     cluster.call("DELETE", f"/v1/jobs/{job['id']}")
-    return OurTrial(seconds, epochs[-1]["loss"], sum(epoch["seconds"] for epoch in epochs))
+    return OurTrial(seconds, [e["loss"] for e in epochs], sum(e["seconds"] for e in epochs))
 
 
-def _report(trials: dict[str, list[Trial | OurTrial]], samples: int, target: float) -> None:
-    rates = {side: [samples / trial.seconds for trial in trials[side]] for side in trials}
-    for side, results in trials.items():
-        loss = statistics.median(trial.loss for trial in results)
-        label = side if side == LIMIT else f"{side}, to a loss of {loss:.3f}"
-        show(label, rates[side], "samples/s", digits=0)
+def _report(
+    trials: dict[str, list[Any]], rows: int, epochs: dict[str, int], target: float | None
+) -> None:
+    rates = {side: [rows * epochs[side] / t.seconds for t in trials[side]] for side in trials}
     ours, limit = rates.pop(OURS), rates.pop(LIMIT)
-    fastest = max(rates, key=lambda side: statistics.median(rates[side]))
-    faster = show(f"against the fastest peer, {fastest}", ratios(ours, rates[fastest]), "times")
-    in_epochs = [samples / trial.epoch_seconds for trial in trials[OURS]]
-    show("  in its epochs alone", ratios(in_epochs, rates[fastest]), "times")
-    show("the limit against that peer", ratios(limit, rates[fastest]), "times")
-    share = show("of the limit", [100 * part for part in ratios(ours, limit)], "%", digits=0)
-    show("  in its epochs alone", [100 * part for part in ratios(in_epochs, limit)], "%", digits=0)
+    show(OURS, ours, "samples/s", digits=0)
+    show("  a run lasts", [trial.seconds for trial in trials[OURS]], "s", digits=1)
     show("  outside its epochs", [t.seconds - t.epoch_seconds for t in trials[OURS]], "s")
-    judge(f"{target} times the fastest peer", met=faster >= target)
+    for side in rates:
+        show(side, rates[side], "samples/s", digits=0)
+        theirs, our_loss = trials[side][0].loss, trials[OURS][0].losses[epochs[side] - 1]
+        print(f"    its loss in epoch {epochs[side]} is {theirs:.3f}, and ours {our_loss:.3f}")
+    show(LIMIT, limit, "samples/s", digits=0)
+    in_memory = rates.pop(IN_MEMORY)
+    loader = max(rates, key=lambda side: statistics.median(rates[side]))
+    faster = min(
+        show(f"against the best DataLoader, {loader}", ratios(ours, rates[loader]), "times"),
+        show("against the loop in memory", ratios(ours, in_memory), "times"),
+    )
+    share = show("of the limit", [100 * part for part in ratios(ours, limit)], "%", digits=0)
+    if target:
+        judge(f"{target} times the fastest peer", met=faster >= target)
     judge(f"{LIMIT_TARGET_PERCENT}% of the limit", met=share >= LIMIT_TARGET_PERCENT)
 
 

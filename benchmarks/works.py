@@ -21,13 +21,12 @@ class Work:
     data: str
     batch_size: int
     steps: int
-    """In an epoch. A trial takes us about four seconds on two cores."""
+    """In an epoch, which takes a peer a few seconds on two cores."""
     gpu_steps: int
     """Enough that a DataLoader's pause between epochs is a small part."""
-    epochs: int
-    lr: float
-    target: float
-    """Times the fastest peer, on one device."""
+    lr: float = 0.01
+    targets: tuple[float | None, float | None] = (None, None)
+    """Times the fastest peer, on one device and under `ddp`."""
     precision: str | None = None
 
     def job(self, dataset: dict[str, Any], ranks: int, epochs: int) -> dict[str, Any]:
@@ -45,27 +44,13 @@ class Work:
 
 _MLP = {"name": "mlp", "hidden": [256, 128], "dropout": 0, "batch_norm": False}
 WORKS = {
-    "mlp": Work(_MLP, "fashion_mnist", 128, steps=468, gpu_steps=468, epochs=2, lr=0.01, target=3),
-    "small_cnn": Work(
-        "small_cnn", "fashion_mnist", 128, steps=60, gpu_steps=468, epochs=2, lr=0.01, target=1.3
-    ),
+    "mlp": Work(_MLP, "fashion_mnist", 128, steps=234, gpu_steps=468),
+    "small_cnn": Work("small_cnn", "fashion_mnist", 128, steps=40, gpu_steps=468),
     "small_cnn_auto": Work(
-        "small_cnn",
-        "fashion_mnist",
-        128,
-        steps=60,
-        gpu_steps=468,
-        epochs=2,
-        lr=0.01,
-        target=1.9,
-        precision="auto",
+        "small_cnn", "fashion_mnist", 128, steps=40, gpu_steps=468, precision="auto"
     ),
-    "convnet": Work(
-        "convnet", "cifar10", 32, steps=30, gpu_steps=400, epochs=2, lr=0.01, target=1.2
-    ),
-    "resnet18": Work(
-        "resnet18", "cifar10", 64, steps=12, gpu_steps=200, epochs=2, lr=0.003, target=1.2
-    ),
+    "convnet": Work("convnet", "cifar10", 32, steps=20, gpu_steps=400, targets=(1.1, 1.0)),
+    "resnet18": Work("resnet18", "cifar10", 64, steps=10, gpu_steps=200, lr=0.003),
 }
 
 

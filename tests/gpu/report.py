@@ -36,7 +36,7 @@ class Check:
 
 TEST = "-m pytest -m gpu -v -rs --tb=short --durations=5 -p no:cacheprovider"
 BENCH = "-m benchmarks --generated"
-TRAIN = f"{BENCH} throughput --trials 2 --longer 2"
+TRAIN = f"{BENCH} throughput --trials 2 --seconds 3"
 CHECKS = [
     Check("tests", f"{TEST} tests/gpu", share=26),
     Check("resnet18", f"{TRAIN} --ranks 1 --work resnet18", share=9),
@@ -46,6 +46,7 @@ CHECKS = [
     Check("serving", f"{BENCH} serving --trials 2", share=9),
     Check("memory", f"{BENCH} memory", share=12),
     Check("first_loss", f"{BENCH} first_loss --trials 2", share=3),
+    Check("compiling", f"{BENCH} compiling --work small_cnn", share=8),
     Check("record", f"{BENCH} record", share=9),
     Check("fsdp", f"{BENCH} sharding --trials 1", share=8, gpus=2),
     Check("ddp", f"{TRAIN} --ranks 2 --work small_cnn", share=6, gpus=2),
