@@ -60,6 +60,7 @@ class ResultCalls(Calls):
         """Save all the artifacts, or the files and folders `names`, below the folder `to`."""
         hashes, chosen = self._hashes(job_id), dict[str, Path]()
         for asked in names or [""]:
+            _inside(Path(to), asked)
             folder = asked and asked.rstrip("/") + "/"
             found = [name for name in hashes if name == asked or name.startswith(folder)]
             if asked and not found and asked not in EXPORTS:
