@@ -65,6 +65,6 @@ $(INSTALLED): pyproject.toml | $(BIN)/pip
 $(LOWEST)/.installed: pyproject.toml
 	$(PYTHON) -m venv --clear $(LOWEST)
 	$(LOWEST)/bin/pip install --disable-pip-version-check uv
-	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --only-binary :all: --no-deps --extra llm --extra onnx --extra postgres --extra s3 --extra timm pyproject.toml --output-file $(LOWEST)/lowest.txt
+	$(LOWEST)/bin/uv pip compile --quiet --python $(LOWEST) --resolution lowest-direct --only-binary :all: --no-deps --extra llm --extra mlflow --extra onnx --extra postgres --extra s3 --extra tensorboard --extra timm pyproject.toml --output-file $(LOWEST)/lowest.txt
 	$(LOWEST)/bin/uv pip install --python $(LOWEST) --constraints $(LOWEST)/lowest.txt --editable ".[dev]"
 	@touch $@
