@@ -11,6 +11,7 @@ from itertools import islice
 from typing import TypeVar
 
 from pydantic_core import to_jsonable_python
+from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
@@ -84,6 +85,14 @@ def print_table(
         text = Text.assemble(*((segment.text, segment.style or "") for segment in line))
         text.rstrip()
         out.print(text, soft_wrap=True)
+
+
+def print_numbers(headers: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """As `print_table`, which would take minutes over 100,000 rows."""
+    names, rows = [_one_line(header) for header in headers], list(rows)
+    widths = [max(map(cell_len, column)) for column in zip(names, *rows, strict=True)]
+    say(out, "  ".join(map(set_cell_size, names, widths)).rstrip(), "bold")
+    print("\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows))
 
 
 def _one_line(cell: str) -> str:

@@ -4,7 +4,7 @@ from datetime import UTC, datetime
 
 from rich.text import Text
 
-from trainport.cli.output import err, out, print_json, print_table, say
+from trainport.cli.output import err, out, print_json, print_numbers, print_table, say
 from trainport.language import Preview
 from trainport.memory import in_words
 from trainport.resources import DryRun, Epoch, Job, JobError, Memory, Placement, StepPoint
@@ -113,7 +113,7 @@ def print_steps(curve: list[StepPoint]) -> None:
         values = [*(getattr(point, name) for name in names), *map(point.metrics.get, metrics)]
         return [str(point.step), str(point.epoch), *map(number, values)]
 
-    print_table(["step", "epoch", *names, *metrics], map(row, curve))
+    print_numbers(["step", "epoch", *names, *metrics], map(row, curve))
 
 
 def print_dry_run(checked: DryRun) -> None:

@@ -34,6 +34,8 @@ _SHARE = re.compile(
     r"\[ {0,8}(\d{1,15}) ?/ {0,8}(\d{1,15})(?=\]| \(\d)"
     r"|(?<![\d/.])(\d{1,15}) ?/ {0,8}(\d{1,15}) (?:batches|steps|\[|━)"
 )
+_TELLING = re.compile(r"epoch|loss|acc|lr|rate|norm|%\|")
+"""The default rules find nothing in a line that has none of these."""
 _CURSOR_UP = "\x1b[A"
 _VALUE = re.compile(
     r"""(?<![\w/.-])(?P<name>(?:[a-z0-9]{1,16}[_/-]){0,2}(?:loss|acc|accuracy)(?:[_/][a-z]{1,16})?
@@ -89,6 +91,9 @@ class Reading:
 
 def is_held_out(name: str) -> bool:
     return name.startswith(("val_", "test_"))
+
+
+_NOTHING = Reading()
 
 
 def read_line(line: str) -> Reading:
@@ -187,9 +192,11 @@ class LineReader:
         line = _ESCAPE.sub("", line[:MAX_LINE_CHARACTERS])
         # A line such as `Test Error:` tells what the next one is about.
         headed = self._headings.pop(rank, "") + line
-        usual = read_line(headed)
         if _HEADING.fullmatch(line):
             self._headings[rank] = f"{line} "
+        if not (self._names or _TELLING.search(headed.lower())):
+            return _NOTHING
+        usual = read_line(headed)
         own: dict[str, float] = {}
         for name in list(self._patterns):
             with suppress(ValueError):
