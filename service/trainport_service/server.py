@@ -26,6 +26,9 @@ logger = logging.getLogger(__name__)
 # Longer than clients keep an idle connection, so that none is closed just as it is used again.
 KEEP_ALIVE_SECONDS = 75
 SHUTDOWN_GRACE_SECONDS = 1
+# With 1,000 open streams a full collection stops all for 150 ms, and Python's own thresholds bring
+# one every few seconds. These leave minutes between them.
+_GC_THRESHOLDS = 700, 10, 200
 
 
 def read_settings() -> ServiceSettings:
@@ -80,6 +83,7 @@ class _Server(uvicorn.Server):
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
         gc.freeze()  # Or every full collection stalls a request to look through the imports.
+        gc.set_threshold(*_GC_THRESHOLDS)
         host, port = self._address
         logger.info("listening on http://%s:%d", f"[{host}]" if ":" in host else host, port)
 

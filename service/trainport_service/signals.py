@@ -76,7 +76,7 @@ class Signals:
         latest = self._latest_calls.get(topic)
         if latest is None or latest[0] != (call, args) or _has_failed(latest[1]):
             latest = self._latest_calls[topic] = (call, args), asyncio.create_task(call(*args))
-        result: Result = await asyncio.shield(latest[1])
+        result: Result = latest[1].result() if latest[1].done() else await asyncio.shield(latest[1])
         return result
 
     def wake(self, topics: Collection[Topic]) -> None:

@@ -29,9 +29,11 @@ async def follow(service: Runtime, job_id: str, after: int) -> AsyncIterator[byt
     signals = service.signals
     topic: Topic = ("events", job_id)
     with signals.watch(topic) as watch, suppress(Rejection):
+        read = service.read
         while not signals.closed:
-            frames = await signals.shared(topic, service.read, _read, job_id, after)
-            after = frames.last_id
+            frames = await signals.shared(topic, read, _read, job_id, after)
+            # Once a reader has caught up, what follows is a few rows.
+            after, read = frames.last_id, service.read if frames.has_more else service.glance
             if frames.data:
                 yield frames.data
             if frames.has_more:
