@@ -3,6 +3,7 @@
     POST /v1/workers/sync                                  SyncRequest -> SyncReply
     POST /v1/workers/assignments/{id}/reports              ReportBatch -> 204
     PUT  /v1/workers/assignments/{id}/checkpoint           the file, ?CheckpointPart&sha256 -> 204
+    PUT  /v1/workers/assignments/{id}/artifacts            a `result_pack`, ?sha256 -> 204
     PUT  /v1/workers/assignments/{id}/artifacts/{name}     the file, ?sha256 -> 204
     POST /v1/workers/assignments/{id}/artifacts/{name}     ?sha256 of a stored artifact -> 204
     PUT  /v1/workers/calls/{id}/result                     the file, ?sha256 -> 204

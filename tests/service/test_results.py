@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.cluster import TINY_JOB, wait_until
 from tests.support.fake_worker import epoch, log, progress, started
+from trainport import result_pack
 
 
 @pytest.fixture
@@ -187,3 +188,26 @@ def test_artifacts_are_listed_replaced_and_downloaded(service, run, refused):
     for file in service.files():
         file.unlink()
     refused(service.http.get(reply.url), 404, "file_missing")
+
+
+def test_small_artifacts_are_stored_together_or_not_at_all(service, run, refused):
+    worker, assignment = run
+    files = {"model.json": b"{}", "model.safetensors": b"same", "last.safetensors": b"same"}
+    body, listing = result_pack.encode(files), f"/v1/jobs/{assignment.job_id}/artifacts"
+
+    def put(content, hashed=None):
+        params = {"sha256": hashlib.sha256(hashed or content).hexdigest()}
+        path = f"/v1/workers/assignments/{assignment.id}/artifacts"
+        return worker.http.put(path, params=params, content=content)
+
+    refused(put(body[:-1], hashed=body), 400, "checksum_mismatch")
+    for bad in (body[:-1], b"", result_pack.encode({"../model.json": b"{}"})):
+        refused(put(bad), 422, "invalid_request")
+    assert service.get(listing)["data"] == []
+    assert [put(body).status_code for _ in range(2)] == [204, 204]
+    # Two names share a file, which must outlast the replacement of one of them.
+    worker.put_artifact(assignment, "last.safetensors", b"newer")
+    stored = {name: service.artifact(assignment.job_id, name) for name in files}
+    assert stored == files | {"last.safetensors": b"newer"}
+    worker.exit(assignment)
+    refused(put(body), 409, "assignment_ended")

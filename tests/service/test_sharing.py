@@ -184,6 +184,19 @@ def test_a_job_borrows_a_kept_device_and_gives_it_back_without_using_an_attempt(
     assert bench.job(narrow).attempts[0].end_reason == "preempted"
 
 
+def test_released_devices_go_to_the_next_job_while_the_results_are_stored(bench):
+    first, second = bench.submit(), bench.submit()
+    (part,) = bench.sync(A).run
+    bench.report(part, {"type": "released"})
+    reply = bench.sync(A, running=[part.id])
+    assert ([each.job_id for each in reply.run], reply.kill) == ([second], [])
+    assert listed(bench)["a"].devices[0].job_id == second
+    bench.checkpoint(part, 3)
+    assert bench.job(first).status == "running"
+    bench.report(part, exited("succeeded"))
+    assert (bench.job(first).status, listed(bench)["a"].free_devices) == ("succeeded", 0)
+
+
 def test_a_place_counts_the_owners_queued_jobs_by_priority_and_age(bench):
     paused = bench.submit()
     bench.store.write(queue.pause, paused)

@@ -3,6 +3,7 @@
 import shutil
 import signal
 import subprocess
+import threading
 
 import pytest
 
@@ -135,6 +136,27 @@ def test_lost_replies_and_cut_connections_lose_and_double_nothing(lab, running, 
         lab.proxy.cut()
     assert_unharmed(lab, job_id, calm_weights, [])
     assert epoch_events(lab, job_id) == list(range(1, EPOCHS + 1))
+
+
+def test_jobs_start_while_results_are_held_up_but_not_without_end(lab):
+    wait_until(lambda: statuses(lab) == ["online", "online"], "both workers")
+    is_open, held = threading.Event(), []
+
+    def hold_artifacts(chunk):
+        if b"/artifacts?" in chunk:
+            held.append(chunk)
+            is_open.wait(100)
+        return chunk
+
+    passing, lab.proxy.watch = lab.proxy.watch, hold_artifacts
+    try:
+        ids = [lab.submit(TINY_JOB | {"parallel": {"workers": ["a"]}}) for _ in range(5)]
+        wait_until(lambda: len(held) >= 4, "the results of twice as many jobs as devices")
+        assert [lab.job(job_id)["status"] for job_id in ids] == ["running"] * 4 + ["queued"]
+    finally:
+        lab.proxy.watch = passing
+        is_open.set()
+    assert [lab.wait(job_id)["status"] for job_id in ids] == ["succeeded"] * 5
 
 
 def test_an_idle_worker_exits_and_a_small_dev_shm_is_enough(tmp_path):

@@ -1,5 +1,7 @@
 """Takes a worker's writes, each once, and only while its assignment stands."""
 
+from collections.abc import Mapping
+
 from sqlmodel import Session, col, select
 
 from trainport.protocol import (
@@ -8,6 +10,7 @@ from trainport.protocol import (
     Exited,
     Logged,
     Progressed,
+    Released,
     ReportBatch,
     Started,
     Stepped,
@@ -18,7 +21,7 @@ from trainport.resources import Epoch, StepPoint
 from trainport_service import events, queue
 from trainport_service.database.change import Change
 from trainport_service.errors import Rejection, quoted
-from trainport_service.jobs import checkpoints, logs, results, steps
+from trainport_service.jobs import attempts, checkpoints, logs, results, steps
 from trainport_service.storage import Upload
 from trainport_service.tables import ArtifactRow, AssignmentRow
 
@@ -82,6 +85,8 @@ def take(change: Change, assignment_id: str, batch: ReportBatch) -> None:
                 job.progress = report.progress
             case Warned():
                 events.warn(change, job, report.warning)
+            case Released():
+                attempts.release_devices(change, job, assignment)
     if epochs:
         results.add_epochs(change, job, epochs)
     if points:
@@ -100,8 +105,13 @@ def take_checkpoint(
 
 
 def take_artifact(change: Change, assignment_id: str, upload: Upload, name: str) -> None:
+    take_artifacts(change, assignment_id, {name: upload})
+
+
+def take_artifacts(change: Change, assignment_id: str, uploads: Mapping[str, Upload]) -> None:
     job = queue.find(change, standing(change.session, assignment_id).job_id)
-    results.add_artifact(change, job, upload, name)
+    for name, upload in uploads.items():
+        results.add_artifact(change, job, upload, name)
 
 
 def link_artifact(change: Change, assignment_id: str, sha256: str, name: str) -> None:

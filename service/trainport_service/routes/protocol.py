@@ -1,5 +1,8 @@
 """The routes through which a worker runs an assignment. `trainport.protocol` defines them."""
 
+import asyncio
+import hashlib
+import secrets
 from collections.abc import Awaitable, Callable
 from functools import partial
 from typing import Annotated
@@ -7,6 +10,8 @@ from typing import Annotated
 from fastapi import APIRouter, Path, Query, Request, Response
 from sqlmodel import Session, select
 
+from trainport import result_pack
+from trainport.files import sync_to_disk
 from trainport.protocol import CheckpointPart, ReportBatch, is_artifact_name
 from trainport.refusal import Refusal
 from trainport.spec import MAX_DEVICES
@@ -22,9 +27,9 @@ from trainport_service.routes.common import (
     file_for_worker,
     refusals,
 )
-from trainport_service.routes.strict import StrictRoute
+from trainport_service.routes.strict import StrictRoute, read_body
 from trainport_service.runtime import Runtime
-from trainport_service.storage import Upload
+from trainport_service.storage import Storage, Upload, checksum_mismatch
 from trainport_service.tables import CheckpointRow
 
 router = APIRouter(prefix="/v1/workers", tags=["Worker protocol"], route_class=StrictRoute)
@@ -190,12 +195,50 @@ async def upload_artifact(
     await _receive(service, request, assignment_id, sha256, upload, record)
 
 
+@router.put(
+    "/assignments/{assignment_id}/artifacts",
+    status_code=204,
+    responses=ENDED | NOT_STORED,
+    openapi_extra=FILE_BODY,
+)
+async def upload_small_artifacts(
+    service: Service, request: Request, assignment_id: AssignmentId, sha256: Sha256
+) -> None:
+    """Store several small artifacts, all or none. `trainport.result_pack` defines the body."""
+    await service.glance(reports.standing, assignment_id)
+    body = await read_body(request, result_pack.MAX_BYTES)
+    if (found := hashlib.sha256(body).hexdigest()) != sha256:
+        raise checksum_mismatch(found)
+    try:
+        names, files = result_pack.decode(body)
+    except ValueError:
+        raise Refusal("body", "Send a line of names and hashes, and then those files.") from None
+    ids = await asyncio.to_thread(_write_all, service.store.storage, files)
+    uploads = {name: Upload(ids[key], key, len(files[key])) for name, key in names.items()}
+    await service.record(list(ids.values()), reports.take_artifacts, assignment_id, uploads)
+
+
 @router.post("/assignments/{assignment_id}/artifacts/{name:path}", status_code=204, responses=ENDED)
 async def link_artifact(
     service: Service, assignment_id: AssignmentId, name: ArtifactName, sha256: Sha256
 ) -> None:
     """Give an artifact that the job has a second name, so that it is sent and stored once."""
     await service.write(reports.link_artifact, assignment_id, sha256, _artifact_name(name))
+
+
+def _write_all(storage: Storage, files: dict[str, bytes]) -> dict[str, str]:
+    """An id for each. So few are written sooner by one thread than by `receive_small`."""
+    ids = {key: secrets.token_hex(16) for key in files}
+    paths = [storage.path(file_id) for file_id in ids.values()]
+    try:
+        for path, content in zip(paths, files.values(), strict=True):
+            path.write_bytes(content)
+        for path in (*paths, paths[0].parent):
+            sync_to_disk(path)
+    except BaseException:
+        storage.remove(ids.values())
+        raise
+    return ids
 
 
 def _artifact_name(name: str) -> str:
@@ -230,5 +273,5 @@ async def _receive(
     async def take(upload: Upload) -> None:
         await service.record([upload.file_id], record, assignment_id, upload)
 
-    await service.read(reports.standing, assignment_id)
+    await service.glance(reports.standing, assignment_id)
     await receive_file(service, request, assignment_id, sha256, key, take)

@@ -10,6 +10,7 @@ from trainport_service.scheduling.model import Demand, KnownWorker, Plan, Runnin
 from trainport_service.tables import ClaimRow, WorkerRow
 
 _BEFORE_JOBS = 2**63
+_ALL = select(ClaimRow)
 
 
 @dataclass(frozen=True)
@@ -28,7 +29,7 @@ def id_of(endpoint: str) -> str:
 
 
 def every(session: Session) -> Sequence[ClaimRow]:
-    return session.exec(select(ClaimRow)).all()
+    return session.exec(_ALL).all()
 
 
 def place_of(session: Session, endpoint: str) -> tuple[ClaimRow | None, WorkerRow | None]:

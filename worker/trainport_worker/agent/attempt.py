@@ -8,7 +8,7 @@ from collections.abc import Awaitable, Callable, Iterable
 from pathlib import Path
 
 from trainport.kinds import STRATEGIES
-from trainport.protocol import Assignment, Exited, NodeState
+from trainport.protocol import Assignment, Exited, NodeState, Released
 from trainport.script_spec import ResolvedScriptJob
 from trainport.spec import ResolvedSpec
 from trainport_worker.agent.context import WorkerContext
@@ -48,18 +48,22 @@ class Attempt:
         on_change: Callable[[], None],
         on_news: Callable[[], None],
         announce_problems: Callable[[], Awaitable[None]],
+        may_release: Callable[[], bool],
     ) -> None:
         """`on_change` is called when the attempt no longer needs its cores, and `on_news` when
         it has something to tell its other nodes. `announce_problems` returns once the service
-        knows the worker's problems."""
+        knows the worker's problems. `may_release` says whether another job may have the devices
+        while this one's results are sent."""
         self.assignment = assignment
         self.peers = Peers(assignment, on_news)
         self.stopping = False
         self.needs_cores = True
+        self.has_released = False
         self._context = context
         self._allows_code = allows_code
         self._on_change = on_change
         self._announce_problems = announce_problems
+        self._may_release = may_release
         self._scratch = context.scratch_dir / assignment.id
         self._outbox = Outbox(context.client, assignment.id)
         self._uploads = Uploads(context.client, assignment.id, self._outbox)
@@ -122,13 +126,20 @@ class Attempt:
                 raise
             # Unreported, the assignment would be handed to this worker again and again.
             exited = blame(errors, context.scratch_dir)
-        return await context.health.diagnose(exited, self.assignment, self._scratch)
+        held = self.assignment
+        if self.has_released:  # They did their work, and a probe would wait for their next job.
+            held = held.model_copy(update={"devices": []})
+        return await context.health.diagnose(exited, held, self._scratch)
 
     async def _train_and_upload(self) -> Exited:
         async with self._uploads.tasks:
             with Fetcher(self._context, self._uploads.warn_of_bucket) as fetch:
                 finished = await self._train(fetch)
             self._release_cores()
+            # After an error, the devices are probed first.
+            if finished.exit.error is None and self._may_release():
+                self.has_released = True
+                self._outbox.put(Released())
             if self.peers.own.phase == "done":
                 self._uploads.skip_to_newest()
             artifacts = {path.name: path for path in finished.artifacts}

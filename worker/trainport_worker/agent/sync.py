@@ -182,9 +182,15 @@ class Agent:
             on_change=self._share_cores,
             on_news=self._news.set,
             announce_problems=self._announce_problems,
+            may_release=self._may_release,
         )
         self._track(assignment.id, attempt.run())
         self._share_cores()
+
+    def _may_release(self) -> bool:
+        """Within bounds, or results would fill this disk while the service has no room for them."""
+        storing = sum(attempt.has_released for attempt in self._attempts.values())
+        return storing < len(self._offer.devices)
 
     def _track(self, key: str, work: Coroutine[None, None, None]) -> None:
         task = self._tasks[key] = asyncio.create_task(work)

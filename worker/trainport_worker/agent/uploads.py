@@ -1,13 +1,16 @@
 """Sends an attempt's checkpoints and artifacts, while training goes on."""
 
 import asyncio
+import hashlib
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice, takewhile
 from pathlib import Path
 from urllib.parse import quote
 
+from trainport import result_pack
 from trainport.protocol import CheckpointPart
 from trainport.script_files import FileSet
 from trainport.transfers import PIECE_BYTES
@@ -98,13 +101,17 @@ class Uploads:
         """
         if senders := [lane.sender for lane in self._lanes.values() if lane.sender]:
             await asyncio.wait(senders)
-        remaining = list(artifacts.items())
+        small = await asyncio.to_thread(_read_small, artifacts)
+        remaining = [(name, path) for name, path in artifacts.items() if name not in small]
         warned = False
         while True:
             try:
                 if (results := self._script_results) and not results.is_empty:
                     await self._outbox.flush()
                     await self._script_files.store(results.files, results.sources.get)
+                if small:
+                    await self._send_small(small)
+                    small = {}
                 while remaining:
                     await self._send_artifact(*remaining[-1])
                     remaining.pop()
@@ -124,6 +131,11 @@ class Uploads:
                     )
                 warned = True
                 await asyncio.sleep(_FULL_DISK_RETRY_SECONDS)
+
+    async def _send_small(self, files: dict[str, bytes]) -> None:
+        body = result_pack.encode(files)
+        url = f"{self._url}/artifacts?sha256={hashlib.sha256(body).hexdigest()}"
+        await self._client.exchange("PUT", url, body, self.warn_of_bucket)
 
     async def _send_artifact(self, name: str, path: Path) -> None:
         """The best weights are often the last ones too, and then one file has both names."""
@@ -180,3 +192,10 @@ class Uploads:
         await self._client.upload(
             f"{self._url}/checkpoint", file.path, self.warn_of_bucket, **file.part.model_dump()
         )
+
+
+def _read_small(artifacts: dict[str, Path]) -> dict[str, bytes]:
+    """Those that go in one call. They are sent last first, so `model.json` precedes the weights."""
+    last_first = reversed(artifacts.items())
+    small = takewhile(lambda item: item[1].stat().st_size <= result_pack.MAX_FILE_BYTES, last_first)
+    return {name: path.read_bytes() for name, path in islice(small, result_pack.MAX_FILES)}
