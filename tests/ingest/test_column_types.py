@@ -210,3 +210,14 @@ def test_ids_are_still_ids_with_a_flaw(read, name, form, flaw):
     cells[20] = flaw.format(cells[19])
     stored = read(table(cells).replace("k,v", f"k,{name}"))
     assert [column.identifier for column in stored.manifest.columns] == [False, True]
+
+
+@pytest.mark.parametrize("cells", [["1.1", "1.9", "1.10"], ["250.0", "NA", "250.00"]])
+def test_codes_that_are_one_number_are_named_and_can_be_kept_apart(read, cells):
+    warning = read(table(cells)).warnings["same_number"]
+    assert f"{cells[0]!r} and {cells[2]!r} (column 'v', line 4)" in warning
+    kept = read(table(cells), types="v:category")
+    assert (kept.cells["v"], kept.warnings) == (cells, {})
+    asked = read(table(cells), purpose="prediction", types="v:category", categories={"v": cells})
+    assert asked.cells["v"] == cells
+    assert read(table(["1.10", "1.25", "2", "2.0", "10", "1"])).warnings == {}

@@ -23,6 +23,9 @@ SAVED_OTHERWISE = {
     "no last line end": CLEAN.strip(),
     "blank rows": CLEAN.replace("\n", "\n\n  \n,,\n"),
     "title": "Prices, by city\n\n" + CLEAN.replace(",", ";"),
+    "title with commas": "Prices, by city, for March\n" + CLEAN,
+    "title with more commas than columns": "Oslo, Lima, Rome, Bonn\nMarch 3, 2024\n" + CLEAN,
+    "a header typed with spaces": HEADER.replace(",", ", ") + BODY,
     "padded title": "Prices,,\n,,\n" + CLEAN,
     "export details": "Exported by,Shop\nRows,4\n\n" + CLEAN,
     "group names": "Place,Sales,Sales\n" + CLEAN,
@@ -81,11 +84,39 @@ def test_the_encoding_is_judged_by_the_whole_file(read):
     assert read(content).cells["word"][-1] == "café"
 
 
-def test_damaged_utf8_shows_in_the_warning_and_is_refused_by_line_once_named(read, refusal):
-    content = "word,n\nZürich,1\nGenève,2\n".encode() + b"caf\xe9,3\n"
-    assert "Ã¼rich" in read(content).warnings["encoding_guessed"]
-    assert refusal(content, encoding="utf-8").startswith("encoding: Line 4 ")
-    assert read(content, encoding="latin-1").cells["word"][-1] == "café"
+@pytest.mark.parametrize("words", [["Zürich", "Genève"], ["Zürich"] * 30, ["味道很好", "太慢"]])
+def test_utf8_with_a_bad_byte_is_refused_by_its_line(read, refusal, words):
+    content = "".join(f"{word},1\n" for word in ["word", *words]).encode() + b"caf\xe9,3\n"
+    assert refusal(content).startswith(f"encoding: Line {len(words) + 2} is not valid utf-8")
+    assert read(content, encoding="latin-1", header=True).cells["word"][-1] == "café"
+
+
+def test_where_too_little_tells_utf8_the_warning_names_the_line_that_is_not(read):
+    warning = read("word,n\nZürich,1\n".encode() + b"caf\xe9,3\n").warnings["encoding_guessed"]
+    assert "line 3" in warning
+    assert "rich,1" in warning
+
+
+def test_control_characters_make_no_other_encoding_of_ascii_but_real_escapes_do(read):
+    stored = read(CLEAN + BODY * 50 + "\x1b[31mRome,1,2\n")
+    assert (stored.cells["city"][-1], stored.warnings) == ("\x1b[31mRome", {})
+    assert read("word,n\n東京,1\n大阪,2\n".encode("iso2022_jp")).cells["word"] == ["東京", "大阪"]
+
+
+@pytest.mark.parametrize("values", [["1.5", "2.5"] * 3, ["yes", "no"] * 3])
+@pytest.mark.parametrize(
+    ("top", "is_title"),
+    [
+        ("Prices, by city\ncity,v\n", True),
+        ("Exported on March 3, 2024\ncity,v\n", True),
+        ("Prices\nOslo, Lima, Rome\n\ncity,v\n", True),
+        ("city, v\n", False),
+    ],
+)
+def test_a_title_with_a_comma_is_no_header_of_two_columns(read, top, is_title, values):
+    stored = read(top + "".join(f"Oslo,{value}\n" for value in values))
+    assert (list(stored.cells), list(map(str, stored.cells["v"]))) == (["city", "v"], values)
+    assert ("title_rows" in stored.warnings) == is_title
 
 
 def test_text_that_is_ascii_as_far_as_the_sample_goes_is_utf8(read, refusal, monkeypatch):

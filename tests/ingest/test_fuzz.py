@@ -25,6 +25,7 @@ from openpyxl import Workbook
 from PIL import Image
 
 from tests.support.uploads import encoded, zipped
+from trainport.labels import labels_in
 from trainport.refusal import Refusal
 from trainport_service.ingest.tables.dates import parse_date
 from trainport_service.ingest.tables.numbers import parse_number
@@ -213,6 +214,7 @@ CHAT_COLUMNS = [
     ("messages", "tools", "system"),
     ("Prompt", "completion", "tools"),
     ("instruction", "input", "output"),
+    ("history", "prompt", "completion"),
     ("input", "preferred_output", "non_preferred_output"),
     ("conversations", "chosen", "rejected"),
     ("text", "Text", "input"),
@@ -242,6 +244,30 @@ def test_any_chats(attempt, names, rows, spell, options):
             for message in json.loads(cell):
                 assert message["role"] in ("system", "user", "assistant", "tool")
                 assert isinstance(message["content"], str)
+
+
+@fuzz
+@given(
+    rows=st.lists(st.lists(MESSAGES | CHAT_VALUES, max_size=2) | MESSAGES, min_size=1, max_size=3),
+    frame=st.sampled_from(["{}", "[{}]"]),
+)
+def test_any_bare_lists(attempt, rows, frame):
+    attempt(frame.format(",\n".join(map(json.dumps, rows))))
+
+
+@fuzz
+@given(
+    rows=st.lists(
+        st.tuples(NAMES | NUMBERS, joined(*"ab1|;,[]'\" ", "[1, 2]", "None", "1.10", most=6)),
+        max_size=4,
+    ),
+    header=st.sampled_from(["", "file,label\n", "Pets, 2024\nid,tags\n"]),
+)
+def test_any_table_of_labels(attempt, rows, header):
+    csv.writer(text := io.StringIO()).writerows([("a.png", "cat"), *rows])
+    attempt(zipped({"a.png": RED, "cat/1.png": RED, "labels.csv": header + text.getvalue()}))
+    for _, cell in rows:
+        assert all(label == label.strip() != "" for label in labels_in(cell, "|"))
 
 
 @fuzz

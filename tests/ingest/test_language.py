@@ -78,6 +78,16 @@ FORMS = {
         {"messages": [ASK, YES], "system": " NA", "tools": TOOLS},
     ),
     "alpaca": ({"instruction": " Add e\u0301", "input": "007", "output": "42"}, "completion", None),
+    "alpaca with history": (
+        {"instruction": "And?", "output": "So", "history": [[ASK["content"], "None"]]},
+        "completion",
+        {"instruction": "And?", "output": "So", "history": [ASK, YES]},
+    ),
+    "history of messages": (
+        {"prompt": "And?", "completion": "So", "history": CHAT},
+        "completion",
+        None,
+    ),
     "texts": (
         {"Prompt": "a\xa0b\n", "COMPLETION": " None"},
         "completion",
@@ -114,7 +124,7 @@ def seen(stored):
     cells, columns = stored.cells, {}
     for column in stored.manifest.for_language().columns:
         values = cells[column.as_written or column.name]
-        if column.format or column.name == "tools":
+        if column.format or column.name in ("tools", "history"):
             values = [value and json.loads(value) for value in values]
         columns.setdefault(column.name.lower(), values)
     return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
@@ -128,6 +138,52 @@ def test_every_form_reaches_the_model_as_written(read, write):
         assert stored.warnings.keys() <= {"codes", "gap_words", "kept_as_written"}, name
         has_messages = any(column.format for column in stored.manifest.columns)
         assert stored.manifest.format_version == 1 + has_messages
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        as_lines([CHAT, [ASK, NO]]),
+        as_lines([{"messages": CHAT}, [ASK, NO]]),
+        json.dumps([CHAT, [ASK, NO]]),
+        json.dumps([CHAT, [ASK, NO]], indent=2),
+        json.dumps(CHAT, indent=2) + json.dumps([ASK, NO], indent=2),
+    ],
+)
+def test_a_bare_list_of_messages_is_a_chat(read, content):
+    stored = read(content)
+    assert (stored.manifest.layout, stored.warnings) == ("chat", {})
+    assert seen(stored) == [{"messages": CHAT}, {"messages": [ASK, NO]}]
+
+
+def test_a_chat_is_known_though_its_first_message_has_no_content(read):
+    chat = [{"role": "system", "content": None}, ASK, YES]
+    for rows in ([chat, chat], [{"messages": chat}] * 2):
+        assert seen(read(as_lines(rows))) == [{"messages": [turn("system", ""), ASK, YES]}] * 2
+
+
+@pytest.mark.parametrize(
+    "frame", ["Chats of March\n\n{}", "Chats, all\nBy hand\n\n{}", "```csv\n{}```\n"]
+)
+def test_a_title_or_a_fence_above_the_one_column_of_chats_is_skipped(read, frame):
+    stored = read(frame.format(as_csv([{"messages": CHAT}] * 8)))
+    assert seen(stored) == [{"messages": CHAT}] * 8
+    assert "line 1" in stored.warnings["title_rows"]
+
+
+def test_other_lists_are_no_chats(read, refusal):
+    assert read(json.dumps([YES, NO]) + "\n").cells["role"] == ["assistant"] * 2
+    staff = [{"role": "cook", "age": 30}, {"role": "clerk", "age": 40}]
+    assert read(as_lines([staff, staff])).cells["age"] == [30, 40] * 2
+    assert "Line 2 has '[1, 2]'" in refusal(as_lines([CHAT, [1, 2]]))
+
+
+def test_a_history_that_holds_no_turns_is_named(read):
+    histories = [[], None, "Had a cold", [["a", "b", "c"]]]
+    stored = read(as_lines({"instruction": "a", "output": "b", "history": h} for h in histories))
+    assert [row["history"] for row in seen(stored)] == [None] * 4
+    assert stored.warnings["history_left_out"].count(" in line ") == 2
+    assert "'Had a cold' in line 3" in stored.warnings["history_left_out"]
 
 
 def test_messages_get_one_form(read):

@@ -1,10 +1,12 @@
 """Which tokens are scored, under the templates that real models have. They are shown in «»."""
 
 import json
+from datetime import date
 
 import pytest
 
 from tests.support.language import BRACKETS, CHATML, assistant, orders, user
+from trainport_worker.data.chats.template import Chat, Template
 from trainport_worker.runtime.errors import JobFailure
 
 TWO_TURNS = [user("a"), assistant("b"), user("c"), assistant("d")]
@@ -25,6 +27,23 @@ def test_only_the_assistants_turns_and_their_ends_are_scored_though_no_template_
 def test_a_turn_of_weight_0_and_a_last_turn_of_the_users_are_not_scored(set_up):
     chat = [user("a"), assistant("b", weight=0), *TWO_TURNS[2:], user("e")]
     assert shown(set_up([{"messages": chat}])) == [f"{ASKED}b{END}{THEN}«d{END}»"]
+
+
+def test_a_history_comes_first_and_its_answers_are_learnt_but_not_compared(set_up):
+    row = {"history": json.dumps(TWO_TURNS[:2]), "prompt": "c", "completion": "d", "other": "e"}
+    job = set_up([row], dataset={"prompt": "prompt", "completion": "completion"})
+    assert shown(job) == [f"{ASKED}«b{END}»{THEN}«d{END}»"]
+    job = set_up([row], dataset={"prompt": "prompt", "chosen": "completion", "rejected": "other"})
+    assert shown(job) == [f"{ASKED}b{END}{THEN}«{answer}{END}»" for answer in "de"]
+
+
+def test_a_template_writes_one_date_in_any_training_and_todays_in_a_prompt(set_up):
+    template = "{{ strftime_now('%d %b %Y') }}" + CHATML
+    job = set_up([{"messages": TWO_TURNS[:2]}], template=template)
+    assert shown(job) == [f"01 Jan 2025{ASKED}«b{END}»"]
+    before = date.today()
+    prompt = Template(job.data.inputs).prompt(Chat(TWO_TURNS[:1]))
+    assert prompt in [f"{day:%d %b %Y}{ASKED}" for day in (before, date.today())]
 
 
 def test_there_is_one_bos_though_both_template_and_tokenizer_write_one(set_up):

@@ -1,6 +1,7 @@
 """Turns a file's bytes into text."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,6 +13,8 @@ from trainport.refusal import Refusal
 from trainport_service.ingest.intake import Intake, Source, shown
 
 _SAMPLE_BYTES = 32 * 2**20
+_NEAR_CHARACTERS = 2**18
+_ACCENTED = re.compile(r"[^\0-\x7f]+[a-z]*")
 
 
 def detect_encoding(data: bytes, era: chardet.EncodingEra = chardet.EncodingEra.MODERN_WEB) -> str:
@@ -24,16 +27,7 @@ def detect_encoding(data: bytes, era: chardet.EncodingEra = chardet.EncodingEra.
 @contextmanager
 def open_text(source: Source, intake: Intake) -> Iterator[TextIO]:
     """The file as text, with every line end a `\\n`."""
-    with source.path.open("rb") as file:
-        sample = file.read(_SAMPLE_BYTES + 1)
-    encoding = intake.options.encoding or detect_encoding(sample)
-    if not (intake.options.encoding or encoding.startswith("utf")):
-        example = re.search(r"[^\0-\x7f].{0,20}", sample.decode(encoding, "replace"))
-        intake.warn(
-            "encoding_guessed",
-            f"The text is not UTF-8 and was read as {encoding}, which gives "
-            f"{shown(example[0] if example else '')}. If that is wrong, set `encoding`.",
-        )
+    encoding = intake.options.encoding or _guess(source, intake)
     try:
         with source.path.open(encoding=encoding) as text:
             yield text
@@ -44,6 +38,32 @@ def open_text(source: Source, intake: Intake) -> Iterator[TextIO]:
             "line, save the file as UTF-8, or set `encoding` to the one that it has, such as "
             "cp1252 or gbk.",
         ) from None
+
+
+def _guess(source: Source, intake: Intake) -> str:
+    with source.path.open("rb") as file:
+        sample = file.read(_SAMPLE_BYTES + 1)
+    if (encoding := detect_encoding(sample)).startswith("utf"):
+        return encoding
+    text, as_utf8 = sample.decode(encoding, "replace"), sample.decode("utf-8", "replace")
+    if text == as_utf8 or _is_mostly_valid(as_utf8):
+        return "utf-8"  # Reading it then refuses a damaged line, rather than garbling all others.
+    line = as_utf8.count("\n", 0, max(0, as_utf8.find("\ufffd"))) + 1
+    example = re.search(r"[^\0-\x7f].{0,20}", text)
+    intake.warn(
+        "encoding_guessed",
+        f"The text is not UTF-8, from line {line:,} on, and all of it was read as {encoding}, "
+        f"which gives {shown(example[0] if example else '')}. If that is wrong, set `encoding`.",
+    )
+    return encoding
+
+
+def _is_mostly_valid(as_utf8: str) -> bool:
+    """Around the first bad byte. Words in other encodings are valid UTF-8 only by chance."""
+    start = max(0, as_utf8.find("\ufffd") - _NEAR_CHARACTERS)
+    words = Counter(_ACCENTED.findall(as_utf8, start, start + 2 * _NEAR_CHARACTERS))
+    bad = [count for word, count in words.items() if "\ufffd" in word]
+    return len(words) > 2 * len(bad) or words.total() > 20 * sum(bad)
 
 
 def _first_bad_line(path: Path, encoding: str) -> int:

@@ -26,7 +26,8 @@ class Prompter:
 
     def of_rows(self, rows: LocalDataset) -> Iterator[list[int]]:
         inputs = self.inputs
-        every = (row for some in read_rows(rows, ["messages", inputs.column]) for row in some)
+        names = ["messages", "history", inputs.column]
+        every = (row for some in read_rows(rows, names) for row in some)
         for number, row in enumerate(every, start=1):
             column = "messages" if row.get("messages") else inputs.column
             messages, tools = prompt_of(row, column, has_template=self.template.exists)

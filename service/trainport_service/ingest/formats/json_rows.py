@@ -1,4 +1,4 @@
-"""JSON Lines, or a JSON array of objects.
+"""JSON Lines, or a JSON array of objects. A list of messages may stand for an object.
 
 pyarrow's reader takes no arrays and stops at a column that mixes `1` and `"1"`, so this uses
 Python's.
@@ -18,7 +18,7 @@ from trainport.refusal import Refusal
 from trainport_service.ingest.encoding import detect_encoding, open_text
 from trainport_service.ingest.intake import Intake, Source, shown
 from trainport_service.ingest.language.columns import CHAT_NAMES, may_be_nested
-from trainport_service.ingest.language.messages import as_json, holds_messages
+from trainport_service.ingest.language.messages import MESSAGES_TO_TELL, as_json, holds_messages
 from trainport_service.ingest.limits import MAX_ROW_CHARACTERS
 from trainport_service.ingest.tables import as_trained
 from trainport_service.ingest.tables.lists import as_cell
@@ -85,20 +85,20 @@ class _Scanner:
         self._decoder = json.JSONDecoder(parse_float=_Fraction, parse_int=_Whole, strict=False)
 
     def records(self) -> Iterator[_Record]:
-        in_array = False
+        in_array = has_chats = has_begun = False
         while character := self._next_character():
+            if character == "[" and not (in_array or has_chats):
+                has_chats = self._is_one_of_several_chats(has_begun)
             if character == "{":
-                yield self._line, self._object()
+                yield self._line, self._value()
+            elif character == "[" and (in_array or has_chats):
+                yield self._line, self._chat()
             elif character == "[]"[in_array]:
                 in_array = not in_array
                 self._position += 1
             else:
-                found = self._buffer[self._position :].partition("\n")[0]
-                raise Refusal(
-                    "file",
-                    f"Line {self._line:,} has {shown(found)} where a row should begin. Each row "
-                    'must be an object, such as {"size": 3, "label": "cat"}.',
-                )
+                raise _no_row(self._line, self._buffer[self._position :].partition("\n")[0])
+            has_begun = True
         if in_array:
             raise Refusal(
                 "file", "The array is never closed: the file is cut short. Send it again."
@@ -112,10 +112,26 @@ class _Scanner:
             if self._position < len(self._buffer) or not self._read_more():
                 return self._buffer[self._position : self._position + 1]
 
-    def _object(self) -> dict[str, Any]:
+    def _is_one_of_several_chats(self, follows_rows: bool) -> bool:
+        """A file that is one list is a table, even if its columns are `role` and `content`."""
+        try:
+            messages, end = self._decoder.raw_decode(self._buffer, self._position)
+        except (ValueError, RecursionError):
+            return False
+        return _is_chat(messages, self._line) and (
+            follows_rows or not _BETWEEN_OBJECTS.fullmatch(self._buffer, end) or self._read_more()
+        )
+
+    def _chat(self) -> dict[str, Any]:
+        line, messages = self._line, self._value()
+        if messages and not _is_chat(messages, line):
+            raise _no_row(line, as_json(_with_numbers(messages, line)))
+        return {"messages": messages}
+
+    def _value(self) -> Any:
         while True:
             try:
-                record, end = self._decoder.raw_decode(self._buffer, self._position)
+                value, end = self._decoder.raw_decode(self._buffer, self._position)
             except RecursionError:
                 raise _too_deep(self._line) from None
             except json.JSONDecodeError as error:
@@ -126,7 +142,7 @@ class _Scanner:
                     continue
                 raise Refusal("file", f"The row on line {self._line:,} {fault}.") from None
             self._move_to(end)
-            return dict(record)
+            return value
 
     def _move_to(self, position: int) -> None:
         self._line += self._buffer.count("\n", self._position, position)
@@ -152,10 +168,14 @@ def _unwrapped(records: Iterator[_Record]) -> Iterator[_Record]:
 
 def _is_one_chat(record: dict[str, Any], line: int) -> bool:
     return any(
-        isinstance(value, list) and holds_messages(as_json(_with_numbers(value[:1], line)))
+        isinstance(value, list) and _is_chat(value, line)
         for key, value in record.items()
         if key.lower() in CHAT_NAMES
     )
+
+
+def _is_chat(items: list[Any], line: int) -> bool:
+    return holds_messages(as_json(_with_numbers(items[:MESSAGES_TO_TELL], line)))
 
 
 def _with_numbers(value: Any, line: int, depth: int = 0) -> Any:
@@ -273,6 +293,14 @@ def _flattened(
             yield from _flattened(value, f"{prefix}{key}.", line, depth + 1)
         else:
             yield prefix + key, value
+
+
+def _no_row(line: int, found: str) -> Refusal:
+    return Refusal(
+        "file",
+        f"Line {line:,} has {shown(found)} where a row should begin. Each row must be an object, "
+        'such as {"size": 3, "label": "cat"}, or a list of messages.',
+    )
 
 
 def _too_deep(line: int) -> Refusal:

@@ -22,6 +22,7 @@ from trainport_service.ingest.language.messages import (
     holds_messages,
     parsed,
     read_chat,
+    read_history,
     read_tools,
 )
 from trainport_service.ingest.tables.raw import Block, RawTable, text_array
@@ -33,6 +34,7 @@ _SPELLINGS: dict[str, tuple[str, ...]] = {
     "chosen": ("chosen", "preferred_output"),
     "rejected": ("rejected", "non_preferred_output"),
     "tools": ("tools", "input.tools", "functions"),
+    "history": ("history",),
     **{
         name: (name,)
         for name in ("prompt", "completion", "instruction", "input", "output", "system", "text")
@@ -40,7 +42,7 @@ _SPELLINGS: dict[str, tuple[str, ...]] = {
 }
 _NAMES = frozenset(name for names in _SPELLINGS.values() for name in names)
 _ANSWERS = ("completion", "output", "chosen", "rejected")
-_NEVER_MESSAGES = ("instruction", "input", "output", "system", "text", "tools")
+_NEVER_MESSAGES = ("instruction", "input", "output", "system", "text", "tools", "history")
 _STARTS_NESTED = re.compile(r"\s*[\[{]")
 _CELLS_TO_TELL = 20
 
@@ -114,7 +116,13 @@ class LanguageColumns:
         else:
             self._wanted = ["text"] * ("text" in found)
             return
-        self._wanted = [*wanted, *["input"] * ("instruction" in wanted), "system", "tools"]
+        self._wanted = [
+            *wanted,
+            *["input"] * ("instruction" in wanted),
+            "system",
+            "tools",
+            "history",
+        ]
         for name, source in self._find(block, wanted).items():
             if name == "messages" or (
                 name not in _NEVER_MESSAGES and self._holds_messages(block, source)
@@ -189,6 +197,7 @@ class LanguageColumns:
             place = f"{self._table.place} {line:,}"
             try:
                 rows.append(self._row({name: cells[index] for name, cells in columns.items()}))
+                self._read_history(rows[-1], place)
             except BadCellError as error:
                 subject = f"The row on {place}" if self._table.place == "line" else place.title()
                 raise Refusal("file", f"{subject} {error}.") from None
@@ -214,6 +223,18 @@ class LanguageColumns:
         if tools or "tools" in row:
             row["tools"] = read_tools(tools) if tools else None
         return row
+
+    def _read_history(self, row: Row, place: str) -> None:
+        if "history" not in row:
+            return
+        turns = read_history(cell) if (cell := (row["history"] or "").strip()) else []
+        if turns is None:
+            summary = (
+                'A language model gets a `history` only as pairs, such as [["Hi", "Hello"]], or as '
+                "messages. It does not see these"
+            )
+            self._intake.warn("history_left_out", summary, f"{shown(cell)} in {place}")
+        row["history"] = turns or None
 
     def _is_chat(self, name: str, cell: str) -> bool:
         """Else it is the text of one message."""

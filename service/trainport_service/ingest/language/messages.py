@@ -11,6 +11,7 @@ from trainport_service.ingest.intake import shown
 Message = dict[str, Any]
 
 MAY_HOLD_MESSAGES = r"""(?is)^\s*\[?\s*\{.*?["'](role|from)["']\s*:"""
+MESSAGES_TO_TELL = 3  # The first may have no content, as an empty system prompt has none.
 _ROLES = {
     **dict.fromkeys(["system", "developer"], "system"),
     **dict.fromkeys(["user", "human"], "user"),
@@ -52,7 +53,11 @@ def holds_messages(cell: str) -> bool:
         return False
     if isinstance(value, dict):
         value = _by_key(value).get("messages", [value])
-    keys = _by_key(value[0]).keys() if value and isinstance(value, list) else set()
+    return isinstance(value, list) and any(map(_is_message, value[:MESSAGES_TO_TELL]))
+
+
+def _is_message(value: Any) -> bool:
+    keys = _by_key(value).keys()
     return {"from", "value"} <= keys or ("role" in keys and bool({"content", "tool_calls"} & keys))
 
 
@@ -70,6 +75,25 @@ def read_chat(value: Any) -> tuple[list[Message], Any]:
     for number, call in enumerate(calls, start=1):
         call["id"] = call["id"] or f"call{number:05}"  # Some templates insist on nine characters.
     return messages, fields.get("tools")
+
+
+def read_history(cell: str) -> list[Message] | None:
+    """Earlier turns, as Alpaca's pairs of texts or as messages. None for anything else."""
+    try:
+        turns = parsed(cell)
+    except BadCellError:
+        return None
+    if holds_messages(cell):
+        return read_chat(turns)[0]
+    if not isinstance(turns, list):
+        return None if turns else []
+    if not all(isinstance(pair, list | tuple) and len(pair) == 2 for pair in turns):
+        return None
+    return [
+        _message(_by_key({"role": role, "content": content}))
+        for pair in turns
+        for role, content in zip(("user", "assistant"), pair, strict=True)
+    ]
 
 
 def read_tools(value: Any) -> list[dict[str, Any]]:

@@ -180,7 +180,11 @@ def _find_start(rows: list[Row], known: dict[str, str]) -> int:
     lower = rows[len(rows) // 2 :]
     usual = median_high(row.filled for row in lower)
     values = _value_columns(lower)
+    if usual == 1 and (above := _count_above_one_column(rows)):
+        return above
     start = next((index for index, row in enumerate(top) if not _is_title(row, usual)), 0)
+    if titles := _count_cut_titles(rows[start:], usual, values):
+        return start + titles + _find_start(rows[start + titles :], known)
     if (below := _header_below(rows[start:], usual, values)) is not None:
         return start + below
     if values and not _names_values(rows[start], values):
@@ -198,6 +202,42 @@ def _is_title(row: Row, usual: int) -> bool:
     return row.filled * 2 <= usual or (is_remark and row.filled < usual)
 
 
+def _count_cut_titles(rows: list[Row], usual: int, values: list[int]) -> int:
+    """Titles that their commas have cut into cells. Unlike the table, they have a space there."""
+    are_above = (_is_spaced(row) or _is_title(row, usual) for row in rows[:_MAX_TITLE_ROWS])
+    count = next((index for index, is_above in enumerate(are_above) if not is_above), 0)
+    header, body = rows[count], rows[count + 1 :]
+    if not (count and body[1:]) or any(map(_is_spaced, body[:3])):
+        return 0
+    if values:
+        return count * _names_values(header, values)
+    columns = range(len(header.cells))
+    if any(_fits_column(header, body, column) for column in columns):
+        return 0  # They end with a header that was typed by hand.
+    is_other_width = all(len(row.cells) != len(columns) for row in rows[:count])
+    return count * (is_other_width or any(_fits_column(body[0], body[1:], n) for n in columns))
+
+
+def _count_above_one_column(rows: list[Row]) -> int:
+    """A title is as wide as such a table. It ends at a code fence or a blank line above a name."""
+    gaps = [_is_set_apart(above, row) for above, row in pairwise(rows)]
+    for index, (above, row) in enumerate(pairwise(rows[:-1][:10]), start=1):
+        is_below = above.cells[0].startswith("```") or (gaps[index - 1] and not any(gaps[index:]))
+        name = row.cells[0]
+        if is_below and name.isidentifier() and _is_word(name):
+            return 0 if any(each.cells[0].isidentifier() for each in rows[index + 1 :]) else index
+    return 0
+
+
+def _is_set_apart(above: Row, row: Row) -> bool:
+    return row.line > above.line + 1 + "".join(above.cells).count("\n")
+
+
+def _is_spaced(row: Row) -> bool:
+    later = [cell for cell in row.written[1:] if cell.strip()]
+    return bool(later) and all(cell.startswith(" ") for cell in later)
+
+
 def _names_values(row: Row, values: list[int]) -> bool:
     """Whether a row has words above the columns of values, but for an unnamed index."""
     return sum(_is_word(row.cell(column)) for column in values) >= max(1, len(values) - 1)
@@ -209,9 +249,8 @@ def _header_below(rows: list[Row], usual: int, values: list[int]) -> int | None:
     may_be_details = usual <= 2 or first.filled < usual or not _names_values(first, values)
     may_be_groups = len(set(filter(None, first.cells))) < usual
     for index, (above, row) in enumerate(pairwise(rows[:-1][:10]), start=1):
-        set_apart = row.line > above.line + 1 + "".join(above.cells).count("\n")
         if (
-            ((set_apart and may_be_details) or (index == 1 and may_be_groups))
+            ((_is_set_apart(above, row) and may_be_details) or (index == 1 and may_be_groups))
             and row.cells != first.cells
             and sum(map(_is_word, row.cells)) == row.filled >= usual
             and _names_values(row, values)

@@ -140,6 +140,8 @@ class NumberTally:
         """A cell whose value depends on the mark."""
         self.code: Example | None = None
         """A cell that would lose leading zeros or digits as a number."""
+        self.twin: Example | None = None
+        """A cell such as 1.10, if 1.1 is in its block too."""
 
     def add_bare(self, cells: pa.Array, lines: Lines) -> bool:
         """Count a block the quick way, if it holds only bare numbers. Returns whether it did."""
@@ -177,6 +179,15 @@ class NumberTally:
         self.units[""] += count
         self._note_values(cells, lines, values, mark)
 
+    def _note_twin(self, cells: pa.Array, lines: Lines) -> None:
+        padded = cells.filter(pc.ends_with(cells, "0")).unique()
+        padded = padded.filter(pc.match_substring_regex(padded, r"^\d+\.\d\d+$"))
+        if not len(padded):
+            return
+        shorter = pc.utf8_slice_codeunits(padded, 0, -1)
+        if len(twins := padded.filter(pc.is_in(shorter, cells.filter(pc.is_in(cells, shorter))))):
+            self.twin = first_where(pc.is_in(cells, twins), cells, lines)
+
     def add_spelled(self, cells: pa.Array, lines: Lines) -> None:
         indices, numbers = _parse_distinct(cells)
         if not any(numbers):
@@ -196,6 +207,8 @@ class NumberTally:
     def _note_values(
         self, cells: pa.Array, lines: Lines, values: pa.Array, mark: DecimalMark
     ) -> None:
+        if mark == "." and not self.twin:
+            self._note_twin(cells, lines)
         pattern = None
         if pc.and_(pc.greater_equal(cells, _PADDED_FROM), pc.less(cells, _PADDED_UNTIL)).true_count:
             pattern = _LEADING_ZERO

@@ -102,6 +102,13 @@ def _infer_type(name: str, survey: Survey, table: RawTable, intake: Intake) -> C
         if dates > numbers:
             return "datetime"
         if (code := survey.numbers.code) is None:
+            if twin := survey.numbers.twin:
+                summary = (
+                    "Read as the same number, though written differently (if they are codes, "
+                    "`types` can make them categories)"
+                )
+                example = f"{shown(twin.text[:-1])} and {where(name, twin, table)}"
+                intake.warn("same_number", summary, example)
             return "number"
         summary = "Kept codes as categories, digit for digit (`types` can make them numbers)"
         intake.warn("codes", summary, where(name, code, table))

@@ -42,7 +42,8 @@ def prompt_of(row: Row, column: str | None, *, has_template: bool) -> Chat:
     if column == "instruction" and isinstance(cell, str):
         # Alpaca's parts. With no template, nothing else would set the answer apart.
         cell = "\n\n".join(filter(None, [cell, row.get("input")])) + "\n\n" * (not has_template)
-    messages = _with_system(_messages(cell, "user"), row)
+    history = [{"weight": 1} | turn for turn in json.loads(row.get("history") or "[]")]
+    messages = _with_system(history + _messages(cell, "user"), row)
     return Chat(messages, json.loads(row.get("tools") or "null") or None)
 
 
@@ -63,7 +64,9 @@ def sides_of(row: Row, dataset: DatasetSpec, *, has_template: bool) -> list[Chat
         prompt = Chat(_with_system(shared, row), prompt.tools)
     elif not dataset.prompt and not any(isinstance(cell, list) for cell in cells):
         return [cell or "" for cell in cells]
-    context = [message | {"weight": 0} for message in prompt.messages]
+    # Only the answers of a `history` have a weight of their own, and a pair compares none of them.
+    unscored = {"weight": 0}
+    context = [unscored | m if dataset.completion else m | unscored for m in prompt.messages]
     return [Chat(context + answer, prompt.tools) for answer in answers]
 
 

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import replace
+from datetime import datetime
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -27,7 +28,9 @@ from trainport_worker.runtime.errors import JobFailure
 from trainport_worker.runtime.messages import LocalDataset
 
 USUAL_MAX_LENGTH = 2048
-_CACHE_VERSION = 1
+_CACHE_VERSION = 2
+# Some templates write the date. Rows must have the same tokens on any day and on any machine.
+_TRAINING_DAY = datetime(2025, 1, 1)
 _ROWS_NAMED = 5
 _ROWS_PREVIEWED = 3
 
@@ -88,13 +91,15 @@ class Chats(DataSource):
                 f"{model.repo} has no chat template, as is usual for a base model. Use its "
                 "instruction-tuned version, or give a template's text as model.chat_template.",
             )
-        template = Template(inputs)
+        template = Template(inputs, _TRAINING_DAY)
         if not inherited:
             _settle_stops(inputs, template)
         return inputs, template
 
     def _tokens(self, upload: LocalDataset, inputs: ChatInputs, template: Template) -> TokenRows:
         asked, columns = self.spec.dataset, language_columns(self.spec.dataset)
+        # In a table with no layout, a column of that name was not read as turns.
+        columns = [*columns, *["history"] * bool(upload.manifest.layout)]
 
         def write(path: Path) -> None:
             tokenise(upload, columns, asked, template, inputs.max_length).write(path)

@@ -4,9 +4,12 @@ Few templates mark those turns. So the template is only ever asked what it write
 chat, as it would be when the model is used, and the turns are found by comparing those texts.
 """
 
+import json
+import re
 import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,6 +22,7 @@ MAX_TEMPLATE_SECONDS = 10
 # Texts that no template and no chat has.
 _ANSWER, _MORE = "\ue000answer\ue001", "\ue002"
 _PROBE: list[Message] = [{"role": "user", "content": "Hello"}]
+_ASKS_THE_TIME = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 class Unwritable(Exception):
@@ -37,8 +41,14 @@ class Passage(NamedTuple):
 
 
 class Template:
-    def __init__(self, inputs: ChatInputs) -> None:
+    def __init__(self, inputs: ChatInputs, day: datetime | None = None) -> None:
+        """`day` is what the template gets in place of the present."""
         self.tokenizer = hub.chat_tokenizer(inputs)
+        if day and inputs.template:
+            # transformers passes a template no function, so its calls are replaced in its text.
+            self.tokenizer.chat_template = _ASKS_THE_TIME.sub(
+                lambda call: json.dumps(day.strftime(call[2]), ensure_ascii=False), inputs.template
+            )
         self.backend = self.tokenizer.backend_tokenizer
         self.exists = inputs.template is not None
         self.added = {
