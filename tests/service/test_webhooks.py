@@ -3,6 +3,7 @@
 import pytest
 from standardwebhooks import Webhook, WebhookVerificationError
 
+from tests.cli.commands import call
 from tests.service.bench import Bench
 from tests.service.conftest import Service
 from tests.support.cluster import TINY_JOB, wait_until
@@ -41,6 +42,20 @@ def deliveries_of(service, job_id):
 def settled(service, job_id):
     wait_until(lambda: deliveries_of(service, job_id)[-1]["status"] != "pending", "the webhook")
     return deliveries_of(service, job_id)[-1]
+
+
+def test_the_commands_show_deliveries_and_the_secret_that_signs_them(service):
+    def webhooks(*words):
+        return call("webhooks", *words, env={"TRAINPORT_URL": service.url}).stdout.strip()
+
+    before, rotated = webhooks("secret"), webhooks("rotate")
+    assert before != rotated == webhooks("secret")
+    with Receiver() as receiver:
+        delivery = settled(service, job_id := end_one(service, receiver.url))
+    (sent,) = receiver.calls
+    assert Webhook(rotated).verify(sent.body, sent.headers)["type"] == "job.cancelled"
+    row = webhooks("deliveries", job_id).splitlines()[1].split()
+    assert (row[0], row[-2:]) == (delivery["id"], ["delivered", "1"])
 
 
 def test_each_end_is_sent_signed_and_past_any_proxy(service, proxy):

@@ -27,6 +27,7 @@ COMMANDS = {
         "jobs.pause",
         "jobs.resume",
         "jobs.cancel",
+        "webhooks.webhooks",
     ],
     "Experiments": ["groups.compare", "groups.sweep", "groups.comparisons", "groups.sweeps"],
     "Data": ["data.upload", "data.datasets", "data.files"],

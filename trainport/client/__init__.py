@@ -7,12 +7,20 @@ from trainport.client.groups import GroupCalls
 from trainport.client.jobs import JobCalls
 from trainport.client.reports import ReportCalls
 from trainport.client.results import ResultCalls
+from trainport.client.webhooks import WebhookCalls
 
 __all__ = ["Client"]
 
 
 class Client(
-    JobCalls, GroupCalls, DataCalls, ResultCalls, ReportCalls, EndpointCalls, ClusterCalls
+    JobCalls,
+    GroupCalls,
+    DataCalls,
+    ResultCalls,
+    ReportCalls,
+    EndpointCalls,
+    WebhookCalls,
+    ClusterCalls,
 ):
     """A connection to a Trainport service, at `url`, else `TRAINPORT_URL`, else the default.
 
