@@ -14,14 +14,18 @@ from safetensors.numpy import load
 
 from tests.contracts.names import public_names
 from tests.scripts import jobs as scripts
-from tests.support.cluster import TINY_JOB, Cluster, wait_until
-from tests.support.uploads import coloured_images, houses, predict, upload, zipped
+from tests.support.cluster import TINY_JOB, Cluster, on, wait_until
+from tests.support.hub import repository
+from tests.support.language import as_lines, orders, write_language_model
+from tests.support.uploads import coloured_images, houses, upload, zipped
 from trainport import __version__
 from trainport.settings import ServiceSettings
 from trainport_service.upkeep.backup import back_up
 
 RELEASES = Path(__file__).parent / "releases"
 ROWS = [{"area": 50, "town": "Aue"}, {"area": 180, "town": "Bonn"}]
+ENDPOINT = "/v1/endpoints/released"
+CHATS = [{"messages": row["messages"][:-1]} for row in orders(2)]
 PROSE = ("description", "title", "summary", "examples")
 
 
@@ -57,8 +61,13 @@ def weight_sums(cluster, job_id):
     return {name: float(abs(values).sum()) for name, values in weights.items()}
 
 
+def predictions(cluster, path, inputs, **options):
+    reply = cluster.call("POST", f"{path}/predict", json={"inputs": inputs, **options})
+    return [row["prediction"] for row in reply.json()["data"]]
+
+
 def fill(cluster):
-    """A finished job, its twin paused on the way, and one of each other thing that is stored."""
+    """Finished jobs, their twins paused on the way, and one of each other thing that is stored."""
     dataset_id = upload(cluster, houses(200), name="houses")
     spec = {
         "dataset": {"id": dataset_id, "target": "price", "features": ["area", "town"]},
@@ -69,27 +78,64 @@ def fill(cluster):
         "seed": 1,
         "deterministic": True,
     }
-    finished = cluster.run(spec)
-    paused_id = cluster.submit(spec)
-    wait_until(lambda: cluster.job(paused_id)["losses"], "the first epoch")
-    cluster.call("POST", f"/v1/jobs/{paused_id}/pause")
-    assert cluster.wait(paused_id)["status"] == "paused"
+    finished, paused_id = cluster.run(spec), _paused(cluster, spec)
+    sharded_id = _paused(cluster, spec | on("fsdp", 2))
+    tuning = _tuning(cluster)
+    adapter, paused_adapter_id = cluster.run(tuning), _paused(cluster, tuning)
     images_id = upload(cluster, zipped(coloured_images(4)))
     script_id = cluster.submit(scripts.script(scripts.RESUMING, args=[4]))
     scripts.until_logged(cluster, script_id, "saved 2")
     assert scripts.order(cluster, "pause", script_id)["checkpoint"]
-    paths = [f"/v1/datasets/{dataset_id}", f"/v1/datasets/{images_id}", *_groups(cluster)]
-    for job_id in (finished["id"], paused_id, script_id):
-        paths += [f"/v1/jobs/{job_id}{part}" for part in ("", "/metrics", "/events", "/artifacts")]
+    paths = [f"/v1/datasets/{each}" for each in (dataset_id, images_id, tuning["dataset"])]
+    paths += _groups(cluster)
+    trained = [finished["id"], paused_id, sharded_id, adapter["id"], paused_adapter_id]
+    parts = ("", "/metrics", "/steps", "/events", "/artifacts")
+    paths += [f"/v1/jobs/{job_id}{part}" for job_id in (*trained, script_id) for part in parts]
+    paths += [f"/v1/jobs/{job_id}/report" for job_id in trained]
+    endpoint = _endpoint(cluster, [finished["id"], adapter["id"]])
     return {
         "key": cluster.admin_key,
         "finished": finished["id"],
         "paused": paused_id,
         "script": script_id,
         "images": images_id,
-        "predictions": [row["prediction"] for row in predict(cluster, finished, ROWS)],
-        "replies": {path: cluster.call("GET", path).json() for path in paths},
+        "sharded": sharded_id,
+        "adapter": adapter["id"],
+        "paused_adapter": paused_adapter_id,
+        "predictions": predictions(cluster, f"/v1/jobs/{finished['id']}", ROWS),
+        "answers": predictions(cluster, ENDPOINT, CHATS, max_tokens=8),
+        "replies": {path: cluster.call("GET", path).json() for path in paths}
+        | {ENDPOINT: endpoint},
     }
+
+
+def _paused(cluster, spec):
+    job_id = cluster.submit(spec)
+    wait_until(lambda: cluster.job(job_id)["losses"], "the first epoch")
+    assert scripts.order(cluster, "pause", job_id)["status"] == "paused"
+    return job_id
+
+
+def _tuning(cluster):
+    """The spec of an adapter. The record keeps its base, as no later torch need draw the same."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    write_language_model(repository(cluster, "base"), tie_word_embeddings=True, **sizes)
+    return {
+        "dataset": upload(cluster, as_lines(orders(40))),
+        "model": {"name": "huggingface", "repo": "tests/base", "lora": {"rank": 4}},
+        "optimizer": {"lr": 0.01},
+        "epochs": 8,
+        "precision": "fp32",
+        "seed": 1,
+        "deterministic": True,
+    }
+
+
+def _endpoint(cluster, job_ids):
+    """With a version for each job. Gives what does not depend on the workers that are online."""
+    for job_id in job_ids:
+        reply = cluster.call("PUT", ENDPOINT, json={"job": job_id}).json()
+    return {key: reply[key] for key in ("name", "owner", "version", "job_id", "versions")}
 
 
 def _groups(cluster):
@@ -115,14 +161,14 @@ def main():
         sys.exit(f"{folder} is there already. Raise the version in trainport/version.py first.")
     with tempfile.TemporaryDirectory() as scratch:
         with Cluster(scratch, keys=True, allow_code=True) as cluster:
-            cluster.add_worker(allow_code=True)
+            hub = cluster.add_worker(allow_code=True).env["HF_HUB_CACHE"]
             expected, document = fill(cluster), public_document(cluster)
         backup = Path(scratch) / "backup"
         back_up(ServiceSettings(data_dir=cluster.data_dir), backup)
         folder.mkdir(parents=True)
         with tarfile.open(folder / "data.tar.xz", "w:xz") as archive:
-            for stored in (cluster.data_dir, backup):
-                archive.add(stored, stored.name, filter=_anonymous)
+            for stored in (cluster.data_dir, backup, hub):
+                archive.add(stored, stored.relative_to(scratch), filter=_anonymous)
     for name, content in {
         "expected": expected,
         "openapi": document,

@@ -9,10 +9,18 @@ import pytest
 
 from tests.contracts.breaks import breaks
 from tests.contracts.names import commands, flags_of, public_names
-from tests.contracts.record import RELEASES, ROWS, public_document, sha256, weight_sums
+from tests.contracts.record import (
+    CHATS,
+    ENDPOINT,
+    RELEASES,
+    ROWS,
+    predictions,
+    public_document,
+    sha256,
+    weight_sums,
+)
 from tests.scripts import jobs as scripts
 from tests.support.cluster import Cluster, on
-from tests.support.uploads import predict
 from trainport.settings import ServiceSettings
 from trainport_service.upkeep.restore import restore
 
@@ -69,12 +77,22 @@ def test_a_releases_backup_is_restored_with_its_files(release, tmp_path):
             assert sha256(cluster.artifact(finished, artifact["name"])) == artifact["sha256"]
 
 
+def assert_resumes(cluster, job_id, changes, *, twin):
+    stored = cluster.job(job_id)["checkpoint"]["step"]
+    cluster.call("POST", f"/v1/jobs/{job_id}/resume", json=changes)
+    job = cluster.wait(job_id)
+    assert job["status"] == "succeeded", job["error"]
+    assert f"from step {stored}\n" in cluster.logs(job_id)
+    # Another CPU or another torch rounds differently.
+    assert weight_sums(cluster, job_id) == pytest.approx(weight_sums(cluster, twin), rel=1e-3)
+
+
 @every_release
 def test_a_releases_data_folder_opens_and_its_paused_jobs_resume(release, tmp_path):
     with opened(release, tmp_path) as (cluster, expected):
         finished, paused = expected["finished"], expected["paused"]
         cluster.add_worker(allow_code=True)
-        answers = [row["prediction"] for row in predict(cluster, {"id": finished}, ROWS)]
+        answers = predictions(cluster, f"/v1/jobs/{finished}", ROWS)
         assert answers == pytest.approx(expected["predictions"], rel=1e-4)
 
         if release.name == "0.1.0":
@@ -84,17 +102,20 @@ def test_a_releases_data_folder_opens_and_its_paused_jobs_resume(release, tmp_pa
         scored = cluster.call("POST", f"/v1/jobs/{finished}/evaluate", json=own_rows).json()
         assert scored["residuals"]["r2"] > 0.9
 
-        stored = cluster.job(paused)["checkpoint"]["step"]
-        cluster.call("POST", f"/v1/jobs/{paused}/resume", json=on("ddp", 2))
-        assert cluster.wait(paused)["status"] == "succeeded"
-        assert f"from step {stored}\n" in cluster.logs(paused)
-        # Another CPU or another torch rounds differently.
-        calm = weight_sums(cluster, finished)
-        assert weight_sums(cluster, paused) == pytest.approx(calm, rel=1e-3)
+        assert_resumes(cluster, paused, on("ddp", 2), twin=finished)
 
         assert scripts.order(cluster, "resume", expected["script"])["status"] == "succeeded"
         assert "starting at 2" in cluster.logs(expected["script"])
         cluster.run({"dataset": expected["images"], "epochs": 1})
+        if release.name == "0.1.0":
+            return
+
+        assert predictions(cluster, ENDPOINT, CHATS, max_tokens=8) == expected["answers"]
+        assert cluster.call("POST", f"{ENDPOINT}/rollback").json()["job_id"] == finished
+        assert predictions(cluster, ENDPOINT, ROWS) == answers
+        assert cluster.job(expected["sharded"])["placement"]["sharded"]
+        assert_resumes(cluster, expected["sharded"], on("fsdp", 3), twin=finished)
+        assert_resumes(cluster, expected["paused_adapter"], {}, twin=expected["adapter"])
 
 
 def field(schemas, model, name):
