@@ -13,7 +13,7 @@ from weakref import WeakValueDictionary
 from sqlmodel import Session
 
 from trainport.settings import ServiceSettings
-from trainport_service.cluster import reports
+from trainport_service.cluster import reports, workers
 from trainport_service.cluster.leases import Clock
 from trainport_service.data import uploads
 from trainport_service.data.limiter import Limiter
@@ -82,6 +82,7 @@ class Runtime:
         self._loop = asyncio.get_running_loop()
         with self._writer, self._readers:
             await self.write(uploads.fail_unfinished)
+            await self.write(workers.turn_away_outdated)
             supervisor = asyncio.create_task(self._keep_time(healthy=await self._try_pass(True)))
             await self._loop.run_in_executor(self._writer, self.store.refill_reserve)
             chores = [asyncio.create_task(self._persist(chore)) for chore in self._chores]

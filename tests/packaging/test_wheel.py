@@ -4,6 +4,7 @@ import json
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 import zipfile
 
@@ -13,6 +14,7 @@ import pytest
 from tests.cli.commands import ROOT
 from tests.support.cluster import TINY_JOB, Program
 from trainport import Client
+from trainport.extras import EXTRAS, is_installed
 
 PACKAGES = {
     "trainport": ROOT,
@@ -46,6 +48,17 @@ def test_it_holds_every_file_of_the_three_packages_and_nothing_else(wheel):
     }
     assert "trainport_service/dashboard/static/index.html" in held
     assert "trainport_service/migrations/versions/v0001_first_tables.py" in held
+
+
+@pytest.mark.parametrize("extra", EXTRAS)
+def test_the_command_for_an_extra_installs_what_the_project_declares(extra):
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    wanted = list(declared["optional-dependencies"][extra])
+    for each in wanted:
+        if each.startswith("trainport["):
+            wanted += declared["optional-dependencies"][each.removeprefix("trainport[")[:-1]]
+    assert set(EXTRAS[extra].values()) == {each for each in wanted if "trainport" not in each}
+    assert is_installed(extra)
 
 
 class Up(Program):

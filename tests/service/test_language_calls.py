@@ -145,3 +145,16 @@ def test_a_waiting_job_with_nothing_to_score_fails_before_its_turn(service, spec
     job_id = service.submit(spec)
     worker.fail(worker.take_call(), "invalid_data", "Nothing is scored.")
     wait_until(lambda: service.get(f"/v1/jobs/{job_id}")["status"] == "failed", "its failure")
+
+
+def test_a_missing_extra_is_named_with_its_command_before_the_job_is_queued(service, spec, refused):
+    service.order("cancel", service.submit(spec))  # With no worker at all, it may wait for one.
+    service.fake("plain", extras=["huggingface"])
+    for params in ({}, {"dry_run": True}):
+        reply = service.http.post("/v1/jobs", json=spec, params=params)
+        detail = refused(reply, 422, "invalid_request")["detail"]
+        assert "`pip install 'transformers>=5' 'peft>=" in detail
+    assert len(service.get("/v1/jobs")["data"]) == 1
+    service.submit(spec | {"parallel": {"workers": ["yet-to-come"]}})
+    service.fake("away", extras=["huggingface", "llm"]).sync(leaving=True)
+    assert "away (offline)" in service.job(service.submit(spec))["status_reason"]

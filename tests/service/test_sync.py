@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.cluster import TINY_JOB, wait_until
 from tests.support.fake_worker import epoch, exited, started
+from trainport import __version__
 
 
 def end_reasons(job):
@@ -86,10 +87,33 @@ def test_writes_to_an_assignment_that_has_ended_are_refused(service, refused):
 def test_a_name_belongs_to_one_worker_while_it_is_online(service, refused):
     first, second = service.fake(), service.fake(instance="elsewhere", online=False)
     assert "--name" in refused(second.call_sync(), 409, "name_taken")["detail"]
-    refused(first.call_sync(protocol=0), 409, "protocol_mismatch")
+    refused(second.call_sync(protocol=0), 409, "protocol_mismatch")
+    assert (service.worker()["status"], service.worker()["problems"]) == ("online", [])
     first.sync(leaving=True)
     second.sync()
     assert service.worker()["status"] == "online"
+
+
+def test_a_worker_that_outlives_an_upgrade_is_told_so_and_costs_its_job_no_attempt(
+    service, refused
+):
+    old = service.fake(version="0.1.0", instance="disk")
+    job_id = service.submit(TINY_JOB | {"max_attempts": 1})
+    old.take()
+    service.service.stop()
+    service.start_service()
+    assert end_reasons(job := service.job(job_id)) == ["worker_stopped"]
+    assert f"Install Trainport {__version__} on fake" in job["status_reason"]
+
+    for worker in (old, service.fake("unknown", version="0.1.0", online=False)):
+        detail = refused(worker.call_sync(protocol=1), 409, "protocol_mismatch")["detail"]
+        assert f"Trainport 0.1.0 and the service {__version__}" in detail
+        shown = service.worker(worker.offer["name"])
+        assert shown["status"] == "offline"
+        assert shown["problems"] == [{"code": "other_release", "message": detail, "device": None}]
+
+    assert service.fake(instance="disk", online=False).take().job_id == job_id
+    assert service.worker()["problems"] == []
 
 
 @pytest.mark.parametrize("name", ["fake", "renamed"])

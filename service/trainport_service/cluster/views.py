@@ -5,6 +5,7 @@ from sqlmodel import Session, col, select
 from trainport.protocol import DeviceUsage
 from trainport.resources import Device, Worker
 from trainport.spec import MAX_DEVICES
+from trainport.version import OTHER_RELEASE
 from trainport_service.cluster import roster
 from trainport_service.cluster.leases import Leases
 from trainport_service.scheduling.known import status_of
@@ -65,7 +66,7 @@ def _worker(row: WorkerRow, holders: Holders, leases: Leases) -> Worker:
         accelerator=offer.accelerator,
         devices=devices,
         free_devices=len(free) if status == "online" else 0,
-        problems=offer.problems if row.online else [],
+        problems=[each for each in offer.problems if row.online or each.code == OTHER_RELEASE],
         version=offer.version,
         torch_version=offer.torch_version,
         last_seen_at=leases.last_seen(row.id) or row.last_seen_at,

@@ -7,7 +7,6 @@ from sqlalchemy import bindparam
 from sqlmodel import Session, col, select
 
 from trainport.protocol import (
-    PROTOCOL_VERSION,
     Assignment,
     Exited,
     Node,
@@ -17,6 +16,8 @@ from trainport.protocol import (
     SyncRequest,
     WorkerOffer,
 )
+from trainport.resources import WorkerProblem
+from trainport.version import OTHER_RELEASE, RELEASES_OF_EARLIER_PROTOCOLS, __version__
 from trainport_service import queue
 from trainport_service.cluster import nodes, roster
 from trainport_service.cluster.leases import Leases
@@ -35,13 +36,6 @@ _OPEN = select(AssignmentRow).where(
 
 def recognise(session: Session, request: SyncRequest, key_id: str | None = None) -> str | None:
     """The caller's id, or None if the call has news for `check_in` to record."""
-    if request.protocol != PROTOCOL_VERSION:
-        raise Rejection(
-            409,
-            "protocol_mismatch",
-            f"The worker speaks protocol {request.protocol} and the service {PROTOCOL_VERSION}. "
-            "Install the same release of Trainport on both.",
-        )
     worker = _named(session, request.worker.name)
     if not worker or not worker.online or not _is_same_boot(worker, request.worker):
         return None
@@ -71,13 +65,8 @@ def check_in(
                 f"Another worker named {offer.name!r} is online. Give this one another --name, "
                 f"or stop the other and wait up to {leases.seconds:g} s.",
             )
-        if worker is None:
-            roster.forget_stale(change)
-        worker = worker or WorkerRow(
-            id=f"wrk_{secrets.token_hex(10)}", name=offer.name, last_seen_at=change.now
-        )
+        worker = worker or _enrol(change, offer)
         worker.offer, worker.leaving = offer, False
-        change.session.add(worker)
     worker.key_id = key_id
     if offer.problems != worker.offer.problems:
         codes = ", ".join(sorted({repr(problem.code) for problem in offer.problems}))
@@ -95,6 +84,35 @@ def check_in(
         _set_state(change, worker, online=True, leaving=False)
     leases.renew(worker.id)
     return worker.id
+
+
+def turn_away(change: Change, offer: WorkerOffer, key_id: str | None = None) -> str:
+    """List a worker of another protocol as offline, with the reason. Returns that reason."""
+    message = (
+        f"The worker runs Trainport {offer.version} and the service {__version__}, which cannot "
+        "work together. Upgrade the older of the two, and restart it."
+    )
+    _bury_earlier_boots(change, offer)
+    worker = _named(change.session, offer.name) or _enrol(change, offer)
+    is_own = _is_same_boot(worker, offer) and worker.key_id in (None, key_id)
+    if worker.online and not is_own:
+        return message
+    problems = [WorkerProblem(code=OTHER_RELEASE, message=message)]
+    if (shown := offer.model_copy(update={"problems": problems})) != worker.offer:
+        worker.offer, change.replan = shown, True
+        change.log_lines.append(f"worker {worker.name} has problems: {OTHER_RELEASE!r}")
+    worker.last_seen_at = change.now
+    _set_state(change, worker, online=False, leaving=False)
+    for assignment in _open_assignments(change.session, worker.id):
+        queue.finish(change, assignment, Exited(outcome="stopped"))  # Not the job's fault.
+    return message
+
+
+def turn_away_outdated(change: Change) -> None:
+    """As the service starts. One that outlived an upgrade would get jobs until its next call."""
+    for worker in online(change.session):
+        if worker.offer.version in RELEASES_OF_EARLIER_PROTOCOLS:
+            turn_away(change, worker.offer, worker.key_id)
 
 
 def expire(change: Change, leases: Leases) -> list[str]:
@@ -144,6 +162,15 @@ def orders(session: Session, worker_id: str, request: SyncRequest) -> SyncReply 
 
 def online(session: Session) -> Sequence[WorkerRow]:
     return session.exec(select(WorkerRow).where(col(WorkerRow.online))).all()
+
+
+def _enrol(change: Change, offer: WorkerOffer) -> WorkerRow:
+    roster.forget_stale(change)
+    worker = WorkerRow(
+        id=f"wrk_{secrets.token_hex(10)}", name=offer.name, offer=offer, last_seen_at=change.now
+    )
+    change.session.add(worker)
+    return worker
 
 
 def _named(session: Session, name: str) -> WorkerRow | None:

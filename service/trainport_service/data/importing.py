@@ -7,11 +7,11 @@ import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from importlib.util import find_spec
 from itertools import islice
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
 
+from trainport.extras import how_to_get, is_installed
 from trainport.refusal import Refusal
 from trainport.settings import LOCAL, ServiceSettings
 from trainport.sources import Source, is_plain, prefixes_in
@@ -22,7 +22,7 @@ from trainport_service.storage.bucket import new_client
 
 _SILENCE_SECONDS = 30
 _FILES_AT_ONCE = 8
-_EXTRAS = {"s3": ("boto3", "s3"), "hf": ("huggingface_hub", "huggingface")}
+_EXTRAS = {"s3": "s3", "hf": "huggingface"}
 
 
 def permitted(settings: ServiceSettings, url: str) -> Source:
@@ -46,9 +46,8 @@ def permitted(settings: ServiceSettings, url: str) -> Source:
             raise Rejection(403, "source_not_allowed", detail)
     if len(source.parts) < (2 if source.scheme == "hf" else 1) + (not source.is_folder):
         raise Refusal("url", "Name a file, or a folder with a slash at its end.")
-    module, extra = _EXTRAS[source.scheme]
-    if find_spec(module) is None:
-        raise Refusal("url", f"The service needs an extra: pip install 'trainport[{extra}]'.")
+    if not is_installed(extra := _EXTRAS[source.scheme]):
+        raise Refusal("url", f"Importing it needs {how_to_get(extra, where='the service')}.")
     return source
 
 

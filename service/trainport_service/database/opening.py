@@ -14,6 +14,7 @@ from sqlalchemy import Connection, Engine, make_url
 from sqlalchemy.exc import ArgumentError, DBAPIError
 from sqlmodel import select
 
+from trainport.extras import how_to_get
 from trainport.settings import ServiceSettings
 from trainport_service.database.backends import Backend
 from trainport_service.database.backends.sqlite import Sqlite
@@ -122,7 +123,7 @@ def backend_of(settings: ServiceSettings) -> Backend:
         raise CannotStart(f"The database URL is not a URL. {advice}") from None
     if url.get_backend_name() in ("postgresql", "postgres"):
         if find_spec("psycopg") is None:
-            raise CannotStart("PostgreSQL needs an extra: pip install 'trainport[postgres]'.")
+            raise CannotStart(f"PostgreSQL needs {how_to_get('postgres', where='the service')}.")
         from trainport_service.database.backends.postgres import Postgres
 
         return Postgres(url)

@@ -2,9 +2,10 @@
 
 from fastapi import APIRouter, Request
 
-from trainport.protocol import SyncReply, SyncRequest
+from trainport.protocol import PROTOCOL_VERSION, SyncReply, SyncRequest
 from trainport_service.access import WorkerKeyId
 from trainport_service.cluster import workers
+from trainport_service.errors import Rejection
 from trainport_service.routes.common import Service, refusals
 from trainport_service.routes.strict import StrictRoute
 from trainport_service.signals import CALLS
@@ -17,6 +18,9 @@ async def sync_worker(
     service: Service, key_id: WorkerKeyId, request: SyncRequest, call: Request
 ) -> SyncReply:
     """Register, renew the lease, and learn what to start and to stop."""
+    if request.protocol != PROTOCOL_VERSION:
+        detail = await service.write(workers.turn_away, request.worker, key_id)
+        raise Rejection(409, "protocol_mismatch", detail)
     leases = service.store.leases
     deadline = service.deadline(min(request.wait_seconds, leases.seconds / 3))
     if worker_id := await service.read(workers.recognise, request, key_id):

@@ -4,9 +4,11 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
+from trainport.extras import how_to_get
 from trainport.memory import in_words
 from trainport.refusal import suggest
 from trainport.spec import Accelerator
+from trainport.version import OTHER_RELEASE, __version__
 from trainport_service.scheduling.model import Demand, KnownWorker
 from trainport_service.scheduling.room import not_shrunk_too_far, with_room
 
@@ -28,7 +30,7 @@ def suitable(demand: Demand, known: Sequence[KnownWorker]) -> list[Pool] | str:
         else:
             known = others
     if isinstance(pools, str):
-        return _with_prospects(pools, demand, kind, known) if known else pools
+        return _with_prospects(pools, demand, kind, known) + _outdated(known) if known else pools
     # One that has yet to answer has counted so far, or a quicker CPU would take a GPU's job.
     sure = [[w for w in pool if all(map(w.sees.get, demand.folders))] for pool in pools]
     demand = not_shrunk_too_far(demand, sure)
@@ -61,6 +63,12 @@ def _with_prospects(
     return f"{reason} No known worker, online or not, could run it."
 
 
+def _outdated(known: Sequence[KnownWorker]) -> str:
+    names = [w.name for w in known if OTHER_RELEASE in w.withdrawn.values() and not w.long_gone]
+    advice = f" Install Trainport {__version__} on {_listed(names)}: another release gets no jobs."
+    return advice if names else ""
+
+
 def _trouble(worker: KnownWorker) -> str:
     codes = ", ".join(sorted(set(worker.withdrawn.values())))
     devices = _listed([f"{worker.accelerator}:{index}" for index in worker.withdrawn])
@@ -80,7 +88,7 @@ def _conditions(demand: Demand) -> Iterator[tuple[Callable[[KnownWorker], bool],
         lack = "runs users' code. Start one with --allow-code."
         yield (lambda worker: worker.allows_code), lack, " that allows code"
     if extra := demand.extra:
-        lack = f"has the `{extra}` extra. Install trainport[{extra}] on one, and restart it."
+        lack = f"has {how_to_get(extra, where='a worker')}, and restart it."
         yield (lambda worker: extra in worker.extras), lack, f" with the `{extra}` extra"
     if demand.bf16:
         # A CPU emulates it.

@@ -5,9 +5,9 @@ import os
 from collections.abc import Collection, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from importlib.util import find_spec
 from typing import Any, BinaryIO
 
+from trainport.extras import how_to_get, is_installed
 from trainport.transfers import PIECE_BYTES
 from trainport_service.errors import CannotStart, Rejection
 
@@ -32,8 +32,8 @@ class Bucket:
     """What is not there raises `FileNotFoundError`, and any other failure `BucketAway`."""
 
     def __init__(self, url: str, installation: str) -> None:
-        if find_spec("boto3") is None:
-            raise CannotStart("A bucket needs an extra: pip install 'trainport[s3]'.")
+        if not is_installed("s3"):
+            raise CannotStart(f"A bucket needs {how_to_get('s3', where='the service')}.")
         self.url = f"{url}/{installation}"
         self._name, _, folder = self.url.removeprefix("s3://").partition("/")
         self._prefix = f"{folder}/"

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
+from trainport.extras import how_to_get
 from trainport.protocol import JobInputs, StoredFile, WorkerCall, WorkerOffer
 from trainport.resources import JobError, Resource
 from trainport.spec import ResolvedSpec
@@ -93,8 +94,8 @@ async def able_workers(service: Runtime, needs: Needs) -> list[WorkerOffer]:
         detail = f"No worker can {needs.kind} now. On {suited[0].name}: {problem.message}"
     elif needs.extras:
         detail = (
-            f"No worker that is online can {needs.kind} this model. Run `pip install "
-            f"'trainport[{','.join(sorted(needs.extras))}]'` on one, and start it with `{start}`."
+            f"No worker that is online can {needs.kind} this model. That takes "
+            f"{how_to_get(*sorted(needs.extras), where='a worker')}, and start it with `{start}`."
         )
     elif offers:
         detail = f"No worker that is online may {needs.kind} this. Start one with `{start}`."

@@ -10,7 +10,6 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, contextmanager, suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 import httpx
@@ -19,6 +18,7 @@ from pydantic import ValidationError
 
 from trainport.concealment import conceal
 from trainport.errors import TrainportError
+from trainport.extras import is_installed
 from trainport.files import atomic
 from trainport.protocol import WorkerOffer
 from trainport.refusal import Refusal
@@ -38,12 +38,7 @@ log = logging.getLogger(__name__)
 
 _FULL_DISK_RETRY_SECONDS = 2
 _HEARTBEAT = "heartbeat"
-_EXTRAS = {
-    "huggingface": ["transformers"],
-    "llm": ["transformers", "peft", "bitsandbytes"],
-    "onnx": ["onnx", "onnxscript", "onnxruntime"],
-    "timm": ["timm"],
-}
+_EXTRAS = ("huggingface", "llm", "onnx", "timm")
 
 
 def main() -> int:
@@ -151,7 +146,7 @@ async def _run(settings: WorkerSettings, machine: Machine, folder: Path) -> None
             memory_bytes=host_memory_bytes(),
             version=__version__,
             torch_version=launcher.torch_version,
-            extras=[name for name, needs in _EXTRAS.items() if all(map(find_spec, needs))],
+            extras=list(filter(is_installed, _EXTRAS)),
             allows_code=settings.allow_code,
         )
         context = WorkerContext(

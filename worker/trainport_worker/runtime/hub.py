@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from trainport.extras import how_to_get
 from trainport.language import ChatInputs
 from trainport.spec import ModelSpec
 from trainport_worker.runtime.data_root import find_folder
@@ -30,8 +31,8 @@ def require(module: str) -> Any:
         extra = {"peft": "llm", "bitsandbytes": "llm", "timm": "timm"}.get(module, "huggingface")
         raise JobFailure(
             "invalid_model",
-            f"This worker lacks the {extra} extra. Run `pip install 'trainport[{extra}]'` in its "
-            "environment, restart it and resume the job.",
+            f"This worker lacks {how_to_get(extra, where='the worker')}, restart it and resume "
+            "the job.",
         ) from error
 
 
