@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 SEPARATORS = ("|", ";", ",")
 _WHOLE = re.compile(r"0|-?[1-9]\d{0,17}")
 # As NumPy prints an array of strings, which is how pandas writes a list that came from Parquet.
-_QUOTED_ITEMS = re.compile(r"\[(?:\s*+(?:'[^']*+'|\"[^\"]*+\"))*+\s*+\]")
+_QUOTED_ITEMS = re.compile(r"\[(?>\s*+(?:'[^']*+'|\"[^\"]*+\"))*+\s*+\]")
 _QUOTED_ITEM = re.compile(r"'([^']*)'|\"([^\"]*)\"")
 _MAX_LITERAL_CHARACTERS = 20_000
 

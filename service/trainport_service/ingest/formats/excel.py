@@ -19,7 +19,7 @@ from trainport_service.ingest.tables.store import store_table
 
 _PADDED_WITH_ZEROS = re.compile(r"0{2,30}(?:\.(0{1,15}))?")
 # In quotes or after a backslash, a percent sign is only a label.
-_PERCENT_FORMAT = re.compile(r'(?:"[^"]*"|[\\_*].|[^"%])*+%')
+_PERCENT_FORMAT = re.compile(r'(?>"[^"]*"|[\\_*].|[^"%])*+%')
 
 
 class _Percentage(str):

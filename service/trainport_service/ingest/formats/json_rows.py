@@ -35,9 +35,9 @@ from trainport_service.ingest.tables.store import store_table
 # Comments, and the code fence of a copy from a web page, may stand between rows.
 _REMARK = r"(?:```|//|#)[^\n]*"
 _START = re.compile(
-    rf"(?:[\s\ufeff]|{_REMARK}\n|/\*.*?\*/)*+(?:(\[\s*)?\{{\s*([\"}}]|'\w+':)|\[\s*(\[|\]\s*$))"
+    rf"(?>[\s\ufeff]|{_REMARK}\n|/\*.*?\*/)*+(?:(\[\s*)?\{{\s*([\"}}]|'\w+':)|\[\s*(\[|\]\s*$))"
 )
-_BETWEEN_OBJECTS = re.compile(rf"(?:[\s,\ufeff]++|{_REMARK}|/\*.*?\*/)*+")
+_BETWEEN_OBJECTS = re.compile(rf"(?>[\s,\ufeff]++|{_REMARK}|/\*.*?\*/)*+")
 _CHUNK_CHARACTERS = 2**20
 _BLOCK_CELLS = 500_000
 _BLOCK_CHARACTERS = 8 * 2**20

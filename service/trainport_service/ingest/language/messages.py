@@ -20,7 +20,7 @@ _ROLES = {
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 # numpy prints an array's items with no commas. A string is matched whole, and so passed over.
-_BETWEEN_ITEMS = re.compile(r"""('(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")|\}\s+\{""")
+_BETWEEN_ITEMS = re.compile(r"""('(?>[^'\\]|\\.)*+'|"(?>[^"\\]|\\.)*+")|\}\s+\{""")
 _EXAMPLE = '[{"role": "user", "content": "Hi"}]'
 
 

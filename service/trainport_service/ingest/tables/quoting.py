@@ -71,12 +71,13 @@ class _QuoteFixer:
         edge = re.escape(delimiter) + r"\n"
         inside = r'[^"\n\t]' if delimiter == "\t" else r'[^"\n]'
         # Text, quoted cells on one line, and quotes within a word need no closer look.
+        # The groups are atomic since early releases of Python 3.11 misread `(?:…)` before `*+`.
         self._regular = re.compile(
-            rf'(?:[^"]++|(?<![^{edge}])"(?:{inside}++|"")*+"(?=[{edge}])|(?<=[^{edge} ])")*+'
+            rf'(?>[^"]++|(?<![^{edge}])"(?>{inside}++|"")*+"(?=[{edge}])|(?<=[^{edge} ])")*+'
         )
         closing = rf'" *?(?=[{edge}])'
-        self._doubled = re.compile(rf'"((?:[^"]++|"")*+){closing}')
-        self._backslashed = re.compile(rf'"((?:[^"\\\n]++|\\.)*+){closing}')
+        self._doubled = re.compile(rf'"((?>[^"]++|"")*+){closing}')
+        self._backslashed = re.compile(rf'"((?>[^"\\\n]++|\\.)*+){closing}')
         self._rest_of_cell = re.compile(rf"[^{edge}]*+")
 
     def fix(self, text: str, limit: int) -> tuple[str, int, list[int]]:
