@@ -165,6 +165,7 @@ def main():
             expected, document = fill(cluster), public_document(cluster)
         backup = Path(scratch) / "backup"
         back_up(ServiceSettings(data_dir=cluster.data_dir), backup)
+        (cluster.data_dir / "service.db.reserve").unlink()  # Large, and made anew at a start.
         folder.mkdir(parents=True)
         with tarfile.open(folder / "data.tar.xz", "w:xz") as archive:
             for stored in (cluster.data_dir, backup, hub):
