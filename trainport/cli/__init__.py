@@ -33,6 +33,7 @@ COMMANDS = {
     "Data": ["data.upload", "data.datasets", "data.files"],
     "Results": [
         "results.logs",
+        "tracking.tensorboard",
         "reports.report",
         "reports.evaluate",
         "predicting.predict",

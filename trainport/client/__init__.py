@@ -7,12 +7,14 @@ from trainport.client.groups import GroupCalls
 from trainport.client.jobs import JobCalls
 from trainport.client.reports import ReportCalls
 from trainport.client.results import ResultCalls
+from trainport.client.tracking import TrackingCalls
 from trainport.client.webhooks import WebhookCalls
 
 __all__ = ["Client"]
 
 
 class Client(
+    TrackingCalls,
     JobCalls,
     GroupCalls,
     DataCalls,
