@@ -8,7 +8,9 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-INSTALL = "pip install 'trainport[tensorboard]'"
+from trainport.extras import install_command
+
+INSTALL = install_command("tensorboard")
 NAME_PART = "tfevents"
 """TensorBoard takes every file with this in its name for an event file."""
 

@@ -381,10 +381,11 @@ class Device(Resource):
 
 
 class WorkerProblem(Resource):
-    """Why a worker, or one of its devices, takes no work now. It returns by itself."""
+    """Why a worker, or one of its devices, takes no work now."""
 
     code: str
-    """`disk_full`, `disk_unusable` or `device_unusable`. More may be added."""
+    """`disk_full`, `disk_unusable` or `device_unusable`, after which it returns by itself; or
+    `other_release`, until it has the service's release. More may be added."""
     message: PlainText
     """What is wrong and what to do about it."""
     device: str | None = None

@@ -248,7 +248,7 @@ def test_a_worker_without_the_extra_names_it(tmp_path, monkeypatch):
     attempt = Attempt().watches(tmp_path)
     (tmp_path / "events.out.tfevents.1").write_bytes(bytes(20))
     (warning,) = attempt.reads().reads().warnings
-    assert "pip install 'trainport[tensorboard]'" in warning
+    assert "pip install 'tensorboard>=" in warning
 
 
 def test_a_flood_is_averaged_and_keeps_its_validations_and_its_end(monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 from tests.service.samples import ARRAY_METADATA
 from tests.support.cluster import TINY_JOB, wait_until
 from trainport.client import Client
+from trainport.extras import install_command
 
 MODEL = {"name": "huggingface", "repo": "some/model", "lora": True}
 INPUTS = {
@@ -153,7 +154,7 @@ def test_a_missing_extra_is_named_with_its_command_before_the_job_is_queued(serv
     for params in ({}, {"dry_run": True}):
         reply = service.http.post("/v1/jobs", json=spec, params=params)
         detail = refused(reply, 422, "invalid_request")["detail"]
-        assert "`pip install 'transformers>=5' 'peft>=" in detail
+        assert f"`{install_command('llm')}`" in detail
     assert len(service.get("/v1/jobs")["data"]) == 1
     service.submit(spec | {"parallel": {"workers": ["yet-to-come"]}})
     service.fake("away", extras=["huggingface", "llm"]).sync(leaving=True)

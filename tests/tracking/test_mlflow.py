@@ -184,5 +184,5 @@ def test_a_login_in_the_url_is_refused_unquoted():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "mlflow", None)
-    with pytest.raises(CannotStart, match=r"pip install 'trainport\[mlflow\]'"):
+    with pytest.raises(CannotStart, match="pip install 'mlflow-skinny>="):
         Mirror(ServiceSettings(mlflow_url="http://127.0.0.1:1"))

@@ -8,7 +8,6 @@ import sys
 import time
 from collections.abc import AsyncIterator, Collection
 from contextlib import asynccontextmanager, suppress
-from importlib.util import find_spec
 from subprocess import PIPE
 
 from prometheus_client import Metric
@@ -16,6 +15,7 @@ from prometheus_client.core import GaugeMetricFamily
 from pydantic import TypeAdapter
 from sqlmodel import Session, col, select
 
+from trainport.extras import how_to_get, is_installed
 from trainport.settings import BUCKET_SECRETS, HUB_TOKENS, ServiceSettings
 from trainport_service.database.change import Change
 from trainport_service.errors import CannotStart
@@ -35,8 +35,8 @@ _REPLY: TypeAdapter[Mirrored | Failed] = TypeAdapter(Mirrored | Failed)
 
 class Mirror:
     def __init__(self, settings: ServiceSettings) -> None:
-        if find_spec("mlflow") is None:
-            raise CannotStart("--mlflow-url needs an extra: pip install 'trainport[mlflow]'.")
+        if not is_installed("mlflow"):
+            raise CannotStart(f"--mlflow-url needs {how_to_get('mlflow', where='the service')}.")
         self._settings = settings
         self._place = f"{settings.mlflow_url} {settings.mlflow_experiment}"
         self._waiting: dict[str, float] = {}
