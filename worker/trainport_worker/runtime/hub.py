@@ -122,9 +122,15 @@ def explained(attempt: str) -> Iterator[None]:
 
 
 def _download(hub: Any, model: ModelSpec, weights: bool) -> Path:
-    wanted = _FILES + ["*.safetensors"] * weights
-    patterns = {"allow_patterns": wanted, "ignore_patterns": _IGNORED_FILES}
-    return Path(hub.snapshot_download(model.repo, revision=model.revision, **patterns))
+    folder = hub.snapshot_download(
+        model.repo,
+        revision=model.revision,
+        allow_patterns=_FILES + ["*.safetensors"] * weights,
+        ignore_patterns=_IGNORED_FILES,
+        # Even when offline, some versions would ask the Hub for the files of a commit.
+        local_files_only=hub.is_offline_mode(),
+    )
+    return Path(folder)
 
 
 def _bound_silence(hub: Any) -> None:
