@@ -101,4 +101,4 @@ def test_mistakes_are_named(service, tmp_path, monkeypatch):
     assert not (tmp_path / "runs").exists()
     assert "is a file" in refusal(__file__)
     monkeypatch.setattr(event_files, "find_spec", lambda _: None)
-    assert "pip install 'trainport[tensorboard]'" in refusal(tmp_path)
+    assert "pip install 'tensorboard>=" in refusal(tmp_path)
