@@ -6,7 +6,6 @@ those that are read once and never recorded. Nothing that the writer calls waits
 
 import asyncio
 import hashlib
-import io
 import logging
 import re
 import secrets
@@ -143,7 +142,7 @@ class Storage:
 
         def put(upload: Upload) -> None:
             if self.bucket:
-                self.bucket.put(upload.file_id, io.BytesIO(files[upload.sha256]))
+                self.bucket.put_small(upload.file_id, files[upload.sha256])
             else:  # Under its own name, which nothing knows until it is recorded.
                 self.path(upload.file_id).write_bytes(files[upload.sha256])
 
@@ -162,12 +161,9 @@ class Storage:
         files = []
 
         def read(file_id: str) -> None:
-            try:
-                with self.open(file_id) as file:
-                    files.append(file.read())
-            except Rejection as rejection:
-                if rejection.status != 404:
-                    raise
+            with suppress(FileNotFoundError):
+                bucket, path = self.bucket, self.path(file_id)
+                files.append(bucket.read_small(file_id) if bucket else path.read_bytes())
 
         await self._for_each(read, file_ids)
         return files

@@ -89,6 +89,14 @@ class Bucket:
             key = self._prefix + name
             self._s3.upload_fileobj(source, self._name, key, Callback=go_on, Config=config)
 
+    def put_small(self, name: str, content: bytes) -> None:
+        """In one call, and without the threads that `put` starts."""
+        self._call("put_object", name, Body=content)
+
+    def read_small(self, name: str) -> bytes:
+        with _translated():
+            return bytes(self._call("get_object", name)["Body"].read())
+
     def delete(self, names: Collection[str]) -> None:
         """Also any unfinished uploads of these names, whose pieces would be billed for ever."""
         for name, upload_id in self._unfinished():
