@@ -1,10 +1,12 @@
 """A script's inputs, through the API and the command line."""
 
 import io
+import json
 import tarfile
 
 import pytest
 
+from tests.cli.commands import call
 from tests.scripts.jobs import artifacts, bundle, order, script, zipped
 from tests.support.cluster import Cluster
 
@@ -125,3 +127,33 @@ def test_mistakes_are_refused_at_submit(site):
     for fields, field, words in cases:
         (error,) = site.http.post("/v1/jobs", json={"script": project | fields}).json()["errors"]
         assert (error["field"], words in error["message"]) == (f"script.{field}", True), error
+
+
+def test_one_command_runs_a_repository_and_sends_its_data_once(site, tmp_path):
+    files = {
+        "lm/main.py": "import sys; open('m.pt', 'w').write(open('../data/.a').read()+sys.argv[2])",
+        "lm/generate.py": "import os; print(open('m.pt').read(), os.environ['MINE'])",
+        "data/.a": "corpus",
+    }
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(text)
+
+    def run(*words, expect=0):
+        env = {"TRAINPORT_URL": site.url, "MINE": "here"}
+        flags = ["--workdir", "lm", "--watch", "--json"]
+        return call("run", *flags, *words, cwd=tmp_path, env=env, expect=expect)
+
+    first = json.loads(run("--input", "data", "main.py", "--watch", "!").stdout)
+    source = f".={first['id']}"
+    second = json.loads(run("-i", source, "-i", "data=./data", "-e", "MINE", "generate.py").stdout)
+    assert site.logs(second["id"]) == "corpus! here\n"
+    one, other = first["spec"]["script"], second["spec"]["script"]
+    assert (one["bundle"], one["inputs"]["data"]) == (other["bundle"], other["inputs"]["data"])
+
+    (tmp_path / "job.yaml").write_text("script: {code: pass, inputs: {d: ./data}}")
+    dry = call("submit", tmp_path / "job.yaml", "--dry-run", "--json", "--url", site.url).stdout
+    assert json.loads(dry)["spec"]["script"]["inputs"] == {"d": one["inputs"]["data"]}
+    assert "no file or folder" in run("-i", "data=./dta", "main.py", expect=2).stderr
+    assert "--input data: 'dta'" in run("-i", "data=dta", "main.py", expect=2).stderr
+    assert "There is no mian.py" in run("mian.py", expect=2).stderr

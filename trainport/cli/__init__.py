@@ -19,6 +19,7 @@ COMMANDS = {
     "Run Trainport": ["programs.up", "programs.serve", "programs.worker"],
     "Jobs": [
         "jobs.submit",
+        "scripts.run",
         "jobs.jobs",
         "jobs.status",
         "jobs.spec",
@@ -62,7 +63,8 @@ def build_app(asked: str | None = None) -> typer.Typer:
         if isinstance(command, typer.Typer):
             app.add_typer(command, name=name, rich_help_panel=panel)
         else:
-            app.command(name, rich_help_panel=panel)(command)
+            settings = getattr(command, "context_settings", None)
+            app.command(name, rich_help_panel=panel, context_settings=settings)(command)
     return app
 
 
