@@ -130,3 +130,9 @@ def test_a_table_that_cannot_label_the_images_is_refused(refusal, zipped, tables
 def test_a_job_must_name_the_column(read, zipped):
     with pytest.raises(Refusal, match=r"dataset\.target: Name a column here.*label"):
         job_on(read(zipped(IMAGES | {"a.csv": to_csv(ROWS)})))
+
+
+def test_a_few_images_are_found_in_the_table_of_a_much_larger_set(read, zipped):
+    table = "file,label\n" + "".join(f"{n}.png,c{n % 2}\n" for n in range(6000))
+    stored = read(zipped({"1.png": PNG, "2.png": PNG, "all.csv": table}))
+    assert stored.cells == {"file": ["1.png", "2.png"], "label": ["c1", "c0"]}

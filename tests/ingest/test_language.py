@@ -171,6 +171,11 @@ def test_a_title_or_a_fence_above_the_one_column_of_chats_is_skipped(read, frame
     assert "line 1" in stored.warnings["title_rows"]
 
 
+def test_the_first_bare_chat_may_be_longer_than_is_read_at_once(read):
+    chats = [[ASK, turn("assistant", "so " * 2**20)], CHAT]
+    assert seen(read(as_lines(chats))) == [{"messages": chat} for chat in chats]
+
+
 def test_other_lists_are_no_chats(read, refusal):
     assert read(json.dumps([YES, NO]) + "\n").cells["role"] == ["assistant"] * 2
     staff = [{"role": "cook", "age": 30}, {"role": "clerk", "age": 40}]

@@ -20,6 +20,7 @@ _MAYBE_A_TABLE = re.compile(r"(?i)\.(txt|json|tab|dat|xls|ods)$")  # The last tw
 _TEMPLATE = re.compile(r"(?i)(^|/)sample[\W_]?submission[^/]*$")
 _NAMES_IMAGES = re.compile(r"(?i)file|path|image|img|photo|picture|(^|[\W_])(id|name)$")
 _ROWS_TO_CHOOSE_BY = 2000
+_MATCHES_TO_CHOOSE_BY = 10
 
 
 @dataclass(frozen=True)
@@ -92,13 +93,16 @@ def _read(
 def _name_column(
     cells: pa.Table, names: ImageNames, table: str, images: list[Member], intake: Intake
 ) -> str:
-    step = -(-len(cells) // _ROWS_TO_CHOOSE_BY)
-    sample = cells.take(list(range(0, len(cells), step))).to_pydict()
-    named = {
-        column: len({match.images[0] for match in map(names.find, set(values)) if match})
-        for column, values in sample.items()
-    }
-    if not (most := max(named.values())):
+    # The table may be that of a much larger set, and then a sample has too few of these images.
+    for step in dict.fromkeys([-(-len(cells) // _ROWS_TO_CHOOSE_BY), 1]):
+        sample = cells.take(list(range(0, len(cells), step))).to_pydict()
+        named = {
+            column: len({match.images[0] for match in map(names.find, set(values)) if match})
+            for column, values in sample.items()
+        }
+        if (most := max(named.values())) >= _MATCHES_TO_CHOOSE_BY:
+            break
+    if not most:
         raise Refusal(
             "file",
             f"No column of {shown(table)} names the images, such as {shown(images[0].path)}. Add "

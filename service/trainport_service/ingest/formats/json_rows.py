@@ -18,7 +18,12 @@ from trainport.refusal import Refusal
 from trainport_service.ingest.encoding import detect_encoding, open_text
 from trainport_service.ingest.intake import Intake, Source, shown
 from trainport_service.ingest.language.columns import CHAT_NAMES, may_be_nested
-from trainport_service.ingest.language.messages import MESSAGES_TO_TELL, as_json, holds_messages
+from trainport_service.ingest.language.messages import (
+    MAY_HOLD_MESSAGES,
+    MESSAGES_TO_TELL,
+    as_json,
+    holds_messages,
+)
 from trainport_service.ingest.limits import MAX_ROW_CHARACTERS
 from trainport_service.ingest.tables import as_trained
 from trainport_service.ingest.tables.lists import as_cell
@@ -114,6 +119,13 @@ class _Scanner:
 
     def _is_one_of_several_chats(self, follows_rows: bool) -> bool:
         """A file that is one list is a table, even if its columns are `role` and `content`."""
+        while (  # To the end of a long line, but not of a whole table on one.
+            self._buffer.find("\n", self._position) < 0
+            and len(self._buffer) - self._position <= MAX_ROW_CHARACTERS
+            and re.match(MAY_HOLD_MESSAGES, self._buffer[self._position : self._position + 1000])
+            and self._read_more()
+        ):
+            pass
         try:
             messages, end = self._decoder.raw_decode(self._buffer, self._position)
         except (ValueError, RecursionError):
