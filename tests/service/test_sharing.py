@@ -195,6 +195,8 @@ def test_released_devices_go_to_the_next_job_while_the_results_are_stored(bench)
     assert bench.job(first).status == "running"
     bench.report(part, exited("succeeded"))
     assert (bench.job(first).status, listed(bench)["a"].free_devices) == ("succeeded", 0)
+    bench.report(reply.run[0], {"type": "released"})
+    assert (bench.job(second).status, listed(bench)["a"].free_devices) == ("running", 1)
 
 
 def test_a_place_counts_the_owners_queued_jobs_by_priority_and_age(bench):

@@ -32,7 +32,7 @@ def _holders(session: Session) -> Holders:
     held = (
         select(AssignmentRow, JobRow.alone)
         .join(JobRow, col(JobRow.id) == AssignmentRow.job_id)
-        .where(col(AssignmentRow.finished_at).is_(None))
+        .where(col(AssignmentRow.finished_at).is_(None), col(AssignmentRow.released_at).is_(None))
     )
     jobs: Holders = {
         (assignment.worker_id, index): {"job_id": assignment.job_id}
