@@ -79,7 +79,8 @@ def fill(cluster):
         "deterministic": True,
     }
     finished, paused_id = cluster.run(spec), _paused(cluster, spec)
-    sharded_id = _paused(cluster, spec | on("fsdp", 2))
+    # Late, since its steps are slow, and each run of the tests takes those that remain.
+    sharded_id = _paused(cluster, spec | on("fsdp", 2), after_epoch=15)
     tuning = _tuning(cluster)
     adapter, paused_adapter_id = cluster.run(tuning), _paused(cluster, tuning)
     images_id = upload(cluster, zipped(coloured_images(4)))
@@ -109,9 +110,9 @@ def fill(cluster):
     }
 
 
-def _paused(cluster, spec):
+def _paused(cluster, spec, after_epoch=1):
     job_id = cluster.submit(spec)
-    wait_until(lambda: cluster.job(job_id)["losses"], "the first epoch")
+    wait_until(lambda: len(cluster.job(job_id)["losses"]) >= after_epoch, "its epochs", 600)
     assert scripts.order(cluster, "pause", job_id)["status"] == "paused"
     return job_id
 
