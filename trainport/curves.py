@@ -41,13 +41,13 @@ class Curves:
         self._progress: list[tuple[int, float]] = []
         self._epoch_ends: dict[int, float] = {}
         self._last_step: int | None = None
-        self._last_epoch = 0
+        self._last_epoch = self._epoch_of_last_step = 0
         self._whole_due = 0.0
         self._ends: Series = {}
         """What the last point and the last epoch held."""
 
     def whole(self) -> Series:
-        self._last_step, self._last_epoch = None, 0
+        self._last_step, self._last_epoch, self._epoch_of_last_step = None, 0, 0
         began = time.monotonic()
         series = self._read()
         pause = max(_WHOLE_SECONDS, (time.monotonic() - began) / _WHOLE_SHARE_OF_TIME)
@@ -62,11 +62,25 @@ class Curves:
         found = self.whole() if is_due else self._read()
         return found if is_within(ends, found) else None
 
+    def without_open_epoch(self, series: Series) -> Series:
+        """A script that is stopped in mid-epoch tells that epoch anew when it goes on."""
+        if not (self._is_script and 0 < self._epoch_of_last_step <= self._last_epoch):
+            return series
+        return {
+            name: {
+                number: sample
+                for number, sample in samples.items()
+                if number != self._last_epoch or not name.startswith(BY_EPOCH)
+            }
+            for name, samples in series.items()
+        }
+
     def _read(self) -> Series:
         points = list(self._records.steps(self._last_step - 1 if self._last_step else None))
         epochs = list(self._records.epochs(max(0, self._last_epoch - 1)))
         self._note_times()  # Last, so that it knows every event that came before those.
-        self._last_step = points[-1].step if points else self._last_step
+        if points:
+            self._last_step, self._epoch_of_last_step = points[-1].step, points[-1].epoch
         self._last_epoch = epochs[-1].epoch if epochs else self._last_epoch
         self._ends = self._series(points[-1:], epochs[-1:])
         return self._series(points, epochs)
@@ -131,6 +145,13 @@ def beyond(ends: dict[str, int], series: Series) -> Series:
         for name, samples in series.items()
     }
     return {name: samples for name, samples in later.items() if samples}
+
+
+def up_to(ends: dict[str, int], series: Series) -> Series:
+    return {
+        name: {step: sample for step, sample in samples.items() if step <= ends.get(name, -1)}
+        for name, samples in series.items()
+    }
 
 
 def _is_same(first: float, second: float) -> bool:

@@ -139,6 +139,31 @@ def test_void_points_go_with_their_run_and_a_deleted_job_leaves_its_run(service,
     assert (run["status"], run["tags"]["trainport.deleted"]) == ("KILLED", "true")
 
 
+@pytest.mark.parametrize("repeated", [1 / 4, 7])
+def test_a_paused_script_keeps_its_run_if_it_repeats_its_points(service, mlflow, run_of, repeated):
+    worker, job_id = service.fake(allows_code=True), service.submit({"script": {"code": "pass"}})
+    first = worker.take()
+    train(worker, first, range(1, 5))
+    worker.report(first, epoch(1, 1 / 4))
+    service.order("pause", job_id)
+    worker.exit(first, "stopped")
+    run_id = run_of(job_id)["run_id"]
+    service.order("resume", job_id)
+    second = worker.take()
+    worker.report(second, point(3, 1 / 3) | {"voids_after": 3}, progressed(1, 3))
+    assert run_of(job_id)["run_id"] == run_id
+
+    worker.report(second, point(4, repeated), epoch(1, 0.2), point(5, 0.1, epoch=2))
+    worker.report(second, epoch(2, 0.1))
+    run = run_of(job_id)
+    assert mlflow.history(run, "loss") == [(1, 1), (2, 0.5), (3, 1 / 3), (4, repeated), (5, 0.1)]
+    assert mlflow.history(run, "epoch/loss") == [(1, 0.2)]
+    worker.exit(second)
+    run = run_of(job_id)
+    assert mlflow.history(run, "epoch/loss") == [(1, 0.2), (2, 0.1)]
+    assert (run["run_id"] == run_id) == (repeated == 1 / 4)
+
+
 def test_a_script_brings_no_secret_and_nothing_that_mlflow_would_refuse(service, mlflow, run_of):
     script = {
         "code": "print('s3cret-in-code')",

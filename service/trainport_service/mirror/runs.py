@@ -1,7 +1,8 @@
 """Keeps one MLflow run equal to each job.
 
 MLflow is the only record of what it has been sent: after any doubt a run is read back and compared.
-It can forget no point, so a run that holds one that the job no longer has is replaced.
+It can forget no point, so a run that holds one that the job no longer has is replaced, unless the
+job may yet come to the same point again.
 """
 
 import re
@@ -17,9 +18,9 @@ from sqlalchemy import Engine
 from sqlalchemy.exc import SQLAlchemyError
 from sqlmodel import Session
 
-from trainport.curves import BY_EPOCH, Curves, Sample, Series, beyond, ends_of, is_within
+from trainport.curves import BY_EPOCH, Curves, Sample, Series, beyond, ends_of, is_within, up_to
 from trainport.events import Event
-from trainport.resources import AT_REST, Epoch, Page, StepPoint
+from trainport.resources import AT_REST, ENDED, Epoch, Page, StepPoint
 from trainport.settings import ServiceSettings
 from trainport_service import events
 from trainport_service.errors import Rejection
@@ -52,6 +53,8 @@ class _Followed:
     tags: dict[str, str]
     status: tuple[str, int | None]
     ends: dict[str, int] = field(default_factory=dict)
+    is_ahead: bool = False
+    """The job has gone back, and each point that it repeats must be compared."""
 
 
 class Runs:
@@ -98,7 +101,7 @@ class Runs:
             pass  # Someone does not want it there.
         elif job:
             followed = self._compare(job, run, experiment_id)
-            if job.status not in AT_REST:
+            if job.status not in AT_REST and not followed.is_ahead:
                 self._followed[job.id] = followed
         elif run:
             self._close_orphan(run)
@@ -145,7 +148,8 @@ class Runs:
         inherited = {}
         # Once in an attempt, and at its end, however often a script changes what it has told.
         may_replace = job.status in AT_REST or self._replaced_in.get(job.id) != job.attempt
-        if run and may_replace and (has_doubles or not is_within(held, wanted)):
+        due = held if job.status in AT_REST else up_to(ends_of(wanted), held)
+        if run and may_replace and (has_doubles or not is_within(due, wanted)):
             self._retire(run)
             inherited = run.data.tags
             run, held = None, {}
@@ -158,6 +162,7 @@ class Runs:
         status = run.info.status, run.info.end_time
         followed = _Followed(curves, run, dict(run.data.params), dict(run.data.tags), status)
         followed.ends = ends_of(held)
+        followed.is_ahead = may_replace and bool(beyond(ends_of(wanted), held))
         missing = {
             key: {step: sample for step, sample in samples.items() if step not in held.get(key, ())}
             for key, samples in wanted.items()
@@ -179,6 +184,7 @@ class Runs:
     def _send(self, job: JobRow, followed: _Followed, news: Series) -> None:
         """The status goes last, so that a run that has ended is complete."""
         run_id = followed.run.info.run_id
+        news = news if job.status in ENDED else followed.curves.without_open_epoch(news)
         parameters, tags = fields.parameters(job), fields.tags(job)
         for key, value in parameters.items():
             if followed.parameters.get(key, value) != value:
