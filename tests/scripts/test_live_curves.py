@@ -86,3 +86,15 @@ def test_reported_steps_show_everywhere_and_a_new_start_voids_them(cluster):
     table = cluster.call("GET", f"/v1/jobs/{job_id}/steps?format=csv").text
     rows = [(r["step"], r["loss"][:4], r["bleu"]) for r in csv.DictReader(table.splitlines())]
     assert rows == [("1", "0.5", ""), ("2", "0.33", "30.0"), ("3", "0.25", "")]
+
+
+def test_watching_shows_a_validation_once_even_if_its_point_comes_before_its_epoch(cluster):
+    code = """
+        for epoch in (1, 2):
+            print(f"Epoch {epoch}, Step [2/4], Loss: 0.9, val_loss: 0.{epoch}25")
+            print(f"Epoch {epoch}, Step [4/4], Loss: 0.8, val_loss: 0.{epoch}75", flush=True)
+            time.sleep(1)
+    """
+    shown = call("watch", cluster.run(script(code))["id"], "--url", cluster.url).stdout
+    table = shown.partition("Best:")[0]
+    assert [table.count(value) for value in ("0.125", "0.175", "0.225", "0.275")] == [1] * 4

@@ -1,5 +1,6 @@
 """Following a job: its losses by epoch and by step, and in a terminal a progress bar."""
 
+import math
 import shlex
 import threading
 from collections import deque
@@ -122,6 +123,9 @@ class _Display:
         self._is_script = "script" in job.spec
         self._step = 0
         self._unshown: str | None = None
+        self._maybe_of_epoch: list[StepPoint] = []
+        """A script's newest validation waits, since its epoch's row may follow and show it."""
+        self._last_row: Epoch | None = None
 
     def __enter__(self) -> Self:
         threading.Thread(target=self._show_queue_reasons, daemon=True).start()
@@ -156,6 +160,8 @@ class _Display:
 
     def _show_status(self, event: StatusEvent) -> None:
         self._status = event.data.status
+        self._show_validations(self._maybe_of_epoch)
+        self._maybe_of_epoch = []
         if self._unshown:  # A script without epochs has no other line for its last loss.
             self._say(self._unshown, "dim")
             self._unshown = None
@@ -176,10 +182,11 @@ class _Display:
         self._say(views.with_reason(status, reason), views.STATUS_STYLES[status])
 
     def _show_epoch(self, epoch: Epoch) -> None:
-        inside = self._validations.take(lambda point: point.epoch <= epoch.epoch)
-        if inside and inside[-1].val_loss == epoch.val_loss:  # The epoch's own row shows it.
+        inside = self._maybe_of_epoch + self._validations.take(lambda p: p.epoch <= epoch.epoch)
+        if inside and self._is_in_row(inside[-1], epoch):
             inside.pop()
         self._show_validations(inside)
+        self._maybe_of_epoch, self._last_row = [], epoch
         is_validated = epoch.val_samples or epoch.val_loss is not None
         losses = {"loss": epoch.loss} | ({"val_loss": epoch.val_loss} if is_validated else {})
         speeds = {"samples/s": epoch.samples_per_second, "tokens/s": epoch.tokens_per_second}
@@ -207,7 +214,11 @@ class _Display:
         if self._is_script and progress.step < self._step:
             self._validations.rewind(progress.step - 1)
         self._step = progress.step
-        self._show_validations(self._validations.take(lambda point: point.step <= progress.step))
+        passed = self._maybe_of_epoch + self._validations.take(lambda p: p.step <= progress.step)
+        self._maybe_of_epoch = []
+        if self._is_script and passed and passed[-1].epoch and passed[-1].step == progress.step:
+            self._maybe_of_epoch = [passed.pop()]
+        self._show_validations(passed)
         step = _out_of("step", progress.step, progress.steps)
         parts = [_out_of("epoch", progress.epoch, progress.epochs)] if progress.epoch else []
         if progress.loss is not None:
@@ -235,8 +246,16 @@ class _Display:
         return (moment - self._loss_shown_at).total_seconds() >= silence
 
     def _show_validations(self, points: list[StepPoint]) -> None:
+        row = self._last_row
         for point in points:
-            self._say(f"step {point.step}: {views.describe_scores(point)}")
+            if not (row and row.epoch == point.epoch and self._is_in_row(point, row)):
+                self._say(f"step {point.step}: {views.describe_scores(point)}")
+
+    def _is_in_row(self, point: StepPoint, row: Epoch) -> bool:
+        """A script may print fewer digits than its event files hold."""
+        if point.val_loss is None or row.val_loss is None:
+            return False
+        return math.isclose(point.val_loss, row.val_loss, rel_tol=5e-4 if self._is_script else 0)
 
     def _move_bar(self, description: str, done: float, seconds_left: float | None) -> None:
         eta = "" if seconds_left is None else f"{views.duration(seconds_left)} left"
