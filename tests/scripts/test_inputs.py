@@ -2,13 +2,19 @@
 
 import io
 import json
+import os
+import shutil
 import tarfile
+from unittest.mock import Mock
 
 import pytest
 
 from tests.cli.commands import call
 from tests.scripts.jobs import artifacts, bundle, order, script, zipped
 from tests.support.cluster import Cluster
+from trainport.protocol import ProjectFile
+from trainport.script_spec import ScriptSpec
+from trainport_worker.programs.scripts.inputs import Layout
 
 SHOW = """
     given = {str(p): p.read_bytes() for p in sorted(Path().rglob("*"))
@@ -103,6 +109,28 @@ def test_an_upload_in_use_cannot_be_deleted_and_a_jobs_artifacts_outlive_it(site
     assert site.http.post(f"/v1/jobs/{ended}/resume").json()["code"] == "input_deleted"
 
 
+@pytest.mark.parametrize("written", ["m.pt", "data/index"])
+def test_a_read_only_input_is_linked_unless_an_attempt_wrote_in_it(tmp_path, monkeypatch, written):
+    for name in ("root/sets/a.txt", f"contents/{'0' * 64}", "project/script.py"):
+        (tmp_path / name).parent.mkdir(parents=True)
+        (tmp_path / name).write_text("text")
+    monkeypatch.setattr(os, "statvfs", lambda _: Mock(f_flag=os.ST_RDONLY))
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: Mock(free=2**30))
+    request = Mock(scratch_dir=tmp_path)
+    request.spec.script = ScriptSpec(inputs={"data": "sets"})
+    request.files.script = Mock(
+        project=[ProjectFile(name=written, sha256="0" * 64, size_bytes=4)],
+        inherited=[],
+        contents=tmp_path / "contents",
+        data_root=tmp_path / "root",
+    )
+    layout = Layout(request, project := tmp_path / "project", print)
+    layout.add_inputs()
+    layout.restore()
+    assert (project / "data/a.txt").read_text() == (project / written).read_text() == "text"
+    assert (project / "data").is_symlink() == (written == "m.pt")
+
+
 def test_mistakes_are_refused_at_submit(site):
     project = {"bundle": bundle(site, {"top/mnist/main.py": ""}), "entrypoint": "main.py"}
     cut = upload(site, "cut.zip", zipped({"a": "b"})[:-10])
@@ -150,6 +178,9 @@ def test_one_command_runs_a_repository_and_sends_its_data_once(site, tmp_path):
     assert site.logs(second["id"]) == "corpus! here\n"
     one, other = first["spec"]["script"], second["spec"]["script"]
     assert (one["bundle"], one["inputs"]["data"]) == (other["bundle"], other["inputs"]["data"])
+
+    moved = json.loads(run("--dry-run", "-i", "corpus=./data", "-i", "old=./lm", "main.py").stdout)
+    assert moved["spec"]["script"]["bundle"] == one["bundle"]
 
     (tmp_path / "job.yaml").write_text("script: {code: pass, inputs: {d: ./data}}")
     dry = call("submit", tmp_path / "job.yaml", "--dry-run", "--json", "--url", site.url).stdout

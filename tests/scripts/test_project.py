@@ -157,10 +157,12 @@ def test_after_a_kill_a_file_that_may_have_been_open_does_not_come_back(cluster)
         file = open("model.pt", "w")
         print("half", end="", file=file, flush=True)
         os.kill(os.getpid(), signal.SIGKILL)
+    write("model.pt")
     """
     job_id = cluster.wait(cluster.submit(writing(code)))["id"]
     assert artifacts(cluster, job_id) == ["unfinished/model.pt"]
     assert found_on_resume(cluster, job_id) == "{}"
+    assert artifacts(cluster, job_id) == ["model.pt"]
 
 
 def test_a_later_attempt_gets_the_files_times_and_what_it_removes_is_gone(cluster):
@@ -175,3 +177,17 @@ def test_a_later_attempt_gets_the_files_times_and_what_it_removes_is_gone(cluste
     job_id = cluster.wait(cluster.submit(writing(code)))["id"]
     assert found_on_resume(cluster, job_id) == "5.0 True"
     assert artifacts(cluster, job_id) == ["new.pt", "run.sh"]
+
+
+def test_a_later_attempt_can_tell_its_newest_checkpoint_by_either_time(cluster):
+    code = """
+    if FIRST:
+        for second, name in enumerate(("b", "d", "a", "c")):
+            write(f"out/{name}/w.pt"), os.utime(f"out/{name}/w.pt", (second, second))
+        sys.exit(3)
+    for pattern in ("out/*", "out/*/w.pt"):
+        for key in (os.path.getmtime, os.path.getctime):
+            print("".join(p.parts[1] for p in sorted(Path().glob(pattern), key=key)), end=" ")
+    """
+    job_id = cluster.wait(cluster.submit(writing(code)))["id"]
+    assert found_on_resume(cluster, job_id).split() == ["bdac"] * 4

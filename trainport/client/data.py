@@ -109,12 +109,7 @@ class DataCalls(Calls):
         from trainport.client import bundles, inputs  # Here, as few calls need their imports.
 
         parts, source = bundles.parts_without_code(spec), Path(folder).expanduser()
-        # Data that lies in the project and is an input at that very place is not sent twice.
-        sent_apart = [
-            Path(place)
-            for place, path in inputs.local_inputs(spec, Path(start)).items()
-            if path.resolve() == (source / place).resolve()
-        ]
+        sent_apart = inputs.within(source, inputs.local_inputs(spec, Path(start)))
         with tempfile.TemporaryDirectory() as scratch:
             packed = Path(scratch) / "bundle.zip"
             bundles.pack(source, packed, sent_apart)

@@ -33,6 +33,17 @@ def local_inputs(spec: Mapping[str, Any], start: Path) -> dict[str, Path]:
     return found
 
 
+def within(project: Path, inputs: Mapping[str, Path]) -> list[Path]:
+    """Where they lie in the project, whose bundle need not carry them too. Code stays in it."""
+    root, found = project.resolve(), []
+    for place, path in inputs.items():
+        if (real := path.resolve()) == (root / place).resolve():
+            found.append(Path(place))
+        elif real.is_relative_to(root) and real.suffix != ".py" and not any(real.rglob("*.py")):
+            found.append(real.relative_to(root))
+    return found
+
+
 def pack(folder: Path, to: Path) -> None:
     """With all its files, in a zip whose bytes depend only on them. Data seldom compresses well."""
     skipped: list[str] = []

@@ -12,7 +12,7 @@ from sqlmodel import Session, col
 
 from trainport.protocol import ProjectFile, is_artifact_name
 from trainport.resources import JobWarning
-from trainport.script_files import FileSet, beside
+from trainport.script_files import UNFINISHED, FileSet, beside
 from trainport_service import events
 from trainport_service.database.change import Change
 from trainport_service.errors import quoted
@@ -70,8 +70,15 @@ def store(change: Change, job: JobRow, part: AssignmentRow, files: FileSet) -> l
         return missing
     artifacts, project = (_rows(change.session, t, job.id) for t in (ArtifactRow, ProjectFileRow))
     mirrored = {row["artifact"]: row["sha256"] for row in project.values()}
+    saved_anew = {
+        UNFINISHED + file.name
+        for file in files.project or ()
+        if file.is_kept and project.get(file.name, {}).get("sha256") != file.sha256
+    }
     outputs = {
-        name: row for name, row in artifacts.items() if mirrored.get(name) != row["sha256"]
+        name: row
+        for name, row in artifacts.items()
+        if mirrored.get(name) != row["sha256"] and name not in saved_anew
     } | {name: vars(known[sha256]) for name, sha256 in files.outputs.items()}
 
     listed = saved(change.session, job.id) if files.project is None else files.project

@@ -5,6 +5,7 @@ All of it is the job's own copy, unless the worker cannot write to it anyway.
 
 import os
 import shutil
+import time
 from collections import Counter
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
@@ -24,6 +25,7 @@ from trainport_worker.runtime.messages import ScriptRequest
 _SCRIPT_FILE = "script.py"
 _MAX_FILES, _MAX_BYTES = 2_000_000, 200 * 2**30
 _LARGE_BYTES = 2**30
+_TICK_NS, _MOST_TICKS = 10**7, 100
 
 
 def lay_out_project(request: ScriptRequest) -> tuple[Path, Path, list[str]]:
@@ -104,15 +106,29 @@ class Layout:
 
     def restore(self) -> bytes | None:
         """Puts back what earlier attempts wrote, and returns the position that goes with it."""
-        position = None
+        position, times = None, dict[PurePosixPath, int]()
         for file in self._files.project:
             if file.name == POSITION_FILE:
                 position = (self._files.contents / file.sha256).read_bytes()
                 continue
             self._add_content(file, path := self._root / file.name)
             path.chmod(0o755 if file.is_executable else 0o644)
-            os.utime(path, ns=(file.modified_ns, file.modified_ns))
+            name = PurePosixPath(file.name)
+            for each in (name, *name.parents[:-1]):
+                times[each] = max(times.get(each, 0), file.modified_ns)
+        self._set_times(times)
         return position
+
+    def _set_times(self, times: dict[PurePosixPath, int]) -> None:
+        """Scripts also find their newest checkpoint by `getctime`, which only the clock sets. So
+        the oldest goes first, and the newest wait for its next tick."""
+        ticks = sorted({ns // _TICK_NS for ns in times.values()})
+        apart = set(ticks[1:][-_MOST_TICKS:])
+        for name, ns in sorted(times.items(), key=lambda item: item[1]):
+            if ns // _TICK_NS in apart:
+                apart.remove(ns // _TICK_NS)
+                time.sleep(_TICK_NS / 10**9)
+            os.utime(self._root / name, ns=(ns, ns))
 
     def _of_job(self, source: str) -> dict[str, NamedFile]:
         """By their names below `source`, which is an empty one for a single file."""
@@ -162,9 +178,11 @@ class Layout:
         from trainport.client.folders import Entry, walk  # Here, as it brings the whole client.
 
         target = self._root / place if source.is_dir() else self._for_file(place, source.name)
-        others = (self._root / other for other in self._request.spec.script.inputs or ())
-        needed = [*others, self._root / (self._request.spec.script.workdir or "") / _SCRIPT_FILE]
-        may_link = not any(target in path.parents for path in needed)
+        script = self._request.spec.script
+        # An earlier attempt may have had a copy, and written into it.
+        others = [*(script.inputs or ()), *(file.name for file in self.saved)]
+        others.append(f"{script.workdir or os.curdir}/{_SCRIPT_FILE}")
+        may_link = not any(target in (self._root / other).parents for other in others)
         if may_link and os.statvfs(source).f_flag & os.ST_RDONLY:
             self._cleared(target).symlink_to(source)
             return

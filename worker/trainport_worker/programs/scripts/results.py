@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trainport.files import sha256_of
 from trainport.protocol import is_artifact_name
-from trainport.script_files import FileSet, beside
+from trainport.script_files import UNFINISHED, FileSet, beside
 from trainport_worker.programs.scripts.folders import (
     LEFT_OUT_FILE,
     OUTPUT,
@@ -28,7 +28,6 @@ from trainport_worker.programs.scripts.project import (
 )
 from trainport_worker.programs.scripts.saves import is_log, save_of, unfinished_folders
 
-UNFINISHED = "unfinished/"
 _TICK_NS = 20 * 10**6  # A file's times lag behind the clock.
 
 
