@@ -131,6 +131,7 @@ def test_a_queued_job_always_says_what_it_waits_for(service):
     assert "Did you mean 'box'?" in submit(workers=["bxo"])["status_reason"]
     wide = submit(devices=2)
     assert wide["status_reason"] == "Waiting for 2 free devices: box has 1 of 2 free."
+    assert submit()["status"] == "running"  # It borrows the device that is kept for the wide one.
     assert "behind other jobs" in submit()["status_reason"]
 
 

@@ -93,7 +93,9 @@ def test_a_supervisor_takes_the_next_launch_unless_it_has_died(tmp_path, monkeyp
     async def launch_three():
         try:
             first, second = await launch(MARK="first"), await launch()
-            psutil.Process(second["parent"]).kill()
+            supervisor = psutil.Process(second["parent"])
+            supervisor.kill()
+            supervisor.wait()
             return first, second, await launch()
         finally:
             await launcher.close()

@@ -50,8 +50,9 @@ def supervise(server: socket.socket, request: bytes, descriptors: list[int]) -> 
                     _watch(agent, indices)
                 finally:
                     _kill_descendants(list(indices))
-                agent.sendall(b"\n")
-                server.send(b"idle")
+                server.send(b"idle")  # First, since the agent may launch again at once.
+                with suppress(ConnectionError):
+                    agent.sendall(b"\n")
             request, descriptors = receive_launch(server)
 
 
