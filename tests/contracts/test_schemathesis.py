@@ -47,7 +47,7 @@ def create_one_of_each(service):
     def created(path, **request):
         return service.call("POST", path, **request).json()["id"]
 
-    worker = service.fake()
+    worker = service.fake(extras=["huggingface", "llm"])
     worker.link(always={"prediction": "a", "probabilities": {"a": 0.75, "b": 0.25}})
     service.call(
         "PUT", "/v1/endpoints/known", json={"job": service.trained(worker, TABLE_METADATA)}

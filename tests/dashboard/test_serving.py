@@ -16,7 +16,9 @@ def test_every_file_is_served_without_a_key_and_under_the_policy(team):
         assert reply.content == path.read_bytes(), url
         policy = reply.headers["content-security-policy"]
         assert policy.startswith("default-src 'none'")
-        assert not any(leak in policy for leak in ("unsafe", "*", "http", "data:"))
+        assert not any(leak in policy for leak in ("unsafe", "*", "http"))
+        with_data = [rule.split()[0] for rule in policy.split(";") if "data:" in rule]
+        assert with_data == ["img-src"]  # A report carries its pictures.
         assert anyone.get(url, headers={"If-None-Match": reply.headers["etag"]}).status_code == 304
 
 

@@ -69,6 +69,7 @@ def test_all_nodes_resume_from_the_newest_checkpoint_that_is_whole_on_all(
             on_change=nullcontext,
             on_news=relay,
             announce_problems=None,
+            may_release=None,
         )
 
     async def job_files(_, checkpoint):

@@ -23,5 +23,5 @@ def test_a_service_on_this_machine_is_called_past_any_proxy(cluster, monkeypatch
         finally:
             await link.close()
 
-    with pytest.raises(Refused, match="speaks protocol 0"):
+    with pytest.raises(Refused, match="cannot work together"):
         asyncio.run(call())
