@@ -40,3 +40,10 @@ def conceal(*variables: str) -> None:
             ctypes.memset(libc.getenv(name.encode()), 0, len(value))
             del os.environ[name]
     libc.prctl(_PR_SET_DUMPABLE, ctypes.c_ulong(0))
+
+
+def conceal_but_keep(*names: str) -> None:
+    """These variables stay for the process's own use, but no longer where /proc shows them."""
+    secrets = {name: os.environ[name] for name in names if name in os.environ}
+    conceal(*secrets)
+    os.environ.update(secrets)

@@ -4,7 +4,6 @@ import os
 import struct
 import time
 from collections.abc import Iterable, Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
@@ -26,10 +25,6 @@ class Scalar(NamedTuple):
     value: float
     seconds: float
     """Since 1970."""
-
-
-def is_installed() -> bool:
-    return find_spec("tensorboard") is not None
 
 
 def read(path: Path, offset: int = 0) -> Iterator[tuple[list[Scalar], int]]:

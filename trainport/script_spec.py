@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from pathspec import PathSpec
 
 HIDDEN = "[hidden]"
+SHORTEST_HIDDEN = 6
 SCRIPT_JOB = "script job"
 MAX_INPUTS = 50
 

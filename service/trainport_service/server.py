@@ -11,7 +11,7 @@ import uvicorn
 from pydantic import ValidationError
 
 from trainport.addresses import is_loopback
-from trainport.concealment import conceal
+from trainport.concealment import conceal, conceal_but_keep
 from trainport.keys import OWN_WORKER_VARIABLE
 from trainport.settings import BUCKET_SECRETS, HUB_TOKENS, MLFLOW_SECRETS, ServiceSettings
 from trainport_service.access.keyring import Keyring
@@ -45,11 +45,7 @@ def serve(settings: ServiceSettings) -> None:
     conceal("TRAINPORT_DATABASE_URL")  # Under `up`, users' code runs as the same account.
     with open_database(settings) as database:
         runtime = Runtime(database, settings)
-        # They stay for the service's own use, but no longer where /proc shows them.
-        names = *BUCKET_SECRETS, *HUB_TOKENS, *MLFLOW_SECRETS
-        secrets = {name: os.environ[name] for name in names if name in os.environ}
-        conceal(*secrets)
-        os.environ.update(secrets)
+        conceal_but_keep(*BUCKET_SECRETS, *HUB_TOKENS, *MLFLOW_SECRETS)
         keyring = Keyring(runtime, os.environ.get(OWN_WORKER_VARIABLE))
         with _listen(settings.host, settings.port, is_open=keyring.is_open) as listener:
             _Server(runtime, keyring, listener).run([listener])

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from torch.utils.tensorboard import SummaryWriter
 
 import trainport
-from trainport import event_files
 from trainport.protocol import Progressed, Stepped, Warned
 from trainport_worker.programs.scripts import steps
 from trainport_worker.programs.scripts.epochs import Position
@@ -244,7 +243,7 @@ def test_only_what_is_new_in_event_files_is_read_and_only_whole_records(tmp_path
 
 
 def test_a_worker_without_the_extra_names_it(tmp_path, monkeypatch):
-    monkeypatch.setattr(event_files, "find_spec", lambda _: None)
+    monkeypatch.setattr("trainport.extras.find_spec", lambda _: None)
     attempt = Attempt().watches(tmp_path)
     (tmp_path / "events.out.tfevents.1").write_bytes(bytes(20))
     (warning,) = attempt.reads().reads().warnings

@@ -41,12 +41,6 @@ def shared(tmp_path_factory, mlflow, proxy):
         yield running
 
 
-@pytest.fixture
-def service(shared):
-    yield shared
-    shared.clear()
-
-
 def gauge(service, name):
     text = service.call("GET", "/metrics").text
     return float(re.search(rf"^trainport_mlflow_{name} (\S+)", text, re.MULTILINE)[1])

@@ -10,19 +10,13 @@ from tests.cli.commands import call
 from tests.service.conftest import Service
 from tests.support.cluster import TINY_JOB, wait_until
 from tests.support.fake_worker import epoch, point, progressed, started
-from trainport import Client, event_files
+from trainport import Client
 
 
 @pytest.fixture(scope="module")
 def shared(tmp_path_factory):
     with Service(tmp_path_factory.mktemp("tensorboard"), lease_seconds=600) as running:
         yield running
-
-
-@pytest.fixture
-def service(shared):
-    yield shared
-    shared.clear()
 
 
 def scalars(folder, tag):
@@ -100,5 +94,5 @@ def test_mistakes_are_named(service, tmp_path, monkeypatch):
     assert "job_none" in refusal(tmp_path / "runs")
     assert not (tmp_path / "runs").exists()
     assert "is a file" in refusal(__file__)
-    monkeypatch.setattr(event_files, "find_spec", lambda _: None)
+    monkeypatch.setattr("trainport.extras.find_spec", lambda _: None)
     assert "pip install 'tensorboard>=" in refusal(tmp_path)

@@ -1,7 +1,7 @@
 """The commands that fetch or remove what a job has produced."""
 
 import re
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -12,6 +12,7 @@ from trainport.cli.options import JobId, Json, flag
 from trainport.cli.output import Failure, err, harmless, out, print_json, say
 from trainport.cli.watching import command_for
 from trainport.client import Client
+from trainport.client.results import inside
 from trainport.resources import ENDED
 
 _COLOUR = re.compile(r"\x1b\[[\d;]*m")
@@ -61,7 +62,7 @@ def download(
 ) -> None:
     """Save a job's weights and other artifacts, checked against their hashes."""
     job = client.job(job_id)
-    folder = output or _inside(Path(), job.id)
+    folder = output or inside(Path(), job.id)
     if folder.exists() and not folder.is_dir():
         raise Failure(f"{folder} is a file. Give a folder as --output.")
     with err.status("Fetching"):
@@ -103,10 +104,3 @@ def delete(
         print_json({"id": item_id, "deleted": True})
     else:
         say(out, f"{item_id} deleted")
-
-
-def _inside(folder: Path, name: str) -> Path:
-    relative = PurePosixPath(name)
-    if relative.is_absolute() or ".." in relative.parts:
-        raise Failure(f"{name!r} would lie outside {folder}, so it is not saved.")
-    return folder / relative

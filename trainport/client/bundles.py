@@ -1,6 +1,5 @@
 """Packing a folder of code, and naming the result in a spec."""
 
-import stat
 import zipfile
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -18,18 +17,13 @@ MAX_FILES = 20_000
 LARGEST_SHOWN = 5
 
 _NEVER_PACKED = frozenset({".git", "__pycache__"})
-_UNIX = 3
 
 
 def pack(folder: Path, to: Path, without: Collection[Path] = ()) -> None:
     """Write a zip whose bytes depend only on the files' names, contents and executable bits."""
-    with zipfile.ZipFile(to, "w") as archive:
+    with zipfile.ZipFile(to, "w", zipfile.ZIP_DEFLATED) as archive:
         for file in _choose_files(folder, without):
-            member = zipfile.ZipInfo(file.name)
-            member.create_system, member.compress_type = _UNIX, zipfile.ZIP_DEFLATED
-            member.external_attr = (stat.S_IFREG | (0o755 if file.is_executable else 0o644)) << 16
-            with archive.open(member, "w") as packed:
-                packed.writelines(file.read(BLOCK_BYTES))
+            file.add_to(archive, BLOCK_BYTES)
 
 
 def parts_without_code(spec: Mapping[str, Any]) -> dict[str, dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 import os
 import stat
+import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -11,6 +12,7 @@ from trainport.errors import TrainportError
 
 MAX_DEPTH = 100
 SKIPPED_SHOWN = 10
+_UNIX = 3
 
 
 class Entry(NamedTuple):
@@ -34,6 +36,15 @@ class Entry(NamedTuple):
             if left or file.read(1):
                 detail = f"{self.path} changed while it was read. Try again once it is saved."
                 raise TrainportError("file_changed", detail)
+
+    def add_to(self, archive: zipfile.ZipFile, block_bytes: int) -> None:
+        """With only its name, content and executable bit, so that the zip's bytes repeat."""
+        member = zipfile.ZipInfo(self.name)
+        member.create_system, member.compress_type = _UNIX, archive.compression
+        member.file_size = self.size
+        member.external_attr = (stat.S_IFREG | (0o755 if self.is_executable else 0o644)) << 16
+        with archive.open(member, "w") as packed:
+            packed.writelines(self.read(block_bytes))
 
 
 def walk(

@@ -1,6 +1,5 @@
 """Packing a folder of the caller's own for `script.inputs`."""
 
-import stat
 import zipfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,8 +9,6 @@ from trainport.client.folders import log_skipped, walk
 from trainport.client.forms import BLOCK_BYTES
 from trainport.errors import TrainportError
 from trainport.script_spec import is_local
-
-_UNIX = 3
 
 
 def local_inputs(spec: Mapping[str, Any], start: Path) -> dict[str, Path]:
@@ -52,9 +49,5 @@ def pack(folder: Path, to: Path) -> None:
             if not file.name.isprintable():
                 skipped.append(f"{file.name!r}, whose name is not printable UTF-8")
                 continue
-            member = zipfile.ZipInfo(file.name)
-            member.create_system, member.file_size = _UNIX, file.size
-            member.external_attr = (stat.S_IFREG | (0o755 if file.is_executable else 0o644)) << 16
-            with archive.open(member, "w") as packed:
-                packed.writelines(file.read(BLOCK_BYTES))
+            file.add_to(archive, BLOCK_BYTES)
     log_skipped(skipped)

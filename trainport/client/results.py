@@ -60,12 +60,12 @@ class ResultCalls(Calls):
         """Save all the artifacts, or the files and folders `names`, below the folder `to`."""
         hashes, chosen = self._hashes(job_id), dict[str, Path]()
         for asked in names or [""]:
-            _inside(Path(to), asked)
+            inside(Path(to), asked)
             folder = asked and asked.rstrip("/") + "/"
             found = [name for name in hashes if name == asked or name.startswith(folder)]
             if asked and not found and asked not in EXPORTS:
                 raise _no_artifact(job_id, asked, hashes)
-            chosen |= {name: _inside(Path(to), name) for name in found or filter(None, [asked])}
+            chosen |= {name: inside(Path(to), name) for name in found or filter(None, [asked])}
         return [self._download(job_id, name, hashes, path) for name, path in chosen.items()]
 
     def _download(self, job_id: str, name: str, hashes: dict[str, str], path: Path) -> Path:
@@ -166,7 +166,7 @@ def _no_artifact(job_id: str, name: str, known: Iterable[str]) -> TrainportError
     return TrainportError("not_found", f"{job_id} has no artifact {name!r}. {advice}")
 
 
-def _inside(folder: Path, name: str) -> Path:
+def inside(folder: Path, name: str) -> Path:
     relative = PurePosixPath(name)
     if relative.is_absolute() or ".." in relative.parts:
         detail = f"{name!r} would lie outside {folder}, so it is not saved."

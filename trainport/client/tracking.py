@@ -16,6 +16,7 @@ from trainport.client.jobs import JobCalls
 from trainport.curves import Curves, Sample, Series, beyond, ends_of, is_within
 from trainport.errors import ServiceUnreachable, TrainportError
 from trainport.events import Event
+from trainport.extras import is_installed
 from trainport.resources import AT_REST, Epoch, Job, Page, StepPoint
 
 FOLLOW_SECONDS = 1
@@ -31,7 +32,7 @@ class TrackingCalls(JobCalls, GroupCalls):
         A comparison's or a sweep's id stands for its jobs. What a folder has already is not written
         again. With `follow`, it goes on until all have ended, paused or been deleted.
         """
-        if not event_files.is_installed():
+        if not is_installed("tensorboard"):
             raise TrainportError("extra_missing", f"This needs an extra: {event_files.INSTALL}")
         runs: dict[str, _Run] = {}
 

@@ -5,7 +5,7 @@ import select
 import sys
 import threading
 
-from trainport.concealment import conceal
+from trainport.concealment import conceal_but_keep
 from trainport.settings import MLFLOW_SECRETS, ServiceSettings
 from trainport_service.database.opening import connect
 from trainport_service.mirror.messages import Order
@@ -22,9 +22,8 @@ _FIXED = {
 
 def main() -> None:
     os.nice(NICENESS)
-    secrets = {name: os.environ[name] for name in MLFLOW_SECRETS if name in os.environ}
-    conceal(*secrets)
-    os.environ.update(secrets | _FIXED)
+    conceal_but_keep(*MLFLOW_SECRETS)
+    os.environ.update(_FIXED)
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "30")
     replies = os.fdopen(os.dup(sys.stdout.fileno()), "w", buffering=1)
     sys.stdout = open(os.devnull, "w")  # noqa: PTH123, SIM115  MLflow prints a link to each run.

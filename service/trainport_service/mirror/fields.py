@@ -14,7 +14,7 @@ from mlflow.utils.validation import (
 )
 
 from trainport.resources import ENDED, JobStatus
-from trainport.script_spec import HIDDEN
+from trainport.script_spec import HIDDEN, SHORTEST_HIDDEN
 from trainport_service.tables import JobRow
 
 JOB_ID = "trainport.job_id"
@@ -30,7 +30,6 @@ STATUSES: dict[JobStatus, str] = {
 
 _NO_PARAMETERS = {"name", "tags", "webhook"}
 _PRIVATE_OF_PARTS = {"env", "env_from", "code"}
-_SHORTEST_HIDDEN = 6
 _URL_SECRETS = re.compile(r"(?<=://)[^/\s]+(?=@)|(?<=[?&])[\w.%-]+=[^\s'\"]+")
 _UNFIT_FOR_A_KEY = re.compile(r"[^\w./ -]")
 _DIGEST_CHARACTERS = 8
@@ -87,7 +86,7 @@ def _flat(part: dict[str, Any], path: str = "") -> Iterator[tuple[str, str]]:
 def _value(job: JobRow, text: str) -> str:
     secrets = job.submitted_spec.get("script", {}).get("env", {}).values()
     for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, HIDDEN) if len(secret) >= _SHORTEST_HIDDEN else text
+        text = text.replace(secret, HIDDEN) if len(secret) >= SHORTEST_HIDDEN else text
     text = text[: 2 * MAX_PARAM_VAL_LENGTH].replace("\0", "")
     text = _URL_SECRETS.sub(HIDDEN, text) if "://" in text else text
     return text if len(text) <= MAX_PARAM_VAL_LENGTH else text[: MAX_PARAM_VAL_LENGTH - 1] + "…"

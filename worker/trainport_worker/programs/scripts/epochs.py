@@ -63,9 +63,7 @@ class Epochs:
         self._draft: _Draft | None = None
 
     def take(self, rank: int, reading: Reading, *, is_printed: bool = True) -> None:
-        if (
-            is_printed and "grad_norm" in reading.values
-        ):  # That of one step says little of an epoch.
+        if is_printed and "grad_norm" in reading.values:  # One step's says little of an epoch.
             values = {name: v for name, v in reading.values.items() if name != "grad_norm"}
             reading = replace(reading, values=values)
         if reading.epoch is not None:

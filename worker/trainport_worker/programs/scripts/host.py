@@ -17,7 +17,7 @@ from pathlib import Path
 
 from trainport.protocol import Logged, Started
 from trainport.reporting import PIPE_VARIABLE
-from trainport.script_spec import HIDDEN
+from trainport.script_spec import HIDDEN, SHORTEST_HIDDEN
 from trainport_worker.programs.scripts.endings import Unreachable
 from trainport_worker.programs.scripts.environments import python_for
 from trainport_worker.programs.scripts.epochs import Epochs, Position
@@ -34,8 +34,6 @@ from trainport_worker.programs.scripts.watch import Watch
 from trainport_worker.runtime.channel import Channel
 from trainport_worker.runtime.errors import JobFailure, disk_full_message, is_disk_full
 from trainport_worker.runtime.messages import Finished, ScriptRequest, failure
-
-SHORTEST_HIDDEN = 6
 
 
 def main(agent: socket.socket) -> None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from trainport import event_files
+from trainport.extras import is_installed
 from trainport.reporting import MAX_EPOCH, MAX_NAME_CHARACTERS
 from trainport_worker.programs.scripts.counters import Entry
 from trainport_worker.programs.scripts.printed import FILLERS, PART, PREFIXES
@@ -75,7 +76,7 @@ class EventFiles:
         grown = (path for path, size in self._search() if size > self._offsets.get(path, 0))
         found = set(islice(grown, MAX_FILES))
         self._next_search = began + (time.monotonic() - began) / _SEARCH_SHARE_OF_TIME
-        if found and not event_files.is_installed():
+        if found and not is_installed("tensorboard"):
             self._next_search = math.inf
             self._offsets |= dict.fromkeys(found, sys.maxsize)
             message = f"For curves from the script's event files, run {event_files.INSTALL} on "

@@ -59,11 +59,11 @@ class Saving:
 
     async def run(self, ending: asyncio.Event, before_storing: Step) -> None:
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(_repeat(self._look_in_passing, _LOOK_SECONDS, ending))
+            tasks.create_task(repeat(self._look_in_passing, _LOOK_SECONDS, ending))
             if self._request.node == 0:
                 every = self._request.spec.checkpoint_every_seconds
                 tasks.create_task(
-                    _repeat(lambda: self._store(ending, before_storing), every, ending)
+                    repeat(lambda: self._store(ending, before_storing), every, ending)
                 )
 
     async def settle(self, seconds: float, give_up: Callable[[], bool]) -> Listing:
@@ -191,7 +191,7 @@ class Saving:
             self._channel.warn(code, message)
 
 
-async def _repeat(work: Step, seconds: float, until: asyncio.Event) -> None:
+async def repeat(work: Step, seconds: float, until: asyncio.Event) -> None:
     while True:
         with suppress(TimeoutError):
             await asyncio.wait_for(until.wait(), seconds)

@@ -15,7 +15,7 @@ from trainport_worker.programs.scripts.epochs import Epochs
 from trainport_worker.programs.scripts.logged import EventFiles
 from trainport_worker.programs.scripts.printed import LineReader, Reading
 from trainport_worker.programs.scripts.rank import Rank
-from trainport_worker.programs.scripts.saving import Saving
+from trainport_worker.programs.scripts.saving import Saving, repeat
 from trainport_worker.programs.scripts.snapshots import Snapshots
 from trainport_worker.programs.scripts.steps import Steps
 from trainport_worker.runtime.channel import Channel
@@ -112,11 +112,8 @@ class Watch:
         self._steps.take_report(rank, reading)
 
     async def _follow_event_files(self) -> None:
-        while True:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._ending.wait(), _EVENT_FILES_SECONDS)
-                return
-            await self._read_event_files(until=self._ending.is_set)
+        read = partial(self._read_event_files, until=self._ending.is_set)
+        await repeat(read, _EVENT_FILES_SECONDS, self._ending)
 
     async def _read_event_files(
         self, *, search: bool = False, until: Callable[[], bool] = lambda: False
