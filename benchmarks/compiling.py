@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 from benchmarks import works
 from benchmarks.harness import Bench, ratios, show
-from benchmarks.machine import accelerator_for
 from benchmarks.works import WORKS
 from tests.support.cluster import Cluster
 
@@ -34,8 +33,7 @@ def run(bench: Bench) -> None:
             if not (data := works.load(work.data, bench, cluster)):
                 print("  skipped: give --generated, --cifar10, or a --datasets-dir with CIFAR-10")
                 continue
-            steps = work.gpu_steps if accelerator_for(1) == "cuda" else work.steps
-            dataset = data.ours | {"limit": work.batch_size * bench.size(steps, 2)}
+            dataset = data.ours | {"limit": work.rows(bench, 1)}
             _compare(bench, cluster, work.job(dataset, 1, EPOCHS))
 
 

@@ -84,10 +84,11 @@ def run(bench: Bench) -> None:
     judge("at least 0.9 times", met=speed >= 0.9)
     wanted = timed["fsdp by hand"][0].losses
     print(f"  the loss of fsdp by hand falls from {wanted[0]:.4f} to {wanted[-1]:.4f}")
+    runs = {name: [trial] for name, trial in peaks.items() if name != "fsdp by hand"}
+    runs["fsdp"] += timed["fsdp"]
     gaps = {
-        name: max(abs(a - b) for a, b in zip(trial.losses, wanted, strict=False))
-        for name, trial in (peaks | {"fsdp": timed["fsdp"][0]}).items()
-        if name != "fsdp by hand"
+        name: max(abs(a - b) for t in trials for a, b in zip(t.losses, wanted, strict=False))
+        for name, trials in runs.items()
     }
     for name, gap in gaps.items():
         print(f"  {f'  differs under {name} by':<44}{gap:>10.1e}")

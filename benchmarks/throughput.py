@@ -25,7 +25,6 @@ from typing import Any
 
 from benchmarks import works
 from benchmarks.harness import OURS, Bench, judge, ratios, show
-from benchmarks.machine import accelerator_for
 from benchmarks.peers.process import Peer
 from benchmarks.peers.setting import TrialRequest
 from benchmarks.works import WORKS, Data, Work
@@ -34,6 +33,7 @@ from trainport.metadata import ModelMetadata
 from trainport.spec import ResolvedSpec
 
 TRIALS = 3
+DDP_LOADER_TARGET = 1.2
 LIMIT_TARGET_PERCENT = 90
 ACCURACY_TARGET_POINTS = 0.5
 IN_MEMORY, LIMIT = "in memory", "limit"
@@ -86,8 +86,7 @@ def _peer_modules(ranks: int) -> dict[str, str]:
 def _compare(
     bench: Bench, cluster: Cluster, peers: dict[str, Peer], work: Work, data: Data, ranks: int
 ) -> None:
-    steps = work.gpu_steps if accelerator_for(ranks) == "cuda" else work.steps
-    rows = work.batch_size * bench.size(steps, 2)
+    rows = work.rows(bench, ranks)
     job = work.job(data.ours | {"limit": rows}, ranks, epochs=2)
     first = cluster.run(job, _LONGEST_SECONDS)
     spec = ResolvedSpec.model_validate(first["spec"])
@@ -113,7 +112,7 @@ def _compare(
     # Ours goes between its two closest rivals, so that the machine has little time to drift.
     order = {IN_MEMORY: sides[IN_MEMORY], OURS: partial(_ours, cluster, job | {"epochs": epochs})}
     trials = bench.interleave(order | {LIMIT: sides[LIMIT]} | sides)
-    _report(trials, rows, lengths | {OURS: epochs}, work.targets[ranks > 1])
+    _report(trials, rows, lengths | {OURS: epochs}, work, ranks)
     if work.precision and ranks == 1 and not bench.generated:
         _compare_accuracy(bench, cluster, work)
 
@@ -128,7 +127,7 @@ def _ours(cluster: Cluster, spec: dict[str, Any]) -> OurTrial:
 
 
 def _report(
-    trials: dict[str, list[Any]], rows: int, epochs: dict[str, int], target: float | None
+    trials: dict[str, list[Any]], rows: int, epochs: dict[str, int], work: Work, ranks: int
 ) -> None:
     rates = {side: [rows * epochs[side] / t.seconds for t in trials[side]] for side in trials}
     ours, limit = rates.pop(OURS), rates.pop(LIMIT)
@@ -142,12 +141,12 @@ def _report(
     show(LIMIT, limit, "samples/s", digits=0)
     in_memory = rates.pop(IN_MEMORY)
     loader = max(rates, key=lambda side: statistics.median(rates[side]))
-    faster = min(
-        show(f"against the best DataLoader, {loader}", ratios(ours, rates[loader]), "times"),
-        show("against the loop in memory", ratios(ours, in_memory), "times"),
-    )
+    lead = show(f"against the best DataLoader, {loader}", ratios(ours, rates[loader]), "times")
+    faster = min(lead, show("against the loop in memory", ratios(ours, in_memory), "times"))
     share = show("of the limit", [100 * part for part in ratios(ours, limit)], "%", digits=0)
-    if target:
+    loader_target = DDP_LOADER_TARGET if ranks > 1 else work.loader_target
+    judge(f"{loader_target} times the best DataLoader", met=lead >= loader_target)
+    if target := work.targets[ranks > 1]:
         judge(f"{target} times the fastest peer", met=faster >= target)
     judge(f"{LIMIT_TARGET_PERCENT}% of the limit", met=share >= LIMIT_TARGET_PERCENT)
 

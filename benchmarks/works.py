@@ -12,6 +12,7 @@ from torchvision import datasets
 
 from benchmarks import generated
 from benchmarks.harness import Bench, CannotRun, upload_dataset
+from benchmarks.machine import accelerator_for
 from tests.support.cluster import Cluster, on
 
 
@@ -24,10 +25,17 @@ class Work:
     """In an epoch, which takes a peer a few seconds on two cores."""
     gpu_steps: int
     """Enough that a DataLoader's pause between epochs is a small part."""
+    loader_target: float
+    """Times the best peer with a DataLoader, on one device."""
     lr: float = 0.01
     targets: tuple[float | None, float | None] = (None, None)
     """Times the fastest peer, on one device and under `ddp`."""
     precision: str | None = None
+
+    def rows(self, bench: Bench, ranks: int) -> int:
+        """In an epoch."""
+        steps = self.gpu_steps if accelerator_for(ranks) == "cuda" else self.steps
+        return self.batch_size * bench.size(steps, 2)
 
     def job(self, dataset: dict[str, Any], ranks: int, epochs: int) -> dict[str, Any]:
         job = on("ddp" if ranks > 1 else "single", ranks) | {
@@ -44,13 +52,25 @@ class Work:
 
 _MLP = {"name": "mlp", "hidden": [256, 128], "dropout": 0, "batch_norm": False}
 WORKS = {
-    "mlp": Work(_MLP, "fashion_mnist", 128, steps=234, gpu_steps=468),
-    "small_cnn": Work("small_cnn", "fashion_mnist", 128, steps=40, gpu_steps=468),
-    "small_cnn_auto": Work(
-        "small_cnn", "fashion_mnist", 128, steps=40, gpu_steps=468, precision="auto"
+    "mlp": Work(_MLP, "fashion_mnist", 128, steps=234, gpu_steps=468, loader_target=3),
+    "small_cnn": Work(
+        "small_cnn", "fashion_mnist", 128, steps=40, gpu_steps=468, loader_target=1.3
     ),
-    "convnet": Work("convnet", "cifar10", 32, steps=20, gpu_steps=400, targets=(1.1, 1.0)),
-    "resnet18": Work("resnet18", "cifar10", 64, steps=10, gpu_steps=200, lr=0.003),
+    "small_cnn_auto": Work(
+        "small_cnn",
+        "fashion_mnist",
+        128,
+        steps=40,
+        gpu_steps=468,
+        loader_target=1.9,
+        precision="auto",
+    ),
+    "convnet": Work(
+        "convnet", "cifar10", 32, steps=20, gpu_steps=400, loader_target=1.2, targets=(1.1, 1.0)
+    ),
+    "resnet18": Work(
+        "resnet18", "cifar10", 64, steps=10, gpu_steps=200, loader_target=1.2, lr=0.003
+    ),
 }
 
 
